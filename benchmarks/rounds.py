@@ -39,7 +39,7 @@ def ours(table: dict, data: Federation) -> Work:
 
     def step() -> None:
         nonlocal server
-        with trainer.workers.engaged():
+        with trainer.workers.torch_configured():
             server, _ = trainer.step(server, next(rounds))
 
     return step
@@ -119,12 +119,12 @@ def link_share(device: str, repeats: int) -> Row:
     contest = Contest({}, _letters(), device, repeats)
     trainer = contest.experiment.trainer()
     clients, rounds = trainer.schedule(0), count()
-    with trainer.workers.engaged():
+    with trainer.workers.torch_configured():
         uploads = list(trainer.uploads(trainer.algorithm.start(trainer.task), clients, 0))
 
     def link() -> None:
         size = trainer.engine.size
-        with trainer.workers.engaged():
+        with trainer.workers.torch_configured():
             uplink = trainer.link.open(
                 trainer.key, clients, size, round=next(rounds), population=50
             )

@@ -8,7 +8,7 @@ Copy this file and edit BASE and AXES. Each axis is varied alone, and becomes on
 import argparse
 from pathlib import Path
 
-from otaflsim.experiments.bound_study import Point, run_study
+from otaflsim.papers.bound_study import Point, run_study
 
 BASE = Point(mu_h=1.0, sigma_h=0.5, sigma_g=1e-3, clients=10, alpha=0.3, beta=0.1, rounds=20_000)
 AXES = {

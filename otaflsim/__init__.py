@@ -6,16 +6,16 @@ Each public name is imported when it is first used, which keeps the command line
 import importlib
 from typing import TYPE_CHECKING
 
+from otaflsim.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from otaflsim.core.errors import InputError, SimulationWarning
     from otaflsim.experiments.config import Config
     from otaflsim.experiments.running import Result, run
     from otaflsim.experiments.sweeps.sweeping import sweep
-    from otaflsim.experiments.validation import validate
     from otaflsim.figures import plot
     from otaflsim.links import Reception, make_link
-
-__version__ = "0.1.0"
+    from otaflsim.validation import validate
 
 __all__ = [
     "Config",
@@ -40,7 +40,7 @@ _MODULES = {
     "plot": "figures",
     "run": "experiments.running",
     "sweep": "experiments.sweeps.sweeping",
-    "validate": "experiments.validation",
+    "validate": "validation",
 }
 
 

@@ -69,8 +69,8 @@ def run(
     config = _config(file, assignments, "use that command")
 
     from otaflsim.experiments.experiment import Experiment
-    from otaflsim.experiments.identity import digest
     from otaflsim.experiments.running import train_with_bar
+    from otaflsim.experiments.store.identity import digest
 
     experiment = Experiment.prepare(config)
     print(f"data: {experiment.federation.describe()}", flush=True)
@@ -142,7 +142,7 @@ def validate(
     remedy = "validate checks one link, so give it a config without the table, or --set alone"
     config = _config(file, assignments, remedy)
 
-    from otaflsim.experiments.recording import validate_config
+    from otaflsim.validation.recording import validate_config
 
     report = validate_config(config, out, gradients=gradients)
     print(report)
@@ -204,14 +204,15 @@ def reproduce(
     scheduler: Scheduler = None,
 ) -> None:
     """Run a paper's experiment, and write its figure or table."""
-    from otaflsim.experiments import recipes, tables
-    from otaflsim.experiments.recipes.request import Request
+    from otaflsim import papers
+    from otaflsim.experiments import tables
+    from otaflsim.papers.request import Request
 
     changes = tables.parse_assignments(assignments)
     choice = data or (), row or (), column or ()
     request = Request(out, quick, changes, *choice, workers, scheduler, progress=True)
     is_complete = True
-    for recipe in recipes.choose(name):
+    for recipe in papers.choose(name):
         print(f"{recipe.name}: {recipe.description}", flush=True)
         outcome = recipe.make(request)
         is_complete &= outcome.is_complete
@@ -225,7 +226,7 @@ def reproduce(
 @app.command("list")
 def list_names() -> None:
     """Show everything that can be chosen by name."""
-    from otaflsim.experiments.catalogue import catalogue
+    from otaflsim.catalogue import catalogue
 
     for key, choices in catalogue().items():
         print(key)

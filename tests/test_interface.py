@@ -18,9 +18,9 @@ from otaflsim.cli import app
 from otaflsim.core.settings import Settings
 from otaflsim.data import DATASETS
 from otaflsim.experiments.link_study import LinkStudy
-from otaflsim.experiments.recipes import RECIPES
 from otaflsim.experiments.tables import FAMILIES, read
 from otaflsim.links import SCHEMES
+from otaflsim.papers import RECIPES
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
 REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"

@@ -10,7 +10,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from otaflsim.channels import backend
-from otaflsim.channels.base import Cohort, Grid
+from otaflsim.channels.base import Grid, GroupDraw
 from otaflsim.channels.link_level import TDL
 from otaflsim.channels.multipath import Multipath, Paths, Request
 from otaflsim.core.errors import InputError
@@ -53,9 +53,9 @@ class SionnaModel(Multipath):
         return _survey(self).doppler_hz
 
     @property
-    def _cohort_size(self) -> int:
+    def _group_size(self) -> int:
         gains = _survey(self).long_term_gains
-        return super()._cohort_size if gains is None else len(gains)
+        return super()._group_size if gains is None else len(gains)
 
     @property
     def _placed(self) -> bool:
@@ -82,9 +82,9 @@ class SionnaModel(Multipath):
             delays.append(paths.delays)
         return Paths(np.concatenate(gains)[:count], np.concatenate(delays)[:count])
 
-    def _cohort(self, key: Key, index: int, grid: Grid) -> Cohort:
+    def _draw_group(self, key: Key, index: int, grid: Grid) -> GroupDraw:
         self._transmitter_gains(grid.population)
-        return super()._cohort(key, index, grid)
+        return super()._draw_group(key, index, grid)
 
     def _long_term_gains(self, key: Key, population: int) -> np.ndarray:
         gains = self._transmitter_gains(population)

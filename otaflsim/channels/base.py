@@ -27,7 +27,7 @@ _NEAREST = 0.1  # of the cell's radius
 
 
 @dataclass(frozen=True)
-class Cohort:
+class GroupDraw:
     """The unscaled draw of a run of consecutive client ids, which are always drawn together."""
 
     gains: np.ndarray
@@ -95,15 +95,15 @@ class Channel(Component):
         scales = self._scales(key, grid)[ids]
         moving = self.varies and grid.instants is not None
         grid = replace(grid, instants=(0.0, *(grid.instants or ())) if moving else None)
-        size = self._cohort_size
+        size = self._group_size
         places = [(self._drawn_in(key, client, grid.round), client // size) for client in ids]
         recall = _recall_moving if moving else _recall
-        cohorts = {
+        groups = {
             (round, index): recall(self, key, index, replace(grid, round=round))
             for round, index in dict.fromkeys(places)
         }
-        rows = [(cohorts[place], client % size) for place, client in zip(places, ids, strict=True)]
-        raw = np.stack([cohort.gains[:, row] for cohort, row in rows], axis=1)
+        rows = [(groups[place], client % size) for place, client in zip(places, ids, strict=True)]
+        raw = np.stack([group.gains[:, row] for group, row in rows], axis=1)
         gains = torch.from_numpy(raw * scales[:, None, None])
         lost = [0.0 if c.lost_energy is None else c.lost_energy[row] for c, row in rows]
         return Taps(
@@ -117,14 +117,12 @@ class Channel(Component):
     # The built-in channels override the methods below.
 
     @property
-    def _cohort_size(self) -> int:
+    def _group_size(self) -> int:
         return 64
 
-    def _cohort(self, key: Key, index: int, grid: Grid) -> Cohort:
-        gains = self._checked_sample(
-            key.child("fading", grid.round, index), self._cohort_size, grid
-        )
-        return Cohort(gains if grid.instants else gains[None])
+    def _draw_group(self, key: Key, index: int, grid: Grid) -> GroupDraw:
+        gains = self._checked_sample(key.child("fading", grid.round, index), self._group_size, grid)
+        return GroupDraw(gains if grid.instants else gains[None])
 
     def _drawn_in(self, key: Key, client: int, round: int) -> int:
         """The round whose draw a client uses. Holding a draw keeps any model's law intact."""
@@ -199,13 +197,13 @@ def _client_scales(channel: Channel, key: Key, grid: Grid) -> np.ndarray:
     return channel.mu_h * gains / (gains.mean() * channel._weighted_mean(key, grid, gains))
 
 
-def _draw_cohort(channel: Channel, key: Key, index: int, grid: Grid) -> Cohort:
-    return channel._cohort(key, index, grid)
+def _uncached_draw(channel: Channel, key: Key, index: int, grid: Grid) -> GroupDraw:
+    return channel._draw_group(key, index, grid)
 
 
 # Clients arrive a few at a time, and a held draw is wanted again in later rounds.
-_recall = lru_cache(maxsize=128)(_draw_cohort)
-_recall_moving = lru_cache(maxsize=4)(_draw_cohort)
+_recall = lru_cache(maxsize=128)(_uncached_draw)
+_recall_moving = lru_cache(maxsize=4)(_uncached_draw)
 
 
 class _Channels(Family[Channel]):

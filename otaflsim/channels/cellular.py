@@ -24,7 +24,7 @@ class Cellular(Mobile):
     _arguments: ClassVar[dict[str, str]] = {"o2i_model": "low"}
 
     @property
-    def _cohort_size(self) -> int:
+    def _group_size(self) -> int:
         return 16
 
     @property
@@ -42,8 +42,8 @@ class Cellular(Mobile):
     def _long_term_gains(self, key: Key, population: int) -> np.ndarray:
         """The same rays, drawn with and without path loss and shadowing, differ by that gain."""
         geometry, gains = key.child("geometry"), []
-        for first in range(0, population, self._cohort_size):
-            clients = range(first, first + self._cohort_size)
+        for first in range(0, population, self._group_size):
+            clients = range(first, first + self._group_size)
             request = Request(geometry, geometry.child("rays", first), clients, 1)
             attenuated = self._paths(request, attenuated=True).energies.sum(axis=-1)
             gains.append(np.sqrt(attenuated / self._paths(request).energies.sum(axis=-1)))

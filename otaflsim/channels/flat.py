@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from otaflsim.channels.base import Channel, Cohort, Grid, Moments
+from otaflsim.channels.base import Channel, Grid, GroupDraw, Moments
 from otaflsim.channels.memory import gauss_markov
 from otaflsim.channels.noise import complex_normal
 from otaflsim.core.keys import Key
@@ -36,10 +36,10 @@ class FlatChannel(Channel):
     def flat(self) -> bool:
         return True
 
-    def _cohort(self, key: Key, index: int, grid: Grid) -> Cohort:
-        shape = (2, 1, self._cohort_size, grid.antennas, 1)
+    def _draw_group(self, key: Key, index: int, grid: Grid) -> GroupDraw:
+        shape = (2, 1, self._group_size, grid.antennas, 1)
         normals = gauss_markov(key.child("fading", index), grid.round, self.correlation, shape)
-        return Cohort(self._gain(*normals))
+        return GroupDraw(self._gain(*normals))
 
     def _drawn_in(self, key: Key, client: int, round: int) -> int:
         return round

@@ -65,7 +65,7 @@ class CDL(DelayLine):
     """The clustered delay line, whose angles of arrival correlate the antennas."""
 
     @property
-    def _cohort_size(self) -> int:
+    def _group_size(self) -> int:
         return 16
 
     def _build(self, antennas: int) -> Any:

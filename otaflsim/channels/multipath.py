@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from otaflsim.channels.base import Channel, Cohort, Grid, Moments
+from otaflsim.channels.base import Channel, Grid, GroupDraw, Moments
 from otaflsim.channels.calibration import magnitudes
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
@@ -74,8 +74,8 @@ class Multipath(Channel):
     def flat(self) -> bool:
         return False
 
-    def _cohort(self, key: Key, index: int, grid: Grid) -> Cohort:
-        clients = range(index * self._cohort_size, (index + 1) * self._cohort_size)
+    def _draw_group(self, key: Key, index: int, grid: Grid) -> GroupDraw:
+        clients = range(index * self._group_size, (index + 1) * self._group_size)
         fading = key.child("fading", grid.round, index)
         return self._sampled(Request(key.child("geometry"), fading, clients, grid.antennas), grid)
 
@@ -84,13 +84,13 @@ class Multipath(Channel):
         raw = self._raw(grid)
         if not (self.path_loss and self._placed):
             return raw.mean
-        size = self._cohort_size
+        size = self._group_size
         shares = np.pad(weights, (0, -len(weights) % size)).reshape(-1, size)
         cumulative = np.cumsum(shares.sum(axis=1)) / shares.sum()
         visits = np.searchsorted(cumulative, (np.arange(_VISITS) + 0.5) / _VISITS)
         mean = power = 0.0
         for visit, index in enumerate(map(int, visits)):
-            gains = self._cohort(key, index, replace(grid, round=-1 - visit)).gains[0]
+            gains = self._draw_group(key, index, replace(grid, round=-1 - visit)).gains[0]
             response = magnitudes(gains)
             mean += np.average(response.mean(axis=(1, 2)), weights=shares[index]) / _VISITS
             power += np.average(np.mean(response**2, axis=(1, 2)), weights=shares[index]) / _VISITS
@@ -101,7 +101,7 @@ class Multipath(Channel):
         """Whether a client's position shapes its fading as well as its long-term gain."""
         return False
 
-    def _sampled(self, request: Request, grid: Grid) -> Cohort:
+    def _sampled(self, request: Request, grid: Grid) -> GroupDraw:
         lags = self._lags(grid.bandwidth_hz)
         paths = self._paths_at(request, grid.instants) if grid.instants else self._paths(request)
         pulses = np.sinc(lags - paths.delays[..., None] * grid.bandwidth_hz)
@@ -111,7 +111,7 @@ class Multipath(Channel):
         energies = paths.energies
         lost = np.sum(energies * np.maximum(1 - np.sum(pulses**2, axis=-1), 0), axis=-1)
         total = np.maximum(energies.sum(axis=-1), np.finfo(float).tiny)
-        return Cohort(gains * np.exp(1j * phases)[:, None, None], int(lags[0]), lost / total)
+        return GroupDraw(gains * np.exp(1j * phases)[:, None, None], int(lags[0]), lost / total)
 
     def _lags(self, bandwidth_hz: float) -> np.ndarray:
         if self.flat:

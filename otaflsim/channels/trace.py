@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 
 from pydantic import model_validator
 
-from otaflsim.channels.base import Channel, Cohort, Grid, Moments, Taps
+from otaflsim.channels.base import Channel, Grid, GroupDraw, Moments, Taps
 from otaflsim.channels.calibration import measure
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.keys import Key
@@ -56,11 +56,11 @@ class Trace(Channel):
         return super().draw(key, clients, grid)
 
     @property
-    def _cohort_size(self) -> int:
+    def _group_size(self) -> int:
         return _load(self).taps.shape[1]
 
-    def _cohort(self, key: Key, index: int, grid: Grid) -> Cohort:
-        return Cohort(_load(self).taps[None, grid.round])
+    def _draw_group(self, key: Key, index: int, grid: Grid) -> GroupDraw:
+        return GroupDraw(_load(self).taps[None, grid.round])
 
     def _drawn_in(self, key: Key, client: int, round: int) -> int:
         return round % len(_load(self).taps)

@@ -7,7 +7,7 @@ from typing import Any
 from otaflsim.core.lazy import torch
 
 
-def beside(like: torch.Tensor, values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+def to_device_of(like: torch.Tensor, values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Host ``values`` on the device of ``like``, and of its type unless ``dtype`` is given.
 
     A plain copy would wait for all the work that is queued on a GPU. This one joins the queue.

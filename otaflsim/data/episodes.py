@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from otaflsim.core.lazy import np
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 from otaflsim.data.federation import Samples
 
 
@@ -46,5 +46,5 @@ def draw_episode(
     query = [rows[cut:] for rows, cut in zip(members, cuts, strict=True)]
     rows = np.concatenate(support + query)
     chosen = data.take(rows)
-    relabelled = beside(chosen.y, np.searchsorted(classes, labels[rows]))
+    relabelled = to_device_of(chosen.y, np.searchsorted(classes, labels[rows]))
     return Episode(Samples(chosen.x, relabelled), sum(cuts), len(classes))

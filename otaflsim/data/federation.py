@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Samples:
 
     def take(self, rows: np.ndarray) -> Samples:
         """The samples at ``rows``, in that order."""
-        index = beside(self.y, rows, torch.int64)
+        index = to_device_of(self.y, rows, torch.int64)
         return Samples(self.x.index_select(0, index), self.y.index_select(0, index))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Samples:

@@ -13,10 +13,10 @@ from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.settings import Table
 from otaflsim.experiments import checks, memory
-from otaflsim.experiments.checkpoint import checksum
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.hardware import choose_device
-from otaflsim.experiments.identity import code_checksum, identify
+from otaflsim.experiments.store.checkpoint import checksum
+from otaflsim.experiments.store.identity import code_checksum, identify
 from otaflsim.experiments.trainer import Trainer
 
 Clients = Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]

@@ -49,7 +49,7 @@ class Workers:
         self._pool = ThreadPoolExecutor(self._width)
 
     @contextmanager
-    def engaged(self) -> Iterator[None]:
+    def torch_configured(self) -> Iterator[None]:
         """Set torch up for repeatable work, and put its settings back afterwards."""
         before = torch.get_num_threads()
         torch.set_num_threads(self._inner)

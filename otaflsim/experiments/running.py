@@ -14,12 +14,12 @@ import torch
 
 from otaflsim.core.errors import Diverged, InputError, SimulationWarning, warn
 from otaflsim.experiments import tables
-from otaflsim.experiments.checkpoint import Checkpoint
 from otaflsim.experiments.config import Config, parse_run
 from otaflsim.experiments.experiment import Clients, Experiment
-from otaflsim.experiments.folder import CHECKPOINT, METRICS, PRIVATE, Folder, versions
-from otaflsim.experiments.history import History
 from otaflsim.experiments.progress import Bar
+from otaflsim.experiments.store.checkpoint import Checkpoint
+from otaflsim.experiments.store.folder import CHECKPOINT, METRICS, PRIVATE, Folder, versions
+from otaflsim.experiments.store.history import History
 
 CHECKPOINT_SECONDS = 60
 
@@ -94,7 +94,7 @@ def train(
     session = _Session(experiment, None if out is None else Folder(out))
     with session.folder.locked(wait=wait) if session.folder else nullcontext():
         session.resume()
-        with session.trainer.workers.engaged():
+        with session.trainer.workers.torch_configured():
             return session.train(show)
 
 

@@ -32,7 +32,7 @@ FAMILIES: dict[str, Family[Any]] = {
 # Keys that choose which other keys their table takes.
 _SELECTORS = {f"{table}.name" for table in FAMILIES} | {"link.scheme"}
 _SELECTORS |= {"data.name", "data.path", "data.loader", "data.partition", "data.novel_classes"}
-RIVALS = {"link.sigma_g": "link.snr_db", "link.snr_db": "link.sigma_g"}
+EXCLUSIVE_KEYS = {"link.sigma_g": "link.snr_db", "link.snr_db": "link.sigma_g"}
 _DATA_SUFFIXES = {".mat", ".npz", ".npy", ".h5", ".hdf5", ".csv", ".pkl"}
 _SLIPS = {
     r"\xa0": "replace its no-break spaces",
@@ -131,7 +131,7 @@ def nest(flat: Table) -> Table:
 
 def override(flat: Table, changes: Table) -> Table:
     """``flat`` with ``changes``, less the inherited keys that the changes leave no place for."""
-    stale = {RIVALS[key] for key in changes if key in RIVALS}
+    stale = {EXCLUSIVE_KEYS[key] for key in changes if key in EXCLUSIVE_KEYS}
     stale |= {key for key, value in changes.items() if value == {}}  # back to the table's defaults
     if "algorithm.name" in changes and _has_default_optimizer(flat):
         stale.add("algorithm.optimizer")

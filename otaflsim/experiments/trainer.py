@@ -12,12 +12,12 @@ import torch
 
 from otaflsim.core.errors import Diverged, InputError
 from otaflsim.core.keys import Key
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 from otaflsim.data import Federation, Samples
 from otaflsim.experiments.chunks import Chunks
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.hardware import Workers, choose_threads
-from otaflsim.experiments.private import PrivateStore
+from otaflsim.experiments.store.private import PrivateStore
 from otaflsim.learning import evaluation
 from otaflsim.learning.algorithms import Received, Upload
 from otaflsim.learning.algorithms.base import SHARE
@@ -35,7 +35,7 @@ _NOVEL_BATCH = 500
 class Trainer:
     """Trains and evaluates. A round takes the server's state and returns the next.
 
-    Call its methods inside ``with trainer.workers.engaged()``.
+    Call its methods inside ``with trainer.workers.torch_configured()``.
     """
 
     def __init__(
@@ -124,8 +124,8 @@ class Trainer:
                     uplinks[stream].add(chunk, values)
             even = [1 / len(clients)] * len(chunk)
             counted = uplinks[MAIN_STREAM].weights(chunk) if MAIN_STREAM in uplinks else even
-            _accumulate(side, upload.side, beside(server["weights"], counted))
-            _accumulate(logs, upload.logs, beside(server["weights"], even))
+            _accumulate(side, upload.side, to_device_of(server["weights"], counted))
+            _accumulate(logs, upload.logs, to_device_of(server["weights"], even))
             stateful += chunk if upload.private else []
         _require_finite("the loss or a side value", [*logs.values(), *side.values()])
 
@@ -159,13 +159,13 @@ class Trainer:
         return server | self.algorithm.update(server, received)
 
     def _evaluate_clients(self, server: State, round: int) -> Metrics:
-        def work(chunk: Sequence[int]) -> list[evaluation.Mark]:
+        def work(chunk: Sequence[int]) -> list[evaluation.Score]:
             cohort = self._cohort(server, chunk, round, training=False)
-            return evaluation.mark(self.algorithm, server, cohort, self._data)
+            return evaluation.score(self.algorithm, server, cohort, self._data)
 
-        marked = self.workers.map(work, self._test_chunks.of(range(self._population)))
-        marks = (mark for chunk in marked for mark in chunk)
-        return evaluation.accuracies(marks, pooled=self.algorithm.pools_accuracy)
+        scored = self.workers.map(work, self._test_chunks.of(range(self._population)))
+        scores = (score for chunk in scored for score in chunk)
+        return evaluation.accuracies(scores, pooled=self.algorithm.pools_accuracy)
 
     def _evaluate_novel(self, server: State, trials: NovelTrials) -> Metrics:
         assert self._data.novel_validation and self._data.novel_test

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 from otaflsim.data.federation import Samples
 from otaflsim.learning.parts import Features
 
@@ -106,7 +106,7 @@ class Cohort:
         rows = zip(self._private, default.expand(len(self.clients), -1), strict=True)
         return torch.stack(
             [
-                beside(row, kept[name], kept[name].dtype) if name in kept else row
+                to_device_of(row, kept[name], kept[name].dtype) if name in kept else row
                 for kept, row in rows
             ]
         )

@@ -14,7 +14,7 @@ from otaflsim.learning.algorithms import Algorithm
 from otaflsim.learning.cohort import Cohort, State
 
 
-class Mark(NamedTuple):
+class Score(NamedTuple):
     """One client's result for one metric."""
 
     metric: str
@@ -22,24 +22,24 @@ class Mark(NamedTuple):
     total: int
 
 
-def mark(algorithm: Algorithm, server: State, cohort: Cohort, data: Federation) -> list[Mark]:
-    """The marks of a cohort's clients on their own test and validation data."""
+def score(algorithm: Algorithm, server: State, cohort: Cohort, data: Federation) -> list[Score]:
+    """The scores of a cohort's clients on their own test and validation data."""
     tests = [data.test[client] for client in cohort.clients]
     checks = [data.validation[client] for client in cohort.clients] if data.validation else []
     inputs = [test.x for test in tests]
     if checks:
         inputs = [torch.cat([x, check.x]) for x, check in zip(inputs, checks, strict=True)]
-    marks = []
-    for metric, scores in algorithm.predict(server, cohort, inputs).items():
-        ends = np.cumsum([len(score) for score in scores])
-        everyone = np.split(best_class(torch.cat(list(scores))).cpu().numpy(), ends[:-1])
+    results = []
+    for metric, outputs in algorithm.predict(server, cohort, inputs).items():
+        ends = np.cumsum([len(output) for output in outputs])
+        everyone = np.split(best_class(torch.cat(list(outputs))).cpu().numpy(), ends[:-1])
         for row, (guesses, test) in enumerate(zip(everyone, tests, strict=True)):
-            marks.append(_compare(metric, guesses[: len(test)], test))
+            results.append(_compare(metric, guesses[: len(test)], test))
             if checks and metric == "accuracy":
-                marks.append(_compare("accuracy_validation", guesses[len(test) :], checks[row]))
+                results.append(_compare("accuracy_validation", guesses[len(test) :], checks[row]))
     for train, test in zip(cohort.train, tests, strict=True):
-        marks.append(_compare("accuracy_majority", np.bincount(train.labels).argmax(), test))
-    return marks
+        results.append(_compare("accuracy_majority", np.bincount(train.labels).argmax(), test))
+    return results
 
 
 def best_class(scores: torch.Tensor) -> torch.Tensor:
@@ -50,10 +50,10 @@ def best_class(scores: torch.Tensor) -> torch.Tensor:
     return label
 
 
-def accuracies(marks: Iterable[Mark], *, pooled: bool) -> dict[str, float]:
+def accuracies(scores: Iterable[Score], *, pooled: bool) -> dict[str, float]:
     """Each metric over all samples together (``pooled``), or as the mean over clients."""
     by_metric = defaultdict(list)
-    for entry in marks:
+    for entry in scores:
         if entry.total:
             by_metric[entry.metric].append(entry)
     return {
@@ -65,5 +65,5 @@ def accuracies(marks: Iterable[Mark], *, pooled: bool) -> dict[str, float]:
     }
 
 
-def _compare(metric: str, guesses: np.ndarray | np.integer, truth: Samples) -> Mark:
-    return Mark(metric, int((guesses == truth.labels).sum()), len(truth))
+def _compare(metric: str, guesses: np.ndarray | np.integer, truth: Samples) -> Score:
+    return Score(metric, int((guesses == truth.labels).sum()), len(truth))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 
 
 def class_means(z: torch.Tensor, y: torch.Tensor, classes: int) -> torch.Tensor:
@@ -28,7 +28,7 @@ def nearest_prototype(
     A class without ``support`` embeddings scores −∞.
     """
     present, dense = (
-        beside(support, part, torch.int64) for part in np.unique(labels, return_inverse=True)
+        to_device_of(support, part, torch.int64) for part in np.unique(labels, return_inverse=True)
     )
     scores = query.new_full((len(query), classes), -torch.inf)
     scores[:, present] = -squared_distances(query, class_means(support, dense, len(present)))

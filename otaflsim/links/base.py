@@ -16,7 +16,7 @@ from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import Settings, suggest
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 from otaflsim.links.reception import Reception
 from otaflsim.links.uplink import MAIN_STREAM, Slot, Uplink
 
@@ -129,7 +129,7 @@ class Link(Settings):
         rngs = (key.child("downlink", round, client).numpy() for client in clients)
         noise = np.stack([rng.standard_normal(d, dtype=np.float32) for rng in rngs])
         rms = norms(values.reshape(-1, d))[:, None] / math.sqrt(d)
-        return values + beside(values, noise) * rms / 10 ** (self.downlink.snr_db / 20)
+        return values + to_device_of(values, noise) * rms / 10 ** (self.downlink.snr_db / 20)
 
     def predicted_mse(self, updates: Any) -> float | None:
         """The MSE per entry for ``updates`` [N, d], averaged over fading and noise.

@@ -13,7 +13,7 @@ from otaflsim.channels.superposition import frequency_response
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 from otaflsim.links import fading
 from otaflsim.links.base import Decibels, Link
 from otaflsim.links.reception import Reception
@@ -113,5 +113,5 @@ def _quantise(values: torch.Tensor, bits: int, key: Key) -> torch.Tensor:
     step = (high - low) / (2**bits - 1)
     position = (values - low) / torch.where(step > 0, step, 1)
     level = position.floor()
-    chance = beside(values, key.numpy().random(len(values), dtype=np.float32))
+    chance = to_device_of(values, key.numpy().random(len(values), dtype=np.float32))
     return low + step * (level + (chance < position - level))

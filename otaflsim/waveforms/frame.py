@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from otaflsim.core.lazy import torch
 
-if TYPE_CHECKING:
-    from otaflsim.waveforms.base import Bank
+
+class Isometry(Protocol):
+    """What a frame needs of its `Bank`."""
+
+    @property
+    def oversampling(self) -> int: ...
+    def bins(self, symbols: int) -> int: ...
+    def spread(self, symbols: torch.Tensor) -> torch.Tensor: ...
+    def despread(self, bins: torch.Tensor, symbols: int) -> torch.Tensor: ...
 
 
 def to_bins(samples: torch.Tensor) -> torch.Tensor:
@@ -25,7 +32,7 @@ def to_samples(bins: torch.Tensor) -> torch.Tensor:
 class Frame:
     """A bank with its block length settled. Every step keeps energy, the prefix aside."""
 
-    bank: Bank
+    bank: Isometry
     """The waveforms, and their oversampling."""
     symbols: int
     """M, the symbols in a block."""

@@ -31,8 +31,8 @@ from otaflsim import data
 from otaflsim.cli import app
 from otaflsim.data.downloads import mnist5k_file
 from otaflsim.experiments import tables
-from otaflsim.experiments.recipes.request import Request
 from otaflsim.experiments.sweeps.points import expand
+from otaflsim.papers.request import Request
 
 ROOT = Path(__file__).parents[2]
 LANGUAGES = {"python", "toml", "sh", "text"}
@@ -135,7 +135,7 @@ def reader(cli, few_digits, monkeypatch):
     monkeypatch.setattr(otaflsim, "run", run_one_round, raising=False)
     monkeypatch.setattr("otaflsim.data.readers.mnist5k_file", lambda: few_digits)
     monkeypatch.setattr(Request, "sweep", lambda _, name, flat, **__: stop(expand(flat)))
-    monkeypatch.setattr("otaflsim.experiments.bound_study.run_study", stop)
+    monkeypatch.setattr("otaflsim.papers.bound_study.run_study", stop)
     monkeypatch.setattr("otaflsim.figures.validation.draw_all", lambda *_: None)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a snippet went online"))
     for folder in ("channels", "waveforms", "learning", "figures"):

@@ -163,7 +163,7 @@ def test_any_table_is_valid_or_refused_in_one_line(table):
 def test_checking_a_config_imports_nothing_heavy():
     script = (
         "import sys, otaflsim.cli\n"
-        "from otaflsim.experiments.catalogue import catalogue\n"
+        "from otaflsim.catalogue import catalogue\n"
         "from otaflsim import Config\n"
         "catalogue(), Config.parse({'link': {'channel': 'umi'}})\n"
         "print(sorted({'torch', 'numpy', 'pandas', 'scipy', 'matplotlib'} & sys.modules.keys()))"

@@ -21,10 +21,10 @@ import torch
 import otaflsim
 from otaflsim import InputError, SimulationWarning
 from otaflsim.core.files import write_text
-from otaflsim.experiments.checkpoint import load_tensors
-from otaflsim.experiments.folder import CHECKPOINT, MANIFEST, METRICS, RESULTS, Folder
 from otaflsim.experiments.hardware import cores
-from otaflsim.experiments.history import History
+from otaflsim.experiments.store.checkpoint import load_tensors
+from otaflsim.experiments.store.folder import CHECKPOINT, MANIFEST, METRICS, RESULTS, Folder
+from otaflsim.experiments.store.history import History
 from otaflsim.experiments.trainer import Trainer
 
 DITTO = {"algorithm": {"name": "ditto", "local_steps": 1}, "clients_per_round": 2, "threads": 1}

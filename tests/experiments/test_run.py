@@ -9,8 +9,8 @@ from torch.nn.utils import parameters_to_vector
 
 import otaflsim
 from otaflsim import InputError, SimulationWarning
-from otaflsim.experiments.folder import Folder
-from otaflsim.experiments.history import History
+from otaflsim.experiments.store.folder import Folder
+from otaflsim.experiments.store.history import History
 
 METAVERS = {
     "algorithm": {"name": "metavers", "shots": 2, "warmup_rounds": 3, "margin_window": 4},

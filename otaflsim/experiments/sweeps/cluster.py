@@ -23,10 +23,10 @@ from otaflsim.core.files import replacing
 from otaflsim.core.keys import Key
 from otaflsim.experiments import tables
 from otaflsim.experiments.config import Config
-from otaflsim.experiments.folder import CHECKPOINT, CONFIG, MANIFEST, PRIVATE, Folder
 from otaflsim.experiments.hardware import cores
+from otaflsim.experiments.store.folder import CHECKPOINT, CONFIG, MANIFEST, PRIVATE, Folder
 from otaflsim.experiments.sweeps.jobs import Job, Monitor, data_of, execute
-from otaflsim.experiments.sweeps.parcel import Parcel
+from otaflsim.experiments.sweeps.portable import PortableJob
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -92,10 +92,10 @@ class _Courier:
         self._sent: dict[str, Future] = {}
 
     def send(self, job: Job) -> "Future":
-        parcel = Parcel.of(job)
-        referred = {key: tables.file_of(key, value) for key, value in parcel.flat.items()}
+        portable = PortableJob.of(job)
+        referred = {key: tables.file_of(key, value) for key, value in portable.flat.items()}
         inputs = {k: path.read_bytes() for k, path in referred.items() if path and k != "data.path"}
-        arguments = parcel, inputs, _pack(job.folder), self._federation(job)
+        arguments = portable, inputs, _pack(job.folder), self._federation(job)
         return self._client.submit(_work, *arguments, pure=False)
 
     def _federation(self, job: Job) -> "Future | None":
@@ -119,14 +119,14 @@ def _packed(federation: data.Federation) -> bytes:
 
 
 def _work(
-    parcel: Parcel, inputs: Files, so_far: Files, packed: bytes | None
+    portable: PortableJob, inputs: Files, so_far: Files, packed: bytes | None
 ) -> tuple[Files, list[str]]:
     from distributed import get_worker
 
     with _one_at_a_time, tempfile.TemporaryDirectory() as scratch:
         with torch.serialization.safe_globals([data.Federation, data.Samples]):
             federation = packed and torch.load(io.BytesIO(packed), weights_only=True)
-        flat = dict(parcel.flat)
+        flat = dict(portable.flat)
         for key, content in inputs.items():
             source = tables.file_of(key, flat[key])
             assert source is not None
@@ -136,7 +136,7 @@ def _work(
         folder = Folder(Path(scratch, "run"))
         _unpack(so_far, folder)
         placement = {"threads": min(get_worker().state.nthreads, cores())}
-        job = replace(parcel, flat=flat).unpack(folder)
+        job = replace(portable, flat=flat).unpack(folder)
         warned = execute(job, placement, federation=federation or None)
         return _pack(folder), warned
 

@@ -17,11 +17,11 @@ from otaflsim.data import Federation
 from otaflsim.experiments.checks import check_link
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.experiment import Experiment
-from otaflsim.experiments.folder import METRICS, Folder
 from otaflsim.experiments.hardware import Workers
-from otaflsim.experiments.identity import INCIDENTAL, digest, identify
 from otaflsim.experiments.link_study import LinkStudy
 from otaflsim.experiments.running import check_rounds, train
+from otaflsim.experiments.store.folder import METRICS, Folder
+from otaflsim.experiments.store.identity import INCIDENTAL, digest, identify
 from otaflsim.experiments.sweeps.points import Point, at_point
 
 
@@ -144,7 +144,7 @@ def _placed(config: Config, placement: Table) -> Config:
 
 
 def _measure(job: Job, study: LinkStudy) -> None:
-    with job.folder.locked(wait=True), Workers(1, side_by_side=False).engaged():
+    with job.folder.locked(wait=True), Workers(1, side_by_side=False).torch_configured():
         job.record("running")
         job.folder.write_config(study.to_table())
         job.folder.write_table(METRICS, pd.DataFrame([study.measure()]))

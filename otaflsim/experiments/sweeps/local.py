@@ -17,12 +17,12 @@ import torch
 from otaflsim.core.errors import InputError
 from otaflsim.core.settings import Table
 from otaflsim.experiments import memory
-from otaflsim.experiments.folder import Folder
 from otaflsim.experiments.hardware import choose_device, choose_threads, cores
 from otaflsim.experiments.link_study import LinkStudy
+from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.sweeps.jobs import Job, Monitor, execute
-from otaflsim.experiments.sweeps.parcel import Parcel
 from otaflsim.experiments.sweeps.points import at_point
+from otaflsim.experiments.sweeps.portable import PortableJob
 
 
 def check_machine(jobs: list[Job], workers: int) -> None:
@@ -83,7 +83,7 @@ class _Worker:
 
     def submit(self, job: Job) -> Future[list[str]]:
         with _ctrl_c_held():
-            return self._pool.submit(_work, Parcel.of(job), job.folder, self._placement)
+            return self._pool.submit(_work, PortableJob.of(job), job.folder, self._placement)
 
     def collect(self, future: Future[list[str]], job: Job) -> list[str]:
         try:
@@ -128,10 +128,10 @@ def _end_with_parent(lifeline: Connection) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _work(parcel: Parcel, folder: Folder, placement: Table) -> list[str]:
+def _work(portable: PortableJob, folder: Folder, placement: Table) -> list[str]:
     torch.set_num_threads(placement["threads"])
     try:
-        job = parcel.unpack(folder)
+        job = portable.unpack(folder)
     except InputError as error:
         raise InputError(f"a worker cannot rebuild the config: {error}") from None
     return execute(job, placement)

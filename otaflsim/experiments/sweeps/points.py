@@ -75,7 +75,7 @@ def apply_assignments(flat: Table, changes: Table) -> Table:
 
 def refuse_clash(changes: Table, taken: Table, problem: str) -> None:
     for key in changes:
-        if key in taken or tables.RIVALS.get(key) in taken:
+        if key in taken or tables.EXCLUSIVE_KEYS.get(key) in taken:
             raise InputError(f"{key}: {problem}")
 
 
@@ -122,7 +122,7 @@ def _warn_of_dropped_keys(base: Table, points: list[Point]) -> None:
     for point in points:
         kept = tables.override(base, point.changes)
         unused -= kept.keys()
-        if "link.sigma_g" in base and not tables.RIVALS.keys() & kept.keys():
+        if "link.sigma_g" in base and not tables.EXCLUSIVE_KEYS.keys() & kept.keys():
             unmatched.append(point)
     if unmatched:
         warn(

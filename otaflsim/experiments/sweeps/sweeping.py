@@ -10,9 +10,9 @@ import pandas as pd
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
-from otaflsim.experiments.folder import RESULTS, Folder
-from otaflsim.experiments.identity import VARIES
 from otaflsim.experiments.progress import Bar
+from otaflsim.experiments.store.folder import RESULTS, Folder
+from otaflsim.experiments.store.identity import VARIES
 from otaflsim.experiments.sweeps import cluster, local
 from otaflsim.experiments.sweeps.jobs import Job, data_of, plan
 from otaflsim.experiments.sweeps.points import expand

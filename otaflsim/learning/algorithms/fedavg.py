@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from otaflsim.core.lazy import torch
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 from otaflsim.learning.algorithms.base import SHARE, Received, Upload
 from otaflsim.learning.algorithms.local_sgd import LocalSgd
 from otaflsim.learning.cohort import Cohort, State, Task
@@ -57,7 +57,7 @@ class FedAvg(LocalSgd):
         """``change`` [n, k], scaled so that a plain sum weights it, and the state to keep."""
         if self.weighting == "uniform":
             return Upload(change, logs={"loss": loss}, private=private)
-        share = beside(change, [len(data) for data in cohort.train]) / cohort.task.mean_size
+        share = to_device_of(change, [len(data) for data in cohort.train]) / cohort.task.mean_size
         return Upload(change * share[:, None], {SHARE: share}, logs={"loss": loss}, private=private)
 
     def mean_change(self, received: Received) -> torch.Tensor:

@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.lazy import torch
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 from otaflsim.learning.algorithms.base import Upload
 from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
@@ -98,6 +98,6 @@ def _weighted_gradient(
     logits = cohort.forward(weights, batch)
     losses = torch.nn.functional.cross_entropy(logits, batch.samples.y, reduction="none")
     pairs = zip(sample_weights, batch.rows, strict=True)
-    chosen = torch.cat([q[beside(q, rows, torch.int64)] for q, rows in pairs])
+    chosen = torch.cat([q[to_device_of(q, rows, torch.int64)] for q, rows in pairs])
     loss = batch.client_means(losses * chosen)
     return torch.autograd.grad(loss.sum(), weights)[0], loss.detach()

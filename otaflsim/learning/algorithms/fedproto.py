@@ -8,7 +8,7 @@ from typing import ClassVar
 from pydantic import NonNegativeFloat
 
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 from otaflsim.learning.algorithms.base import Received, Upload
 from otaflsim.learning.algorithms.local_sgd import LocalSgd
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
@@ -91,4 +91,4 @@ class FedProto(LocalSgd):
 def _holdings(cohort: Cohort) -> torch.Tensor:
     """Whether each client has training samples of each class, [n, classes]."""
     holds = [np.isin(range(cohort.task.classes), data.classes) for data in cohort.train]
-    return beside(cohort.weights, np.stack(holds), torch.bool)
+    return to_device_of(cohort.weights, np.stack(holds), torch.bool)

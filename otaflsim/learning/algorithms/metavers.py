@@ -18,7 +18,7 @@ from pydantic import (
 
 from otaflsim.core.lazy import torch
 from otaflsim.core.settings import BadKey
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 from otaflsim.data.episodes import Episode, draw_episode
 from otaflsim.learning import prototypes
 from otaflsim.learning.algorithms.base import Algorithm, Received, Upload
@@ -93,7 +93,7 @@ class MetaVers(Algorithm):
         logs = {"loss": loss, "grad_norm": gradient.norm(dim=1)}
         if self.margin != "adaptive":
             return Upload(gradient, logs=logs)
-        counted = {"has_margin": beside(margin, [episode.ways > 1 for episode in episodes])}
+        counted = {"has_margin": to_device_of(margin, [episode.ways > 1 for episode in episodes])}
         if self.margin_uplink == "air":
             return Upload(gradient, counted, streams={"margin": margin[:, None]}, logs=logs)
         return Upload(gradient, {**counted, "margin": margin}, logs=logs)

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, Po
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.lazy import torch
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 from otaflsim.learning import parts
 from otaflsim.learning.algorithms.base import SHARE, Received
 from otaflsim.learning.algorithms.fedavg import FedAvg
@@ -74,7 +74,7 @@ class PFedHn(FedAvg):
         shapes = self._shapes(task)
         pieces = server["weights"].split([math.prod(shape) for shape in shapes])
         codes, *layers = (piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True))
-        values = codes[beside(codes, list(clients), torch.int64)]
+        values = codes[to_device_of(codes, list(clients), torch.int64)]
         for depth, layer in enumerate(layers):
             values = values.relu() if 0 < depth < _HIDDEN_LAYERS else values
             values = torch.nn.functional.pad(values, (0, 1), value=1) @ layer.T

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.transfer import beside
+from otaflsim.core.transfer import to_device_of
 from otaflsim.links.plan import Csi, Plan, pack, unpack
 from otaflsim.links.scheme import Scheme
 from otaflsim.links.schemes.inversion import Inversion
@@ -52,7 +52,7 @@ class FskVote(_Vote):
     def encode(self, upload: torch.Tensor, keys: Sequence[Key]) -> torch.Tensor:
         # Random phases keep the clients' votes from cancelling alike on every entry.
         bits = np.stack([key.numpy().integers(0, 2, 2 * upload.shape[-1], bool) for key in keys])
-        qpsk, sign = pack(beside(upload, bits) * 2 - 1), upload.sign()
+        qpsk, sign = pack(to_device_of(upload, bits) * 2 - 1), upload.sign()
         return torch.stack([qpsk * sign.relu(), qpsk * (-sign).relu()], -1).flatten(-2)
 
     def decode(self, symbols: torch.Tensor, levels: torch.Tensor, d: int) -> torch.Tensor:

@@ -1,0 +1,25 @@
+"""Everything that can be chosen by name, with a line on each."""
+
+import inspect
+from typing import Any
+
+from otaflsim.core.family import Family
+from otaflsim.data import DATASETS
+from otaflsim.experiments.tables import FAMILIES
+from otaflsim.links import describe_schemes
+from otaflsim.papers import RECIPES
+
+
+def catalogue() -> dict[str, dict[str, str]]:
+    """Names and descriptions, by the key or command that takes them."""
+    return {
+        "data.name": dict(DATASETS),
+        **{f"{table}.name": _describe(family) for table, family in FAMILIES.items()},
+        "link.scheme": describe_schemes(),
+        "reproduce": {name: recipe.description for name, recipe in RECIPES.items()},
+    }
+
+
+def _describe(family: Family[Any]) -> dict[str, str]:
+    summaries = {name: inspect.getdoc(family.resolve(name)) or "" for name in family.builtin}
+    return {name: text.splitlines()[0].replace("``", "") for name, text in summaries.items()}

@@ -1,0 +1,145 @@
+"""Output folders: who may write to one, and the manifest that says what it holds."""
+
+import errno
+import hashlib
+import io
+import json
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import filelock
+import pandas as pd
+import tomli_w
+
+from otaflsim.core.errors import InputError
+from otaflsim.core.files import remove_leftovers, write_text
+from otaflsim.core.formats import FORMAT, refuse_newer
+from otaflsim.core.settings import Table
+from otaflsim.core.version import __version__
+from otaflsim.experiments.store.identity import refuse_other
+from otaflsim.experiments.tables import flatten, nest
+
+MANIFEST = "manifest.json"
+CONFIG = "config.toml"
+METRICS = "metrics.csv"
+RESULTS = "results.csv"
+PRIVATE = "private"
+CHECKPOINT = "checkpoint.safetensors"
+
+_STATUSES = ("running", "done", "diverged", "failed")
+_RUN_ENTRIES = {"versions": dict, "message": str, "round": int, "rounds": int}
+
+
+class Folder:
+    """The folder of one ``kind`` of result: a run or a sweep."""
+
+    def __init__(self, path: Path, kind: str = "run") -> None:
+        self.path, self.kind = path, kind
+
+    def manifest(self) -> Table:
+        """The manifest; empty where nothing has been written yet."""
+        path = self.path / MANIFEST
+        if not path.is_file():
+            return {}
+        try:
+            manifest = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError):
+            manifest = {}
+        refuse_newer(self.path, manifest)
+        if not _is_complete(manifest):
+            remedy = {"run": "delete its folder", "sweep": "move points/ to a new folder"}
+            raise InputError(f"{path} is damaged; restore a copy, or {remedy[self.kind]}")
+        if (kind := manifest["kind"]) != self.kind:
+            raise InputError(f"{self.path} holds a {kind}, not a {self.kind}; use another folder")
+        return manifest
+
+    @contextmanager
+    def locked(self, *, wait: bool = False) -> Iterator[None]:
+        """Hold the folder against other processes, waiting for them or refusing.
+
+        The lock ends with the process.
+        """
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock").acquire(timeout=-1 if wait else 0)
+        except filelock.Timeout:
+            raise InputError(
+                f"another process is writing to {self.path}; wait, or end it"
+            ) from None
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise InputError(
+                f"{self.path}: {error.strerror}; choose another output folder"
+            ) from None
+        with lock:
+            remove_leftovers(self.path)
+            yield
+
+    def check(self, identity: Table) -> Table:
+        """The manifest, once it is certain that writing here destroys no other result."""
+        # The manifest is written first, so it is read last: another shard may be starting here.
+        found = [n for n in (CONFIG, METRICS, CHECKPOINT, RESULTS) if (self.path / n).exists()]
+        manifest = self.manifest()
+        if manifest:
+            refuse_other(self.path, manifest["identity"], identity)
+        elif found:
+            raise InputError(
+                f"{self.path} has a {found[0]} but no {MANIFEST}, so it is not ours to overwrite; "
+                "choose another output folder"
+            )
+        return manifest
+
+    def write_manifest(self, identity: Table, **entries: object) -> None:
+        manifest = {"format": FORMAT, "kind": self.kind, **entries}
+        if entries.get("status") in ("done", "diverged"):
+            manifest["metrics_sha256"] = _checksum((self.path / METRICS).read_bytes())
+        manifest |= {"versions": versions(), "identity": identity}
+        write_text(self.path / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+
+    def write_config(self, table: Table) -> None:
+        # An object from Python is written as a text that no key accepts, so a rerun is refused.
+        plain = json.loads(json.dumps(flatten(table), default=lambda o: f"<{type(o).__name__}>"))
+        write_text(self.path / CONFIG, tomli_w.dumps(nest(plain)))
+
+    def write_table(self, name: str, table: pd.DataFrame) -> None:
+        write_text(self.path / name, table.to_csv(index=False, lineterminator="\n"))
+
+    def metrics(self) -> pd.DataFrame:
+        """The rows written so far. A finished run's are held to the checksum in its manifest."""
+        path, manifest = self.path / METRICS, self.manifest()
+        if not path.exists():
+            return pd.DataFrame()
+        content, recorded = path.read_bytes(), manifest.get("metrics_sha256")
+        # A manifest that has changed meanwhile means that another process is extending the run.
+        if recorded in (None, _checksum(content)) or self.manifest() != manifest:
+            with suppress(ValueError):
+                return pd.read_csv(io.BytesIO(content))
+        raise InputError(f"{path} is damaged or was edited; move it away, and it is written again")
+
+
+def _is_complete(manifest: Table) -> bool:
+    if manifest.get("format") != FORMAT or not isinstance(manifest.get("identity"), dict):
+        return False
+    if manifest.get("kind") != "run":
+        return manifest.get("kind") == "sweep"
+    has_entries = all(isinstance(manifest.get(key), kind) for key, kind in _RUN_ENTRIES.items())
+    return has_entries and manifest.get("status") in _STATUSES
+
+
+def _checksum(table: bytes) -> str:
+    """The same for either line ending, which git may have changed."""
+    return hashlib.sha256(table.replace(b"\r\n", b"\n")).hexdigest()
+
+
+@cache
+def versions() -> dict[str, str]:
+    """Of the packages that decide a run's numbers."""
+    packages = {
+        name: metadata.version(name) for name in ("torch", "numpy", "scipy", "sionna-no-rt")
+    }
+    return {"otaflsim": __version__, "python": platform.python_version(), **packages}

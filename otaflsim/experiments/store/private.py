@@ -1,0 +1,65 @@
+"""Clients' private state, on disk, so that memory does not grow with their number."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from otaflsim.core.transfer import to_device_of
+from otaflsim.experiments.store.checkpoint import load_tensors, save_tensors
+from otaflsim.learning.cohort import State
+
+VISITS = "last_visits"
+"""The entry of the server's state that holds, for each client, the round count of its file."""
+
+
+class PrivateStore:
+    """A file for each visit of a client, never rewritten with other content.
+
+    The server's state names the files in force, so a checkpoint of it fixes the private state too,
+    wherever the run is killed.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        """Without a ``folder``, the files are temporary."""
+        if folder is None:
+            folder = Path(tempfile.mkdtemp(prefix="otaflsim-"))
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self._folder = folder
+
+    def load(self, server: State, clients: Sequence[int]) -> list[State]:
+        """Each client's state, on the host; empty before its first visit."""
+        if VISITS not in server:
+            return [{} for _ in clients]
+        visits, host = server[VISITS].cpu()[list(clients)].tolist(), torch.device("cpu")
+        return [
+            load_tensors(self._path(client, visit), host)[0] if visit else {}
+            for client, visit in zip(clients, visits, strict=True)
+        ]
+
+    def save(self, clients: Sequence[int], rows: State, round: int) -> None:
+        """Write a row [n, ...] of each tensor for each client. `commit` puts them in force."""
+        rows = {name: values.cpu() for name, values in rows.items()}
+        for index, client in enumerate(clients):
+            own = {name: values[index] for name, values in rows.items()}
+            save_tensors(self._path(client, round + 1), own)
+
+    @staticmethod
+    def commit(server: State, clients: Sequence[int], round: int, population: int) -> State:
+        """The entry of the next state, after ``clients`` saved theirs in ``round``."""
+        none = server["weights"].new_zeros(population, dtype=torch.int64)
+        visits = server.get(VISITS, none)
+        return {VISITS: visits.index_fill(0, to_device_of(visits, list(clients)), round + 1)}
+
+    def prune(self, server: State) -> None:
+        """Delete the files that ``server`` does not name. Checkpoint it first."""
+        visits = server[VISITS].tolist() if VISITS in server else []
+        kept = {self._path(client, visit) for client, visit in enumerate(visits)}
+        for path in set(self._folder.glob("*.safetensors")) - kept:
+            path.unlink(missing_ok=True)  # a thread of an abandoned round may still be writing
+
+    def _path(self, client: int, visit: int) -> Path:
+        return self._folder / f"{client}-{visit}.safetensors"

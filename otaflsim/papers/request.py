@@ -1,0 +1,98 @@
+"""What the user asks of a recipe: its size, its data, its cells, and where it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from otaflsim.core.errors import InputError
+from otaflsim.core.settings import Table
+from otaflsim.data import DATASETS
+from otaflsim.data.catalog import canonical
+from otaflsim.data.config import format_of
+from otaflsim.experiments import tables
+from otaflsim.experiments.store.identity import digest
+from otaflsim.experiments.sweeps.points import apply_assignments
+
+if TYPE_CHECKING:
+    from otaflsim.experiments.sweeps.sweeping import Sweep
+
+_OFFLINE = {"data.name": "mnist5k", "data.clients": 20}
+
+
+@dataclass(frozen=True)
+class Request:
+    out: Path
+    quick: bool = False
+    changes: Table = field(default_factory=dict)
+    """Overrides of the recipe's settings, by dotted key."""
+    data: Sequence[str] = ()
+    """Local data: ``PATH`` for whatever the recipe needs, or ``NAME=PATH`` for one data set."""
+    rows: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    workers: int = 1
+    scheduler: str | None = None
+    progress: bool = False
+
+    def adapt(self, flat: Table, quick: Table) -> Table:
+        """A recipe's flat config as requested. ``quick`` shrinks it for a trial run."""
+        changes = dict(self.changes)
+        changes.pop("data.path", None)
+        local = self._copy_of(flat["data.name"]) or self.stand_in
+        if self.quick:
+            flat = tables.override(flat, quick | ({} if local else _OFFLINE))
+        if local:
+            # Unnamed arrays may be any data. Anything else is checked as a copy of the data set.
+            is_any = local == self.stand_in and format_of(local) != "files"
+            flat = {key: v for key, v in flat.items() if not (is_any and key == "data.name")}
+            flat = tables.override(flat, {"data.path": str(local)})
+        return apply_assignments(flat, changes)
+
+    @property
+    def stand_in(self) -> Path | None:
+        """The data that was given without the name of a data set."""
+        paths = [entry for entry in self.data if not _named(entry)]
+        paths += [self.changes["data.path"]] if "data.path" in self.changes else []
+        if len(paths) > 1:
+            raise InputError("--data: several paths have no name; give each as NAME=PATH")
+        return Path(paths[0]).expanduser().absolute() if paths else None
+
+    def sweep(self, name: str, flat: Table, *, shares_runs: bool = True) -> Sweep:
+        """Run ``flat``. Recipes in one folder share their runs, so that none is trained twice."""
+        from otaflsim.experiments.sweeps.sweeping import Sweep
+
+        store = self.out / "points" if shares_runs else None
+        sweep = Sweep(flat, self.out / "sweeps" / f"{name}-{digest(flat)}", store)
+        sweep.run(workers=self.workers, scheduler=self.scheduler, progress=self.progress)
+        return sweep
+
+    def stem(self, name: str) -> str:
+        """The name of an output. A trial run never replaces a real result."""
+        return f"{name}-quick" if self.quick else name
+
+    def _copy_of(self, name: str) -> Path | None:
+        paths = [entry.partition("=")[2] for entry in self.data if _named(entry) == name]
+        return Path(paths[-1]).expanduser().absolute() if paths else None
+
+
+def _named(entry: str) -> str | None:
+    """The data set of ``NAME=PATH``; None for a bare path."""
+    name, equals, _ = entry.partition("=")
+    return canonical(name) if equals and canonical(name) in DATASETS else None
+
+
+def matching(option: str, patterns: Sequence[str], headings: Iterable[str]) -> list[str]:
+    """The headings that ``patterns`` choose, letter case, spaces and hyphens aside."""
+
+    def fits(heading: str, pattern: str) -> bool:
+        loose = str.maketrans("", "", " -")
+        return fnmatchcase(heading.lower().translate(loose), pattern.lower().translate(loose))
+
+    known = list(headings)
+    for pattern in patterns:
+        if not any(fits(heading, pattern) for heading in known):
+            raise InputError(f"{option} {pattern}: matches nothing; choose from {'; '.join(known)}")
+    return [h for h in known if not patterns or any(fits(h, pattern) for pattern in patterns)]

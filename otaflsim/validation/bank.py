@@ -1,0 +1,106 @@
+"""The waveforms: orthonormality (eqs. 10 and 11), spectrum and peak power."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import signal
+
+from otaflsim.channels.noise import complex_normal
+from otaflsim.theory.signals import papr_ccdf
+from otaflsim.validation.bench import Bench
+from otaflsim.validation.checks import ROUNDING, Check, law_of, near, same, skipped
+from otaflsim.waveforms import to_samples
+
+GRAM = "Gram matrix"
+INNER_PRODUCTS = "Inner products"
+MATCHED_FILTER = "Matched filter"
+PAPR = "PAPR law"
+NAMES = (GRAM, INNER_PRODUCTS, MATCHED_FILTER, PAPR)
+
+_SHOWN = 32
+_PAPR_SYMBOLS = 2**20
+
+
+def check_bank(bench: Bench) -> Iterator[Check]:
+    """Inner products are taken between the sampled waveforms, over one block without its prefix."""
+    frame = bench.frame
+    bare = replace(frame, prefix=0, advance=0)
+    count = min(_SHOWN, frame.symbols)
+    basis = bare.synthesise(torch.eye(count, frame.symbols, dtype=torch.complex128)).numpy()
+    gram = basis @ basis.conj().T
+    row, column = np.indices(gram.shape).reshape(2, -1)
+    bench.tables["gram"] = pd.DataFrame(
+        {"row": row, "column": column, "magnitude": abs(gram).ravel()}
+    )
+    error = np.abs(gram - np.eye(count)).max()
+    yield near(GRAM, error, 0.0, ROUNDING, f"largest |G − I| among the first {count} waveforms")
+
+    symbols = complex_normal(bench.rng("bank"), (8, frame.symbols))
+    waves = bare.synthesise(torch.from_numpy(symbols)).numpy()
+    note = f"between random sums of all {frame.symbols} waveforms"
+    yield same(INNER_PRODUCTS, waves @ waves.conj().T, symbols @ symbols.conj().T, note)
+    heard = frame.matched_filter(frame.synthesise(torch.from_numpy(symbols)), frame.symbols)
+    yield same(MATCHED_FILTER, heard.numpy(), symbols, "of symbols synthesised and filtered")
+
+    bench.tables["spectrum"] = _spectrum(bench)
+    yield from _check_papr(bench)
+
+
+def _check_papr(bench: Bench) -> Iterator[Check]:
+    frame = bench.frame
+    curves = [_ccdf("transmitted", _transmitted_papr(bench))]
+    if frame.bins == frame.symbols:
+        blocks = min(_PAPR_SYMBOLS // frame.symbols, 4096)
+        symbols = torch.from_numpy(complex_normal(bench.rng("papr"), (blocks, frame.symbols)))
+        peaks = to_samples(frame.bank.spread(symbols)).abs().square().amax(-1).numpy()
+        curves.append(_ccdf("gaussian", peaks))
+        levels = np.geomspace(peaks.min(), peaks.max(), 100)
+        law = {"papr_db": 10 * np.log10(levels), "ccdf": papr_ccdf(levels, frame.bins)}
+        curves.append(pd.DataFrame({"series": "closed_form", **law}))
+        note = "from (1 − exp(−r))^M, for Gaussian symbols at the Nyquist rate"
+        yield law_of(PAPR, 1 - papr_ccdf(peaks, frame.bins), note)
+    else:
+        yield from skipped("this bank has more bins than symbols, so its samples correlate", PAPR)
+    bench.tables["papr"] = pd.concat(curves, ignore_index=True)
+
+
+def _transmitted_papr(bench: Bench) -> np.ndarray:
+    """Each block's peak over its client's mean power. A padded last block is left out."""
+    frame = bench.frame
+    whole = max(bench.radio.uses(bench.updates.shape[1]) // frame.symbols, 1)
+    power = np.abs(bench.signals.tx) ** 2
+    power = power.reshape(bench.clients, -1, frame.length * frame.bank.oversampling)[:, :whole]
+    power = power[power.any(axis=(1, 2))]
+    ratios = power.max(axis=2) / power.mean(axis=(1, 2))[:, None]
+    return ratios[ratios > 0]
+
+
+def _ccdf(series: str, ratios: np.ndarray) -> pd.DataFrame:
+    exceeded = np.arange(len(ratios), 0, -1) / len(ratios)
+    return pd.DataFrame(
+        {"series": series, "papr_db": 10 * np.log10(np.sort(ratios)), "ccdf": exceeded}
+    )
+
+
+def _spectrum(bench: Bench) -> pd.DataFrame:
+    """Welch densities, in dB over the mean in-band density of one client."""
+    signals = bench.signals
+    segment = min(256, signals.tx.shape[-1])
+    densities = {}
+    for name, samples in (
+        ("transmitted", signals.tx),
+        ("received", signals.rx),
+        ("noise", signals.noise),
+    ):
+        hertz, density = signal.welch(
+            samples, signals.sample_rate, nperseg=segment, detrend=False, return_onesided=False
+        )
+        densities[name] = density.mean(axis=0)
+    reference = densities["transmitted"].mean() * signals.frame.bank.oversampling or 1.0
+    table = pd.DataFrame(densities) / reference
+    table = np.log10(table.where(table > 0)).mul(10).add_suffix("_db")
+    table.insert(0, "frequency_mhz", hertz / 1e6)
+    return table.sort_values("frequency_mhz")

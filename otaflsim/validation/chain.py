@@ -1,0 +1,134 @@
+"""From the clients' waveforms to the estimate, against sums written out directly."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from otaflsim.core.keys import Key
+from otaflsim.validation.bench import (
+    Bench,
+    changed,
+    is_linear,
+    parts,
+    planning,
+    response,
+    thinned,
+    without_noise,
+)
+from otaflsim.validation.checks import ROUNDING, Check, near, same, skipped
+
+SUPERPOSITION = "Superposition"
+KNOWLEDGE = "Channel knowledge"
+FILTER_OUTPUT = "Matched-filter output"
+ESTIMATE = "Estimate"
+SHORTCUT = "Fast path"
+FIDELITY = "Symbol fidelity"
+NAMES = (SUPERPOSITION, KNOWLEDGE, FILTER_OUTPUT, ESTIMATE, SHORTCUT, FIDELITY)
+
+_INSTANTS = 64
+_INTERPOLATION = 2e-3  # moving taps are interpolated in time
+_SHOWN_SAMPLES = 40
+_SHOWN_CLIENTS = 3
+
+
+def check_chain(bench: Bench) -> Iterator[Check]:
+    """Equations 9, 12 and 13 on one captured round."""
+    bench.tables["waveforms"] = _excerpt(bench)
+    yield _check_superposition(bench)
+    if bench.link.channel.varies:
+        yield from skipped(
+            "under Doppler the channel is no gain per bin", KNOWLEDGE, FILTER_OUTPUT, ESTIMATE
+        )
+    else:
+        yield from _check_bins(bench)
+    fast, slow = (bench.send(bench.radio, capture=flag).estimate for flag in (False, True))
+    yield same(SHORTCUT, fast, slow, "against synthesising every client's waveform")
+    yield from _check_fidelity(bench)
+
+
+def _check_superposition(bench: Bench) -> Check:
+    signals, channel = bench.signals, bench.link.channel
+    if bench.radio.impairments.interference:  # an impulse can round the signal under it away
+        calm = changed(bench.radio.impairments, interference=None)
+        signals = bench.capture(changed(bench.radio, impairments=calm))
+    length = signals.rx.shape[-1]
+    times = np.sort(bench.rng("superposition").choice(length, min(_INSTANTS, length), False))
+    grid = replace(bench.grid, instants=tuple((times / signals.sample_rate).tolist()))
+    taps = channel.draw(Key(bench.seed), range(bench.clients), grid)
+    gains = taps.gains.expand(len(times), -1, -1, -1) if taps.gains_at is None else taps.gains_at
+    lags = (taps.first_lag + np.arange(gains.shape[-1])) * signals.frame.bank.oversampling
+    sources = times[:, None] - lags
+    sent = signals.tx.take(sources, axis=1, mode="clip") * ((sources >= 0) & (sources < length))
+    wanted = np.einsum("tnal,ntl->at", gains.numpy(), sent)
+    tolerance = _INTERPOLATION if channel.varies else ROUNDING
+    found = (signals.rx - signals.noise)[:, times]
+    return same(SUPERPOSITION, found, wanted, "against a direct convolution", tolerance)
+
+
+def _check_bins(bench: Bench) -> Iterator[Check]:
+    """Impairments aside, the server hears Σ H·precoder·symbols on every bin, plus its noise."""
+    link, (clients, d) = bench.plain, bench.updates.shape
+    updates = torch.from_numpy(bench.updates)
+    uplink = link.open(
+        Key(bench.seed), range(clients), d, round=0, population=clients, capture=True
+    )
+    uplink.add(range(clients), updates)
+    reception = uplink.close()
+    signals = reception.signals
+    assert signals is not None
+    frame, rms = signals.frame, math.sqrt(bench.power)
+    csi, plan = planning(link, bench.seed, clients)
+    gains = response(bench.taps, frame.frequencies().numpy())
+    yield same(KNOWLEDGE, csi.response.numpy() * rms, gains, "against the DFT of the taps")
+
+    def filtered(bins: torch.Tensor) -> torch.Tensor:
+        return frame.despread((plan.combiner[:, None] * bins).sum(0) / rms, link.uses(d))
+
+    keys = [uplink.slot.stream_key("encode", client) for client in range(clients)]
+    sent = frame.spread(link.encode(updates, keys)) * plan.precoder[:, None]
+    wanted = filtered(torch.einsum("nak,nbk->abk", torch.from_numpy(gains), sent))
+    heard, noise = (filtered(frame.demodulate(part)) for part in (signals.rx, signals.noise))
+    note = "against one gain per client and bin, without impairments"
+    yield same(FILTER_OUTPUT, (heard - noise).numpy(), wanted.numpy(), note)
+    decoded = link.decode(wanted + noise, link.level(updates), d)
+    yield same(ESTIMATE, reception.estimate.numpy(), decoded.numpy(), "against decoding that model")
+    points = pd.DataFrame({"predicted": parts(wanted.numpy()), "measured": parts(heard.numpy())})
+    bench.tables["matched_filter"] = thinned(points)
+
+
+def _check_fidelity(bench: Bench) -> Iterator[Check]:
+    if bench.link.channel.varies or not is_linear(bench.plain):
+        reason = (
+            "symbol fidelity has no Doppler"
+            if bench.link.channel.varies
+            else "the scheme is not linear"
+        )
+        yield from skipped(reason, FIDELITY)
+        return
+    quiet = without_noise(bench.plain)
+    symbol, waveform = (bench.send(changed(quiet, fidelity=f)) for f in ("symbol", "waveform"))
+    note = "against waveform fidelity, without noise"
+    # The estimate itself is zero if no client is heard, so the error is taken against the updates.
+    error = np.linalg.norm(symbol.estimate - waveform.estimate)
+    size = max(np.linalg.norm(waveform.estimate), np.linalg.norm(bench.updates) / bench.clients)
+    yield near(FIDELITY, float(error / size), 0.0, ROUNDING, f"relative error {note}")
+
+
+def _excerpt(bench: Bench) -> pd.DataFrame:
+    """The in-phase part of a few clients and of the first antenna, after the prefix."""
+    signals, frame = bench.signals, bench.frame
+    start = frame.prefix * frame.bank.oversampling
+    shown = np.arange(signals.rx.shape[-1])[start:][: _SHOWN_SAMPLES * frame.bank.oversampling]
+    audible = np.flatnonzero(signals.tx.any(axis=1))[:_SHOWN_CLIENTS]
+    return pd.DataFrame(
+        {
+            "time_us": 1e6 * shown / signals.sample_rate,
+            **{f"client_{client}": signals.tx[client, shown].real for client in audible},
+            "superposed": (signals.rx - signals.noise)[0, shown].real,
+            "received": signals.rx[0, shown].real,
+        }
+    )

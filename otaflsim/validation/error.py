@@ -1,0 +1,129 @@
+"""The aggregation error of the link as configured, from weak noise to strong."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from otaflsim.channels.trace import Trace
+from otaflsim.core.keys import Key
+from otaflsim.links import Link, Reception, Scheme
+from otaflsim.validation.bench import Bench, changed, thinned
+from otaflsim.validation.checks import FALSE_ALARM, Check, mean_of, sigmas, skipped
+
+MSE = "MSE"
+
+_ENTRIES = 1024
+_SNRS_DB = (-20.0, -10.0, 0.0, 10.0, 20.0, 30.0)
+_PLOTTED_TRIALS = 4
+_MULTIPATH_TRIALS = 24
+_CURVE_POINTS = 40
+_LEAST_TRIALS, _MOST_TRIALS, _CLIENT_TRIALS = 200, 500, 4000
+
+
+def check_error(bench: Bench) -> Iterator[Check]:
+    """Where no closed form exists, a few rounds are still measured for the figure."""
+    exact = bench.updates.mean(axis=0)
+    points = pd.DataFrame({"exact_mean": exact, "estimate": bench.send(bench.link).estimate})
+    bench.tables["estimate"] = thinned(points)
+
+    updates = bench.updates[:, :: math.ceil(len(exact) / _ENTRIES)]
+    updates = updates if updates.any() else bench.updates
+    # Everyone sends here, so there is nobody to schedule.
+    link = changed(bench.link, scheduling="uniform")
+    key, values = _noise_levels(link, updates)
+    if key is None:
+        yield from _measure(bench, link, updates, MSE)[0]
+        return
+    rows, checks = [], []
+    for value in values:
+        name = f"{MSE} at {key} = {value:.3g}"
+        found, row = _measure(bench, changed(link, **{key: value}), updates, name)
+        rows.append({key: value, **row, "configured": value == getattr(link, key)})
+        checks += found
+    if all(math.isnan(row["predicted"]) for row in rows):
+        checks = skipped(_no_formula(link), MSE)
+    else:
+        rows += _curve(link, updates, key, values)
+    bench.tables["mse"] = pd.DataFrame(rows).sort_values(key, kind="stable")
+    yield from checks
+
+
+def _curve(link: Link, updates: np.ndarray, key: str, values: list[float]) -> list[dict[str, Any]]:
+    """The closed form between the simulated points."""
+    if key == "sigma_g":
+        levels = np.geomspace(min(filter(None, values)), values[-1], _CURVE_POINTS)
+    else:
+        levels = np.linspace(values[0], values[-1], _CURVE_POINTS)
+    return [
+        {key: x, "predicted": changed(link, **{key: x}).predicted_mse(updates), "configured": False}
+        for x in levels[1:-1].tolist()
+    ]
+
+
+def _noise_levels(link: Link, updates: np.ndarray) -> tuple[str | None, list[float]]:
+    """The key that sets the noise, and values on both sides of where noise overtakes fading."""
+    if (sigma_g := getattr(link, "sigma_g", None)) is not None:
+        middle = round(math.log10(math.sqrt(np.mean(updates**2) / len(updates))))
+        levels = {float(f"{digit}e{middle + power}") for power in (-2, -1, 0) for digit in (1, 3)}
+        return "sigma_g", sorted(levels | {10.0 ** (middle + 1), sigma_g})
+    if (snr_db := getattr(link, "snr_db", None)) is not None:
+        return "snr_db", sorted({*_SNRS_DB, snr_db})
+    return None, []
+
+
+def _no_formula(link: Link) -> str:
+    return f"no closed form is known for {link.scheme} with this channel and these impairments"
+
+
+def _measure(
+    bench: Bench, link: Link, updates: np.ndarray, name: str
+) -> tuple[list[Check], dict[str, float]]:
+    predicted = None if isinstance(link.channel, Trace) else link.predicted_mse(updates)
+    if predicted is not None and link.channel.flat:
+        trials = range(min(max(_CLIENT_TRIALS // len(updates), _LEAST_TRIALS), _MOST_TRIALS))
+        receptions = [
+            link.aggregate(updates, seed=bench.trial_seed(name, trial)) for trial in trials
+        ]
+    else:  # a formula that holds under multipath does not depend on the geometry
+        rounds = range(_PLOTTED_TRIALS if predicted is None else _MULTIPATH_TRIALS)
+        receptions = [link.aggregate(updates, seed=bench.seed, round=round) for round in rounds]
+    errors = np.array([reception.mse for reception in receptions])
+    row = {"mean": errors.mean(), "standard_error": errors.std(ddof=1) / math.sqrt(len(errors))}
+    if isinstance(link, Scheme) and link.impairments.interference:
+        row = {"median": float(np.median(errors))}
+    if predicted is None:
+        return skipped(_no_formula(link), name), {**row, "predicted": math.nan}
+
+    row["predicted"] = predicted
+    heard = _heard(link, receptions, len(updates))
+    if heard is not None and heard < min(1, len(updates) / 2):
+        return skipped("clients are heard too rarely to sample the error", name), row
+    allowance = _calibration_allowance(bench, link, updates, predicted)
+    if heard is not None:
+        # Losing a client can be too rare to occur in the trials, yet weigh in the prediction.
+        loss = np.mean((np.abs(updates) + np.abs(updates.mean(axis=0))) ** 2, axis=1).max()
+        allowance += -math.log(FALSE_ALARM) / len(errors) * loss / max(heard - 1, 1) ** 2
+    return [
+        mean_of(name, errors, predicted, f"per entry, over {len(errors)} rounds", allowance)
+    ], row
+
+
+def _heard(link: Link, receptions: list[Reception], clients: int) -> float | None:
+    """The mean number of clients that got through; None if the link never drops one."""
+    key = "outage" if getattr(link, "rate", None) else "truncated"
+    if key not in receptions[0].extras:
+        return None
+    return clients * (1 - float(np.mean([reception.extras[key] for reception in receptions])))
+
+
+def _calibration_allowance(bench: Bench, link: Link, updates: np.ndarray, mse: float) -> float:
+    """How far the prediction may be off because the channel's moments were themselves sampled."""
+    rounding = np.finfo(float).eps * np.mean(updates**2)
+    if not isinstance(link, Scheme):
+        return float(rounding)
+    error = sigmas() * link.channel.moments(Key(bench.seed), bench.grid).error
+    bias = error * max(link.channel.mu_h, 1) * math.sqrt(np.mean(updates.mean(axis=0) ** 2))
+    return float((math.sqrt(mse) + bias) ** 2 - mse + 4 * error * mse + rounding)

@@ -1,0 +1,74 @@
+"""Whether the scheme estimates the clients' mean at all, which no identity of the chain shows."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from otaflsim.channels.trace import Trace
+from otaflsim.links import Scheme
+from otaflsim.validation.bench import Bench, changed, watched, without_noise
+from otaflsim.validation.checks import Check, mean_of, near, skipped, undecided
+
+GAIN = "Gain of the estimate"
+NAMES = (GAIN,)
+
+# Wide enough for votes, whose gain is near 2/π, and for schemes that accept some bias.
+_LOWEST, _HIGHEST = 0.25, 2.0
+_ENTRIES = 512
+_LEAST_TRIALS, _MOST_TRIALS = 4, 256
+
+
+def check_gain(bench: Bench) -> Iterator[Check]:
+    """Noise, impairments, path loss and scheduling all move a sound scheme's gain, so are off."""
+    channel = bench.level_channel
+    if channel.varies or isinstance(channel, Trace):
+        yield from skipped("it needs a drawn channel without Doppler", GAIN)
+        return
+    link = without_noise(changed(bench.plain, channel=channel, fidelity="symbol"))
+    # Real updates may have a mean too small to measure a gain against.
+    draws = bench.rng("gain").normal(size=(bench.clients + 1, _ENTRIES))
+    probes = (draws[0] + draws[1:]) * math.sqrt(np.mean(bench.updates**2) / 2)
+    configured = bench.send(bench.link).nmse
+
+    rounds: list[tuple[float, float, float]] = []
+    trials = max(math.ceil((256 if channel.flat else 32) / bench.clients), _LEAST_TRIALS)
+    while True:
+        seeds = [bench.trial_seed("gain", trial) for trial in range(len(rounds), trials)]
+        rounds += [_round(link, probes, seed) for seed in seeds]
+        gains, errors, shares = np.array(rounds).T
+        if not shares.any():
+            yield undecided(GAIN, f"no client sent in {trials} rounds")
+            return
+        note = (
+            f"{gains.mean():.3g} times the mean, with an NMSE of {errors.mean():.3g} without noise "
+            f"or impairments, and of {configured:.3g} in one round as configured"
+        )
+        if check := _judge(gains, shares.mean(), channel.mu_h, note):
+            yield check
+            return
+        if trials >= _MOST_TRIALS:
+            yield undecided(GAIN, f"it varies too much between rounds; {note}")
+            return
+        trials *= 2
+
+
+def _round(link: Scheme, probes: np.ndarray, seed: int) -> tuple[float, float, float]:
+    """The gain, the NMSE, and the share of the clients' bins that were not silent."""
+    link, seen = watched(link)
+    reception, mean = link.aggregate(probes, seed=seed), probes.mean(axis=0)
+    share = float((seen[0][1].precoder != 0).double().mean())
+    return reception.estimate @ mean / (mean @ mean), reception.nmse, share
+
+
+def _judge(gains: np.ndarray, share: float, mu_h: float, note: str) -> Check | None:
+    """None if the gain is out of bounds, but by no more than its sampling error."""
+    gain = gains.mean()
+    # Clients that correct only their phase arrive at μ_h, so take that if it is nearer in ratio.
+    target = mu_h if (gain > math.sqrt(mu_h)) == (mu_h > 1) else 1.0
+    room = target * (_HIGHEST - 1 if gain > target else 1 - _LOWEST * share)
+    if (check := near(GAIN, gain, target, room, note)).passed:
+        return check
+    remedy = "is 1/N missing from the combiner?" if gain > target else "check the phases and scale"
+    check = mean_of(GAIN, gains, target, f"{note}; {remedy}", room)
+    return None if check.passed else check

@@ -1,0 +1,113 @@
+"""The noise on the samples (eq. 12), in the estimate (eq. 13) and on the downlink."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import stats
+
+from otaflsim.channels.noise import complex_normal
+from otaflsim.core.keys import Key
+from otaflsim.links import Scheme
+from otaflsim.validation.bench import Bench, changed, is_linear, parts, planning
+from otaflsim.validation.checks import (
+    FALSE_ALARM,
+    Check,
+    deviation_of,
+    law_of,
+    near,
+    skipped,
+)
+
+SAMPLE_NOISE = "Noise on the samples"
+GAUSSIAN = "Gaussian noise"
+WHITE = "White noise"
+ESTIMATE_NOISE = "Noise in the estimate"
+NAMES = (SAMPLE_NOISE, GAUSSIAN, WHITE, ESTIMATE_NOISE)
+DOWNLINK = "Downlink noise"
+
+_LAGS = 32
+_SYMBOLS = 8192
+
+
+def check_noise(bench: Bench) -> Iterator[Check]:
+    """On whole blocks, enough of them to measure a power to within a few percent."""
+    link, frame = bench.plain, bench.frame
+    d = 2 * frame.symbols * math.ceil(_SYMBOLS / frame.symbols)
+    updates = bench.updates.take(np.arange(d), axis=1, mode="wrap")
+    deviation = bench.noise_deviation(link, updates)
+    if deviation == 0:
+        yield from skipped("the link has no noise", *NAMES)
+        return
+    signals = bench.capture(link, updates)
+    values = parts(signals.noise)
+    note = "standard deviation of each real part"
+    yield deviation_of(SAMPLE_NOISE, values, deviation, len(values), note)
+
+    noise = signals.noise[0] / (values.std() or 1.0)
+    standard = parts(noise)
+    yield law_of(GAUSSIAN, stats.norm.cdf(standard), "from the normal law")
+    expected = np.linspace(-3.5, 3.5, 57)
+    measured = np.quantile(standard, stats.norm.cdf(expected))
+    bench.tables["noise_qq"] = pd.DataFrame({"normal": expected, "measured": measured})
+    yield _check_white(bench, noise / math.sqrt(2))
+
+    if is_linear(link):
+        yield _check_estimate(bench, updates, deviation)
+    else:
+        yield from skipped("the scheme is not linear", ESTIMATE_NOISE)
+
+
+def _check_white(bench: Bench, noise: np.ndarray) -> Check:
+    lags = np.arange(_LAGS + 1)
+    sizes = np.abs([np.vdot(noise[: len(noise) - lag], noise[lag:]) for lag in lags]) / len(noise)
+    # At each lag, the squared magnitude is exponential with a mean of 1/samples.
+    limit = math.sqrt(math.log(_LAGS / FALSE_ALARM) / len(noise))
+    table = {"lag": lags, "magnitude": sizes, "tolerance": limit}
+    bench.tables["noise_autocorrelation"] = pd.DataFrame(table)
+    note = f"largest autocorrelation at lags 1 to {_LAGS}"
+    return near(WHITE, sizes[1:].max(), 0.0, limit, note)
+
+
+def _check_estimate(bench: Bench, updates: np.ndarray, deviation: float) -> Check:
+    """Two streams of a round share their fading, so they differ by noise alone."""
+    assert isinstance(bench.link, Scheme)
+    link, frame = changed(bench.plain, fidelity=bench.link.fidelity), bench.frame
+    clients, d = updates.shape
+    estimates = []
+    for stream in ("first", "second"):
+        ids = range(clients)
+        uplink = link.open(Key(bench.seed), ids, d, round=0, population=clients, stream=stream)
+        uplink.add(ids, torch.from_numpy(updates))
+        estimates.append(uplink.close().estimate.numpy())
+
+    # The matched filters weigh a bin by the share of their energy that lies on it.
+    shares = np.ones(frame.bins)
+    if frame.bins > frame.symbols:
+        symbols = torch.from_numpy(complex_normal(bench.rng("shares"), (256, frame.symbols)))
+        shares = frame.bank.spread(symbols).abs().square().mean(0).numpy()
+    combiner = planning(link, bench.seed, clients)[1].combiner
+    weights = combiner.abs().square().sum(0).numpy() * shares / shares.sum() / bench.power
+    if not weights.any():
+        return skipped("no client was heard in this round", ESTIMATE_NOISE)[0]
+    # Half the nominal degrees of freedom, since unequal weights fatten the tails.
+    freedom = d / (2 * frame.symbols) * weights.sum() ** 2 / np.sum(weights**2)
+    difference = (estimates[0] - estimates[1]) / math.sqrt(2)
+    predicted = deviation * math.sqrt(weights.sum())
+    return deviation_of(ESTIMATE_NOISE, difference, predicted, freedom, "standard deviation of ξ")
+
+
+def check_downlink(bench: Bench) -> Iterator[Check]:
+    """The broadcast, which every kind of link has."""
+    snr_db = bench.link.downlink.snr_db
+    if snr_db is None:
+        yield from skipped("the downlink has no noise", DOWNLINK)
+        return
+    # Zeros show the noise at any SNR, where larger values would round it away.
+    values = torch.zeros(_SYMBOLS, dtype=torch.float64)
+    values[0] = math.sqrt(_SYMBOLS)
+    noise = bench.link.broadcast(Key(bench.seed), range(2), values, round=0)[:, 1:].numpy()
+    note = "standard deviation, for values of unit rms"
+    yield deviation_of(DOWNLINK, noise, 10 ** (-snr_db / 20), noise.size, note)

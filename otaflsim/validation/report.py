@@ -1,0 +1,137 @@
+"""Run every check that applies to a link, and write the table and the figures."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from otaflsim.core.errors import InputError, SimulationWarning
+from otaflsim.core.files import write_text
+from otaflsim.core.keys import Key
+from otaflsim.links import Link, Scheme, make_link
+from otaflsim.links.base import as_rows
+from otaflsim.links.ideal import Ideal
+from otaflsim.validation import bank, chain, error, fading, gain, impairments, noise
+from otaflsim.validation.bench import Bench
+from otaflsim.validation.checks import Check, skipped
+
+MAX_CLIENTS = 1000
+
+_RUN = 2048  # entries in one block of the default length
+_MOST_RUNS = 8
+_MOST_VALUES = 2**20
+_SYNTHETIC_RMS = 0.01
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `validate` found."""
+
+    table: pd.DataFrame
+    """A row per check: check, measured, predicted, tolerance, passed and note.
+
+    A check that does not apply, or is undecided, has no values; ``passed`` is NA, and its note
+    gives the reason.
+    """
+
+    @property
+    def passed(self) -> bool:
+        """Whether no check has failed."""
+        return bool(self.table["passed"].all(skipna=True))
+
+    def __str__(self) -> str:
+        """The checks that apply, the reasons of those that do not, and the verdict."""
+        applies = self.table["passed"].notna()
+        ran = self.table[applies]
+        shown = ran[["check", "measured", "predicted", "tolerance"]].assign(
+            result=np.where(ran["passed"].astype(bool), "pass", "FAIL")
+        )
+        lines = [shown.to_string(index=False, float_format="{:.4g}".format)] if len(ran) else []
+        explained = ran[~ran["passed"].astype(bool) | (ran["check"] == gain.GAIN)]
+        lines += [f"{row.check}: {row.note}" for row in explained.itertuples()]
+        for note, rows in self.table[~applies].groupby("note", sort=False):
+            lines.append(f"{', '.join(rows['check'])} ({note})")
+        lines.append(f"{ran['passed'].sum()} of {len(ran)} checks passed")
+        return "\n".join(lines)
+
+
+def validate(
+    link: Link | Mapping[str, Any],
+    *,
+    updates: Any = None,
+    clients: int = 50,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Measure ``link`` against theory. ``out`` gets ``checks.csv``, and figures with their CSVs.
+
+    ``updates`` [N, d] are what the link carries; of a long d, evenly spaced stretches are used.
+    Without them, ``clients`` Gaussian updates are drawn, which share half of their power.
+    """
+    if out is not None and Path(out).exists() and not Path(out).is_dir():
+        raise InputError(f"{out} is a file; give a folder for the report")
+    bench = Bench(make_link(link), _carried(updates, clients, seed), seed)
+    with warnings.catch_warnings(), torch.no_grad():
+        # The link warns once, as configured. Its hundreds of variants below would only repeat that.
+        bench.link.aggregate(bench.updates[:, :1], seed=seed)
+        warnings.simplefilter("ignore", SimulationWarning)
+        table = pd.DataFrame(_checks(bench)).astype({"passed": "boolean"})
+    if out is not None:
+        from otaflsim.figures.validation import draw_all
+
+        draw_all(bench.tables, Path(out))
+        write_text(Path(out) / "checks.csv", table.to_csv(index=False, lineterminator="\n"))
+    return Report(table)
+
+
+def _checks(bench: Bench) -> Iterator[Check]:
+    on_waveforms = (
+        (bank.check_bank, bank.NAMES),
+        (chain.check_chain, chain.NAMES),
+        (noise.check_noise, noise.NAMES),
+        (impairments.check_impairments, impairments.NAMES),
+        (gain.check_gain, gain.NAMES),
+    )
+    for check, names in on_waveforms:
+        if isinstance(bench.link, Scheme):
+            yield from check(bench)
+        else:
+            yield from skipped(f"{bench.link.scheme} has no waveform", *names)
+    if isinstance(bench.link, Ideal):
+        yield from skipped("ideal has no fading", *fading.NAMES)
+    else:
+        yield from fading.check_fading(bench)
+    yield from noise.check_downlink(bench)
+    yield from error.check_error(bench)
+
+
+def _carried(updates: Any, clients: int, seed: int) -> np.ndarray:
+    """The updates [N, d] that the checks send, in double precision and of bounded size."""
+    rows = None if updates is None else as_rows(updates).detach()
+    count = clients if rows is None else len(rows)
+    if not 1 <= count <= MAX_CLIENTS:
+        raise InputError(f"clients: validate takes from 1 to {MAX_CLIENTS}, got {count}")
+    runs = min(max(_MOST_VALUES // (count * _RUN), 1), _MOST_RUNS)
+    if rows is None:
+        draws = (
+            Key(seed).child("validation", "updates").numpy().normal(size=(count + 1, runs * _RUN))
+        )
+        return (draws[0] + draws[1:]) * _SYNTHETIC_RMS / math.sqrt(2)
+    if not rows.is_floating_point():
+        raise InputError(f"updates: expected real floating point, got {rows.dtype}; cast it")
+    if rows.shape[1] > runs * _RUN:
+        starts = np.linspace(0, rows.shape[1] - _RUN, runs).astype(int)
+        rows = torch.cat([rows[:, start : start + _RUN] for start in starts], dim=1)
+    values = rows.cpu().double().contiguous().numpy()
+    if not (np.isfinite(values).all() and values.any()):
+        raise InputError(
+            "updates: they are all zero, or not all finite; give those of a sound round"
+        )
+    return values

@@ -1,0 +1,44 @@
+"""The editable scripts, at their smallest."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def script(name):
+        monkeypatch.setattr(sys, "argv", [name, "--quick", "--out", str(tmp_path)])
+        runpy.run_path(str(ROOT / name), run_name="__main__")
+
+    return script
+
+
+def test_validate_link(run, tmp_path):
+    with pytest.raises(SystemExit) as stopped:
+        run("waveforms/validate_link.py")
+    assert stopped.value.code == 0
+    assert pd.read_csv(tmp_path / "checks.csv")["passed"].count() > 20
+
+
+def test_single_carrier_signs_have_lower_peaks_than_ofdm(run, tmp_path):
+    run("waveforms/compare_papr.py")
+    at_7_db = pd.read_csv(tmp_path / "papr.csv").iloc[40]
+    assert at_7_db["rrc"] < 0.1 < 0.8 < at_7_db["ofdm"]
+
+
+def test_leakage_meets_its_closed_form(run, tmp_path):
+    run("waveforms/cfo_leakage.py")
+    table = pd.read_csv(tmp_path / "cfo_leakage.csv")
+    assert ((table["simulated"] - table["predicted"]).abs() < 4 * table["standard_error"]).all()
+
+
+def test_the_custom_channel_carries_updates(run, capsys):
+    run("channels/custom_channel.py")
+    # Rayleigh gains of mean 1 leave (4/π − 1)/N on unit-power updates.
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(0.2732 / 50, rel=0.25)

@@ -1,0 +1,260 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import special
+
+from otaflsim.channels import flat, impairments
+from otaflsim.core.errors import InputError, SimulationWarning
+from otaflsim.links import SCHEMES, Plan, Scheme, air, make_link, radio
+from otaflsim.links.schemes.analog import Analog
+from otaflsim.validation import checks, fading, gain, validate
+from otaflsim.validation.bench import Bench
+from otaflsim.waveforms.ofdm import Ofdm
+
+ROOT = Path(__file__).parents[2]
+RNG = np.random.default_rng(0)
+UPDATES = 0.01 * (RNG.normal(size=(16, 601)) + RNG.normal(size=601))
+MULTIPATH = f"{ROOT}/channels/custom_channel.py:Exponential"
+IMPAIRED = {"csi_error": 0.1, "timing": 2.5, "cfo": 0.1, "phase": 0.2, "clip_db": 3}
+
+
+def failures(link):
+    report = validate(link, updates=UPDATES)
+    failed = set(report.table.loc[~report.table["passed"].fillna(True), "check"])
+    assert report.passed == (not failed)
+    assert str(report).count("FAIL") == len(failed)
+    return failed
+
+
+@pytest.mark.parametrize("scheme", SCHEMES.builtin)
+def test_every_scheme_passes(scheme):
+    antennas = {"antennas": 2} if scheme in ("blind", "beamforming") else {}
+    assert not failures({"scheme": scheme, **antennas})
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        {"waveform": "cosine", "channel": "rician", "snr_db": 0, "fidelity": "symbol"},
+        {"waveform": "walsh", "channel": "constant", "sigma_g": 0},
+        {"waveform": "chirp", "channel": {"name": MULTIPATH, "path_loss": True}},
+        {"waveform": "rrc", "channel": MULTIPATH, "impairments": {**IMPAIRED, "interference": {}}},
+        {"waveform": f"{ROOT}/waveforms/custom_bank.py:Otfs", "channel": {"correlation": 1}},
+        {"channel": {"name": "tdl", "speed_mps": 100}},
+        {"scheme": "inversion", "threshold": 10, "privacy": {}, "median_clip": 0.01},
+        {"scheme": "digital", "rate": 2, "bits": 16, "downlink": {"snr_db": 5}},
+    ],
+)
+def test_banks_channels_and_impairments_pass(link):
+    assert not failures(link)
+
+
+def test_a_short_prefix_is_simulated_correctly_and_warned_of_once():
+    with pytest.warns(SimulationWarning, match="blocks interfere") as caught:
+        assert not failures({"channel": MULTIPATH, "waveform": {"prefix": 1}})
+    assert len(caught) == 1
+
+
+def test_a_bank_that_is_not_orthogonal_fails():
+    class Leaky(Ofdm):
+        def spread(self, symbols):
+            return symbols + 0.01 * symbols.roll(1, -1)
+
+    assert {"Gram matrix", "Inner products", "Matched filter"} <= failures({"waveform": Leaky()})
+
+
+def test_one_faulty_waveform_late_in_the_block_fails():
+    class Loud(Ofdm):
+        def spread(self, symbols):
+            return torch.cat([symbols[..., :-1], 1.1 * symbols[..., -1:]], -1)
+
+    assert "Inner products" in failures({"waveform": Loud()})
+
+
+@pytest.mark.parametrize("decibels", [3, -3, 0.5])
+@pytest.mark.parametrize("link", [{}, {"scheme": "obda", "channel": MULTIPATH}])
+def test_noise_of_the_wrong_power_fails(monkeypatch, link, decibels):
+    true = radio.gaussian
+    monkeypatch.setattr(radio, "gaussian", lambda *args: true(*args) * 10 ** (decibels / 20))
+    assert "Noise on the samples" in failures(link)
+
+
+def test_wrong_noise_at_symbol_fidelity_alone_fails(monkeypatch):
+    true = radio.gaussian
+
+    def louder_on_bins(key, shape):
+        return true(key, shape) * (math.sqrt(2) if len(shape) == 2 else 1)
+
+    monkeypatch.setattr(radio, "gaussian", louder_on_bins)
+    failed = failures({"fidelity": "symbol"})
+    assert "Noise in the estimate" in failed
+    assert any(name.startswith("MSE") for name in failed)
+
+
+@pytest.mark.parametrize(
+    ("check", "fault"),
+    [
+        ("White noise", lambda z: (z + 0.2 * z.roll(3, -1)) / math.sqrt(1.04)),
+        ("Gaussian noise", lambda z: torch.complex(z.real.sign(), z.imag.sign())),
+    ],
+)
+def test_noise_of_the_wrong_kind_fails(monkeypatch, check, fault):
+    true = radio.gaussian
+    monkeypatch.setattr(radio, "gaussian", lambda *args: fault(true(*args)))
+    assert check in failures({})
+
+
+def test_taps_applied_late_fail(monkeypatch):
+    true = air.superpose
+    monkeypatch.setattr(air, "superpose", lambda x, h, lag, spacing: true(x, h, lag + 1, spacing))
+    assert {"Superposition", "Matched-filter output", "Fast path"} <= failures({})
+
+
+def test_offsets_of_the_wrong_size_fail(monkeypatch):
+    true = impairments.Offsets
+    monkeypatch.setattr(impairments, "Offsets", lambda *offsets: true(*(2 * x for x in offsets)))
+    assert {"Phase error", "Carrier offset", "Timing offset"} <= failures({"impairments": IMPAIRED})
+
+
+def test_a_channel_that_is_not_what_it_claims_fails():
+    class Weak(flat.Rayleigh):
+        def _gain(self, scatter, sight):
+            return 0.9 * scatter
+
+    class Shared(flat.Rayleigh):
+        def _gain(self, scatter, sight):
+            return scatter[:, :1].repeat(scatter.shape[1], axis=1)
+
+    assert {"Mean gain", "Mean power gain", "Fading law"} <= failures({"channel": Weak()})
+    assert "Independent clients" in failures({"channel": Shared()})
+
+
+def test_a_scheme_above_its_budget_fails():
+    class Greedy(Analog):
+        def plan(self, csi):
+            plan = super().plan(csi)
+            return Plan(2 * plan.precoder, plan.combiner / 2)
+
+    assert failures(Greedy(snr_db=10)) == {"Power budget"}
+
+
+def test_symbols_above_the_budget_fail():
+    class Loud(Analog):
+        def encode(self, upload, keys):
+            return 2 * super().encode(upload, keys)
+
+        def decode(self, symbols, levels, d):
+            return super().decode(symbols, levels, d) / 2
+
+    assert failures(Loud(snr_db=10)) == {"Power budget"}
+
+
+def planned_by(weights, **keys):
+    """A scheme that gets its precoder and combiner from h [clients, bins]."""
+
+    class Mine(Scheme):
+        def plan(self, csi):
+            return Plan(*weights(csi.response[:, 0]))
+
+    return Mine(**keys)
+
+
+def verdicts(check, link, clients=16, seeds=3):
+    benches = (Bench(make_link(link), UPDATES[:clients], seed) for seed in range(seeds))
+    return {row.passed for bench in benches for row in check(bench)}
+
+
+@pytest.mark.parametrize("channel", ["rayleigh", MULTIPATH])
+def test_zero_forcing_is_above_the_budget_and_truncating_it_is_not(channel):
+    forcing = planned_by(lambda h: (1 / h.numpy(), 1 / len(h)), channel=channel)
+    assert verdicts(fading._check_budget, forcing) == {False}
+    assert verdicts(fading._check_budget, {"scheme": "inversion", "channel": channel}) == {True}
+
+
+def test_heavy_tails_neither_hide_an_excess_nor_feign_one():
+    gains = np.random.default_rng(2).exponential(size=(50, 1024))
+    assert {fading._judge_budget(1 / g).passed for g in gains} == {False}
+    # Inversion above a threshold t spends E1(t) on average.
+    for threshold, allowed in ((0.1, {True}), (1e-5, {True, None}), (7, {True, None})):
+        powers = (gains > threshold) / gains / special.exp1(threshold)
+        assert {fading._judge_budget(row).passed for row in powers} == allowed
+
+
+@pytest.mark.parametrize(
+    ("weights", "wanted"),
+    [
+        (lambda h: (h.sgn(), 1 / h.abs().sum(0, keepdim=True)), 0),
+        (lambda h: (h.sgn().conj(), 1), len(UPDATES) * math.sqrt(math.pi) / 2),
+        (lambda h: (-h.sgn().conj(), 1 / h.abs().sum(0, keepdim=True)), -1),
+    ],
+    ids=["no conjugate", "sum", "sign"],
+)
+def test_a_scheme_that_does_not_estimate_the_mean_fails(weights, wanted):
+    report = validate(planned_by(weights), updates=UPDATES)
+    (row,) = report.table[~report.table["passed"].fillna(True)].itertuples()
+    assert row.check == gain.GAIN
+    assert row.measured == pytest.approx(wanted, rel=0.15, abs=0.2)
+    assert "NMSE" in str(report)
+
+
+@pytest.mark.parametrize("clients", [1, 16])
+@pytest.mark.parametrize(
+    "link",
+    [
+        {"channel": {"mu_h": 0.05}},
+        {"channel": {"mu_h": 20}, "scheduling": "best-channel"},
+        {"channel": {"mu_h": 20}, "debias": True, "impairments": {"phase": 3}},
+        {"scheme": "optimal-power", "snr_db": -40, "channel": {"path_loss": True}},
+        {"scheme": "cotaf", "threshold": 2.5},
+        {"scheme": "fsk-vote", "snr_db": -20},
+        planned_by(lambda h: ((h.abs() > 1.4) / h, 1 / len(h))),
+    ],
+)
+def test_a_gain_that_is_rightly_not_1_passes(link, clients):
+    assert verdicts(gain.check_gain, link, clients, seeds=1) == {True}
+
+
+def test_the_folder_holds_the_table_and_each_figure_with_its_csv(tmp_path):
+    gradients = torch.from_numpy(RNG.normal(size=(3, 40_000))).float().requires_grad_()
+    state = torch.get_rng_state()
+    report = validate({}, updates=gradients, out=tmp_path)
+    assert torch.equal(torch.get_rng_state(), state)
+    saved = pd.read_csv(tmp_path / "checks.csv", dtype={"passed": "boolean"})
+    pd.testing.assert_frame_equal(saved, report.table)
+    assert saved.loc[saved["passed"].isna(), "note"].str.startswith("does not apply: ").all()
+    figures = {"gram", "waveforms", "spectrum", "papr", "matched_filter", "estimate", "fading"}
+    figures |= {"noise_qq", "noise_autocorrelation", "mse"}
+    files = {f"{name}.{suffix}" for name in figures for suffix in ("pdf", "png", "csv")}
+    assert {path.name for path in tmp_path.iterdir()} == files | {"checks.csv"}
+
+    validate({"scheme": "ideal"}, clients=2, out=tmp_path)
+    assert {path.stem for path in tmp_path.iterdir()} == {"checks", "estimate"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ({"clients": 0}, "clients: "),
+        ({"clients": 1001}, "clients: "),
+        ({"updates": np.zeros((2, 5))}, "all zero"),
+        ({"updates": np.full((2, 5), np.nan)}, "finite"),
+        ({"updates": np.ones(5)}, "shape"),
+        ({"updates": np.ones((2, 5), complex)}, "real"),
+        ({"out": __file__}, "is a file"),
+        ({"link": {"waveform": {"block": 2**16}}, "clients": 1}, "link.waveform.block"),
+    ],
+)
+def test_bad_input_is_refused(arguments, problem):
+    with pytest.raises(InputError, match=problem):
+        validate(**{"link": {}, **arguments})
+
+
+def test_the_interval_holds_its_rate_on_skewed_samples(monkeypatch):
+    monkeypatch.setattr(checks, "FALSE_ALARM", 0.01)
+    trials = np.random.default_rng(1).chisquare(1, size=(2000, 100))
+    alarms = sum(not checks.mean_of("", samples, 1.0, "").passed for samples in trials)
+    assert alarms <= 20 + 4 * math.sqrt(20)
