@@ -1,15 +1,24 @@
 """Typed, immutable config tables whose errors fit on one line."""
 
 import difflib
+import inspect
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.fields import FieldInfo
 
 from otaflsim.core.errors import InputError
 
 Table = dict[str, Any]
+
+ADDED = object()
+"""Marks a key added after format 1, as in ``Annotated[bool, ADDED] = False``.
+
+Its default must be what earlier runs had in effect. At that value it is left out of the resolved
+table, and so of the experiment's identity, which keeps old folders and sweep points valid.
+"""
 
 
 class BadKey(ValueError):
@@ -50,6 +59,15 @@ class Settings(BaseModel):
         protected_namespaces=(),
     )
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        # A plug-in's method keeps its name when a later release gives that name to a key.
+        super().__init_subclass__(**keywords)
+        own = inspect.get_annotations(cls)
+        parents = (base for base in cls.__bases__ if issubclass(base, Settings))
+        for name, field in (item for base in parents for item in base.model_fields.items()):
+            if ADDED in field.metadata and name not in own and name in dir(cls):
+                cls.__annotations__ = own = own | {name: ClassVar}
+
     @model_validator(mode="before")
     @classmethod
     def _match_keys(cls, table: object) -> object:
@@ -63,7 +81,10 @@ class Settings(BaseModel):
                 raise BadKey(str(key), cls._unknown_key(str(key), table))
             if name in matched:
                 raise BadKey(name, "given twice, in different letter case; keep one")
-            admitted = _admits(cls.model_fields[name].annotation)
+            field = cls.model_fields[name]
+            admitted = _admits(field.annotation)
+            if value is False and bool not in admitted and _can_be_off(field, admitted):
+                value = None
             if isinstance(value, str) and value.lower() in admitted:
                 value = value.lower()
             if isinstance(value, bool) and bool not in admitted and {int, float} & set(admitted):
@@ -84,9 +105,35 @@ class Settings(BaseModel):
             raise explain(error, prefix) from None
 
     def to_table(self) -> Table:
-        """Every key that has a value, defaults included, as nested dicts that `parse` accepts."""
-        values = {name: getattr(self, name) for name in type(self).model_fields}
-        return {name: _plain(value) for name, value in values.items() if value is not None}
+        """The keys in force, defaults included, as nested dicts that `parse` accepts."""
+        table = {}
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            is_optional = value is None or ADDED in field.metadata
+            if not (is_optional and value == _default(field, self)):
+                table[name] = _plain(value)
+        return table
+
+
+def added_key(settings: Settings, name: str) -> Any:
+    """The value of an `ADDED` key; None if a plug-in has a field or method of that name itself."""
+    field = type(settings).model_fields.get(name)
+    return getattr(settings, name) if field and ADDED in field.metadata else None
+
+
+def nothing_if_off(table: object) -> object:
+    """A ``BeforeValidator`` for a table whose defaults switch everything in it off."""
+    return {} if table is False or table is None else table
+
+
+def _default(field: FieldInfo, settings: Settings) -> object:
+    return field.get_default(call_default_factory=True, validated_data=vars(settings))
+
+
+def _can_be_off(field: FieldInfo, admitted: list[object]) -> bool:
+    """Whether None means off. For a plain key whose default is None, it means "not given"."""
+    is_table = any(isinstance(kind, type) and issubclass(kind, Settings) for kind in admitted)
+    return type(None) in admitted and (is_table or field.default is not None)
 
 
 def _plain(value: object) -> object:

@@ -15,7 +15,7 @@ from otaflsim.channels.superposition import norms
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.settings import Settings, suggest
+from otaflsim.core.settings import Settings, nothing_if_off, suggest
 from otaflsim.core.transfer import to_device_of
 from otaflsim.links.reception import Reception
 from otaflsim.links.uplink import MAIN_STREAM, Slot, Uplink
@@ -46,7 +46,7 @@ class Link(Settings):
     """The fading model."""
     scheduling: Literal["uniform", "best-channel"] = "uniform"
     """Who takes part when not all do: a random set, or those with the most received power."""
-    downlink: Downlink = Field(default_factory=Downlink)
+    downlink: Annotated[Downlink, BeforeValidator(nothing_if_off)] = Field(default_factory=Downlink)
     """The server's broadcast."""
 
     def aggregate(

@@ -16,7 +16,7 @@ from otaflsim.channels.superposition import norms
 from otaflsim.core.errors import warn
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.settings import BadKey
+from otaflsim.core.settings import BadKey, nothing_if_off
 from otaflsim.links.base import Decibels, Link
 from otaflsim.links.plan import Csi, Plan, pack, unpack
 from otaflsim.links.privacy import Privacy
@@ -44,7 +44,9 @@ class Scheme(Link):
         default_factory=lambda: BANKS.build({})
     )
     """The bank of orthonormal waveforms."""
-    impairments: Impairments = Field(default_factory=Impairments)
+    impairments: Annotated[Impairments, BeforeValidator(nothing_if_off)] = Field(
+        default_factory=Impairments
+    )
     """What the radios get wrong."""
     median_clip: float | None = Field(None, gt=0)
     """The server limits each entry of the estimate to within this of the entries' median."""
