@@ -70,11 +70,11 @@ def run(
 
     from otaflsim.experiments.experiment import Experiment
     from otaflsim.experiments.running import train_with_bar
-    from otaflsim.experiments.store.identity import digest
+    from otaflsim.experiments.store.names import name_folders
 
     experiment = Experiment.prepare(config)
     print(f"data: {experiment.federation.describe()}", flush=True)
-    out = out or Path("runs", digest(experiment.identity))
+    out = out or name_folders(Path("runs"), [(experiment.identity, config)])[0]
     result = train_with_bar(experiment, out, shown=True)
     if result.message:
         print(result.message, file=sys.stderr)

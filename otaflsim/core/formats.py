@@ -5,7 +5,8 @@ from pathlib import Path
 
 from otaflsim.core.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 kept a run's history in the header of its checkpoint, and had no link state."""
 
 
 def refuse_newer(folder: Path, manifest: Mapping[str, object]) -> None:
@@ -13,6 +14,6 @@ def refuse_newer(folder: Path, manifest: Mapping[str, object]) -> None:
     found = manifest.get("format")
     if isinstance(found, int) and found > FORMAT:
         raise InputError(
-            f"{folder} has the newer format {found}, and this release reads format {FORMAT}; "
+            f"{folder} has the newer format {found}, and this release reads up to {FORMAT}; "
             "upgrade otaflsim"
         )

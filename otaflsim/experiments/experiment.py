@@ -15,8 +15,7 @@ from otaflsim.core.settings import Table
 from otaflsim.experiments import checks, memory
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.hardware import choose_device
-from otaflsim.experiments.store.checkpoint import checksum
-from otaflsim.experiments.store.identity import code_checksum, identify
+from otaflsim.experiments.store.identity import identify
 from otaflsim.experiments.trainer import Trainer
 
 Clients = Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]
@@ -63,13 +62,12 @@ class Experiment:
 
     @cached_property
     def identity(self) -> Table:
-        checksums = {"data": self.federation.checksum}
-        if "model" in (self.config.from_python or ()):
-            trainable = [name for name, p in self.module.named_parameters() if p.requires_grad]
-            code = code_checksum(type(layer) for layer in self.module.modules())
-            text = f"{self.module} {trainable} {code}"
-            checksums["model"] = checksum(self.module.state_dict(), text)
-        return identify(self.table, self.config.link, len(self.federation.train), **checksums)
+        config, data = self.config, self.federation
+        model = self.module if "model" in (config.from_python or ()) else None
+        population = len(data.train)
+        return identify(
+            config, self.table, config.link, population, data=data.checksum, model=model
+        )
 
     def trainer(self, private: Path | None = None) -> Trainer:
         """``private`` is the folder for the clients' own state; by default, a temporary one."""

@@ -2,7 +2,6 @@
 
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,16 +11,19 @@ from typing import Literal
 import pandas as pd
 import torch
 
-from otaflsim.core.errors import Diverged, InputError, SimulationWarning, warn
+from otaflsim.core.errors import Diverged, InputError, warn
+from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
 from otaflsim.experiments.config import Config, parse_run
 from otaflsim.experiments.experiment import Clients, Experiment
 from otaflsim.experiments.progress import Bar
-from otaflsim.experiments.store.checkpoint import Checkpoint
-from otaflsim.experiments.store.folder import CHECKPOINT, METRICS, PRIVATE, Folder, versions
+from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
+from otaflsim.experiments.store.folder import METRICS, PRIVATE, Folder, versions
 from otaflsim.experiments.store.history import History
 
 CHECKPOINT_SECONDS = 60
+# A save writes the whole history. These space the saves out as it grows, so a run stays linear.
+_ROWS_PER_UNSAVED_ROW, _WORK_PER_SAVE = 32, 20
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def run(
     experiment = Experiment.prepare(config, model, clients)
     result = train_with_bar(experiment, None if out is None else Path(out), shown=progress)
     if result.status == "diverged":
-        warnings.warn(result.message, SimulationWarning, stacklevel=2)
+        warn(result.message)
     return result
 
 
@@ -75,7 +77,7 @@ def train_with_bar(experiment: Experiment, out: Path | None, *, shown: bool) -> 
     with Bar(experiment.config.rounds, shown=shown) as bar:
 
         def show(history: History) -> None:
-            bar.show(history.round, f"accuracy {history.all_rows[-1]['accuracy']:.3f}")
+            bar.show(history.round, f"accuracy {history.latest['accuracy']:.3f}")
 
         return train(experiment, out, show)
 
@@ -86,12 +88,14 @@ def train(
     show: Callable[[History], None] = lambda _: None,
     *,
     wait: bool = False,
+    identity: Table | None = None,
 ) -> Result:
     """Train in the folder ``out``, or in memory alone. ``show`` is called after each round.
 
     A folder that another process holds is refused, or with ``wait`` taken over when it is free.
+    ``identity`` is the experiment's, as the sweep that named the folder found it.
     """
-    session = _Session(experiment, None if out is None else Folder(out))
+    session = _Session(experiment, None if out is None else Folder(out), identity)
     with session.folder.locked(wait=wait) if session.folder else nullcontext():
         session.resume()
         with session.trainer.workers.torch_configured():
@@ -101,23 +105,27 @@ def train(
 class _Session:
     """The progress of one run, and its record on disk."""
 
-    def __init__(self, experiment: Experiment, folder: Folder | None) -> None:
+    def __init__(
+        self, experiment: Experiment, folder: Folder | None, identity: Table | None
+    ) -> None:
         self.experiment, self.config, self.folder = experiment, experiment.config, folder
+        self.identity = identity or (experiment.identity if folder else {})
         self.trainer = experiment.trainer(None if folder is None else folder.path / PRIVATE)
         self.state = Checkpoint(self.trainer.algorithm.start(self.trainer.task), History(), {})
         self.device = self.state.server["weights"].device
-        self.saved_at = time.monotonic()
+        self.saved_rows, self.save_due = 0, time.monotonic() + CHECKPOINT_SECONDS
         self.is_changing = False
 
     def resume(self) -> None:
         if self.folder is None:
             return
-        manifest = self.folder.check(self.experiment.identity)
+        manifest = self.folder.check(self.identity)
         if (self.folder.path / CHECKPOINT).exists():
             self.state = Checkpoint.load(self.folder.path / CHECKPOINT, self.device)
         elif manifest.get("round"):
             warn(f"{self.folder.path} has lost its {CHECKPOINT}, so it is trained afresh")
         check_rounds(self.folder, self.state.history.round, self.config.rounds)
+        self.folder.complete_identity(self.identity)
         is_whole = self.state.history.rows and (self.folder.path / METRICS).exists()
         if is_whole and (manifest["status"], manifest["rounds"]) == ("done", self.config.rounds):
             self.folder.metrics()  # refuses a damaged table
@@ -140,8 +148,7 @@ class _Session:
                 is_last = history.round == self.config.rounds
                 if not history.is_evaluated and (is_last or self._is_regular()):
                     self._evaluate()
-                    self._save()
-                elif time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
+                if self._should_save():
                     self._save()
                 show(history)
                 if (message := self._patience_lost()) or is_last:
@@ -173,17 +180,23 @@ class _Session:
     def _is_regular(self) -> bool:
         return self.state.history.round % self.config.eval_every == 0
 
+    def _should_save(self) -> bool:
+        rows = len(self.state.history.rows)
+        has_enough_rows = _ROWS_PER_UNSAVED_ROW * (rows - self.saved_rows) >= rows
+        return has_enough_rows or time.monotonic() > self.save_due
+
     def _evaluate(self) -> None:
         server, history = self.state.server, self.state.history
         evaluated = self.trainer.evaluate(server, history.round)
         if "privacy_cost" in history.totals:
             evaluated["privacy_epsilon"] = self.config.link.epsilon(history.totals["privacy_cost"])
+        had_run_away = history.latest.get("runaway")
         with self._changing():
             chance = 1 / self.trainer.task.classes
             history.add_row(evaluated, regular=self._is_regular(), chance=chance)
             if self._is_regular() and history.selected_round == history.round:
                 self.state.selected = {name: server[name] for name in ("weights", "buffers")}
-        if [row["runaway"] for row in history.all_rows[-2:]] == [0, 1]:
+        if history.latest["runaway"] and not had_run_away:
             warn(
                 f"runaway by round {history.round}: the unadapted accuracy fell back to chance "
                 "while the gradient norm grew. FOMAML does this on an ideal link too; "
@@ -208,12 +221,15 @@ class _Session:
         return module.to(next(self.experiment.module.parameters()).device)
 
     def _save(self, status: str = "running", message: str = "") -> None:
+        started = time.monotonic()
         if self.folder is not None:
             self.state.save(self.folder.path / CHECKPOINT)
             self.folder.write_table(METRICS, self.state.history.table())
             self._write_manifest(status, message)
         self.trainer.private.prune(self.state.server)
-        self.saved_at = time.monotonic()
+        now = time.monotonic()
+        self.saved_rows = len(self.state.history.rows)
+        self.save_due = now + max(CHECKPOINT_SECONDS, _WORK_PER_SAVE * (now - started))
 
     def _finish(self, status: str, message: str) -> None:
         if self.folder is not None and self.state.history.rows:
@@ -225,7 +241,7 @@ class _Session:
     def _write_manifest(self, status: str, message: str) -> None:
         assert self.folder is not None
         self.folder.write_manifest(
-            self.experiment.identity,
+            self.identity,
             status=status,
             message=message,
             round=self.state.history.round,

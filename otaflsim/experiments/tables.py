@@ -1,5 +1,6 @@
 """Raw config tables: read from TOML, addressed by dotted keys, and overridden."""
 
+import json
 import os
 import re
 import tomllib
@@ -33,6 +34,7 @@ FAMILIES: dict[str, Family[Any]] = {
 _SELECTORS = {f"{table}.name" for table in FAMILIES} | {"link.scheme"}
 _SELECTORS |= {"data.name", "data.path", "data.loader", "data.partition", "data.novel_classes"}
 EXCLUSIVE_KEYS = {"link.sigma_g": "link.snr_db", "link.snr_db": "link.sigma_g"}
+_NONE = "<None>"
 _DATA_SUFFIXES = {".mat", ".npz", ".npy", ".h5", ".hdf5", ".csv", ".pkl"}
 _SLIPS = {
     r"\xa0": "replace its no-break spaces",
@@ -132,7 +134,8 @@ def nest(flat: Table) -> Table:
 def override(flat: Table, changes: Table) -> Table:
     """``flat`` with ``changes``, less the inherited keys that the changes leave no place for."""
     stale = {EXCLUSIVE_KEYS[key] for key in changes if key in EXCLUSIVE_KEYS}
-    stale |= {key for key, value in changes.items() if value == {}}  # back to the table's defaults
+    stale |= {key for key, value in changes.items() if _replaces_table(value)}
+    stale |= {key for key in flat if _is_off(flat[key]) and any(_lies_in(c, key) for c in changes)}
     if "algorithm.name" in changes and _has_default_optimizer(flat):
         stale.add("algorithm.optimizer")
     for table in {key.rpartition(".")[0] for key in changes.keys() & _SELECTORS}:
@@ -142,11 +145,26 @@ def override(flat: Table, changes: Table) -> Table:
         dropped = _keys_of(table, flat) - _keys_of(table, kept | changes)
         stale |= {f"{table}.{key}" for key in dropped}
     inherited = {
-        key: value
-        for key, value in flat.items()
-        if not any(f"{key}.".startswith(f"{old}.") for old in stale)
+        key: value for key, value in flat.items() if not any(_lies_in(key, old) for old in stale)
     }
     return inherited | changes
+
+
+def as_text(flat: Table) -> Table:
+    """``flat`` in TOML's types. None can be read back; another object's stand-in cannot."""
+
+    def marked(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: marked(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(marked, value))
+        return _NONE if value is None else value
+
+    def stand_in(value: object) -> str:
+        return str(value) if isinstance(value, Path) else f"<{type(value).__name__}>"
+
+    plain = json.loads(json.dumps(flat, default=stand_in))
+    return {key: marked(value) for key, value in plain.items()}
 
 
 def file_of(key: str, value: object) -> Path | None:
@@ -170,6 +188,8 @@ def _plain(key: str, value: Any) -> Any:
         return (build_link(value) if key == "link" else named).to_table()
     if isinstance(value, list | range):
         return [_plain(key.removeprefix("sweep."), item) for item in value]
+    if isinstance(value, str) and value == _NONE:
+        return None
     return value.tolist() if type(value).__module__ == "numpy" else value
 
 
@@ -183,6 +203,19 @@ def _anchor(key: str, value: object, folder: Path) -> object:
     if path is None:
         return value
     return with_file(key, value, Path(os.path.normpath(folder / path.expanduser())))
+
+
+def _lies_in(key: str, table: str) -> bool:
+    return f"{key}.".startswith(f"{table}.")
+
+
+def _is_off(value: object) -> bool:
+    return value is None or value is False
+
+
+def _replaces_table(value: object) -> bool:
+    """Whether a value switches a table off, or on with all its defaults."""
+    return _is_off(value) or (isinstance(value, dict) and not value)
 
 
 def _is_names(value: object) -> bool:

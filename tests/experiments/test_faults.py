@@ -22,8 +22,8 @@ import otaflsim
 from otaflsim import InputError, SimulationWarning
 from otaflsim.core.files import write_text
 from otaflsim.experiments.hardware import cores
-from otaflsim.experiments.store.checkpoint import load_tensors
-from otaflsim.experiments.store.folder import CHECKPOINT, MANIFEST, METRICS, RESULTS, Folder
+from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint, load_tensors
+from otaflsim.experiments.store.folder import MANIFEST, METRICS, RESULTS, Folder
 from otaflsim.experiments.store.history import History
 from otaflsim.experiments.trainer import Trainer
 
@@ -78,7 +78,8 @@ def content(folder):
         if path.suffix == ".csv":
             value = pd.read_csv(path).drop(columns="train_seconds").to_csv()
         elif path.suffix == ".safetensors":
-            value = {k: v.tolist() for k, v in load_tensors(path, torch.device("cpu"))[0].items()}
+            tensors = load_tensors(path, torch.device("cpu"))[0]
+            value = {k: v.tolist() for k, v in tensors.items() if k != "history"}
         elif path.suffix == ".json":
             value = json.loads(path.read_text()) | {"metrics_sha256": None}
         found[path.relative_to(folder).as_posix()] = value
@@ -130,11 +131,11 @@ def test_a_kill_within_any_write_loses_nothing(tiny, command, tmp_path, monkeypa
     for out in killed:
         (scratch,) = out.rglob(".partial-*")
         os.truncate(scratch, scratch.stat().st_size // 2)
-        saved = [load_tensors(path, torch.device("cpu"))[1] for path in out.rglob(CHECKPOINT)]
+        saved = [Checkpoint.load(path, torch.device("cpu")) for path in out.rglob(CHECKPOINT)]
         steps.clear()
         assert command(config, out)[0] == 0
         assert content(out) == content("whole")
-        assert len(steps) + sum(json.loads(past)["round"] for past in saved) == (2 if sweep else 3)
+        assert len(steps) + sum(past.history.round for past in saved) == (2 if sweep else 3)
 
 
 @pytest.mark.parametrize("sweep", [{}, {"sweep": {"seed": [0]}}], ids=["run", "sweep"])

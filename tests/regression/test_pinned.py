@@ -171,7 +171,9 @@ def test_a_released_result_repeats(case, tmp_path):
     pinned, found = json.loads(PINNED.read_text())[case], CASES[case](tmp_path)
     # The noise is drawn in single precision, which another processor rounds otherwise.
     for name, value in pinned.items():
-        assert found[name] == pytest.approx(value, rel=1e-6, abs=1e-12, nan_ok=True), name
+        if name != "points" and value is not None:
+            value = pytest.approx(value, rel=1e-6, abs=1e-12, nan_ok=True)
+        assert found[name] == value, name
 
 
 if __name__ == "__main__":

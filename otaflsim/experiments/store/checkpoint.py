@@ -1,18 +1,20 @@
 """A run's whole state in one safetensors file."""
 
-import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
 import torch
 
+from otaflsim.core.content import checksum
 from otaflsim.core.errors import InputError
 from otaflsim.core.files import replacing
-from otaflsim.experiments.store.folder import CHECKPOINT
 from otaflsim.experiments.store.history import History
 from otaflsim.learning.cohort import State
+
+CHECKPOINT = "checkpoint.safetensors"
+_HISTORY = "history"
 
 
 @dataclass
@@ -25,28 +27,31 @@ class Checkpoint:
     def save(self, path: Path) -> None:
         groups = {"server": self.server, "selected": self.selected}
         tensors = {f"{group}/{k}": v for group, state in groups.items() for k, v in state.items()}
-        save_tensors(path, tensors, json.dumps(asdict(self.history)))
+        # As a tensor, since the header of such a file is capped at 100 MB.
+        text = bytearray(self.history.to_json(), "utf-8")
+        save_tensors(path, tensors | {_HISTORY: torch.frombuffer(text, dtype=torch.uint8)})
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> "Checkpoint":
-        tensors, history = load_tensors(path, device)
+        tensors, in_header = load_tensors(path, torch.device("cpu"))
+        history = in_header or tensors.pop(_HISTORY).numpy().tobytes()
         groups: dict[str, State] = {"server": {}, "selected": {}}
         for name, tensor in tensors.items():
             group, _, entry = name.partition("/")
-            groups[group][entry] = tensor
+            groups[group][entry] = tensor.to(device)
         return cls(history=History(**json.loads(history)), **groups)
 
 
-def save_tensors(path: Path, tensors: State, history: str = "") -> None:
-    """Write ``tensors`` and a text atomically, with their checksum."""
+def save_tensors(path: Path, tensors: State) -> None:
+    """Write ``tensors`` atomically, with their checksum."""
     tensors = {k: v.detach().to("cpu", copy=True).contiguous() for k, v in tensors.items()}
-    metadata = {"history": history, "sha256": checksum(tensors, history)}
+    metadata = {"history": "", "sha256": checksum(tensors, "")}
     with replacing(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
 def load_tensors(path: Path, device: torch.device) -> tuple[State, str]:
-    """What `save_tensors` wrote, if it is intact."""
+    """What `save_tensors` wrote, if it is intact, and the history that format 1 kept beside it."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -60,12 +65,3 @@ def load_tensors(path: Path, device: torch.device) -> tuple[State, str]:
             "train afresh"
         )
     return {k: v.to(device, copy=True) for k, v in tensors.items()}, metadata["history"]
-
-
-def checksum(tensors: State, text: str) -> str:
-    """The SHA-256 of named tensors and a text."""
-    digest = hashlib.sha256(text.encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()

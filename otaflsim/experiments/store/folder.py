@@ -20,15 +20,15 @@ from otaflsim.core.files import remove_leftovers, write_text
 from otaflsim.core.formats import FORMAT, refuse_newer
 from otaflsim.core.settings import Table
 from otaflsim.core.version import __version__
-from otaflsim.experiments.store.identity import refuse_other
-from otaflsim.experiments.tables import flatten, nest
+from otaflsim.experiments.store.checkpoint import CHECKPOINT
+from otaflsim.experiments.store.identity import refuse_other, warn_of_unrecorded_objects
+from otaflsim.experiments.tables import as_text, flatten, nest
 
 MANIFEST = "manifest.json"
 CONFIG = "config.toml"
 METRICS = "metrics.csv"
 RESULTS = "results.csv"
 PRIVATE = "private"
-CHECKPOINT = "checkpoint.safetensors"
 
 _STATUSES = ("running", "done", "diverged", "failed")
 _RUN_ENTRIES = {"versions": dict, "message": str, "round": int, "rounds": int}
@@ -98,13 +98,21 @@ class Folder:
         manifest = {"format": FORMAT, "kind": self.kind, **entries}
         if entries.get("status") in ("done", "diverged"):
             manifest["metrics_sha256"] = _checksum((self.path / METRICS).read_bytes())
-        manifest |= {"versions": versions(), "identity": identity}
-        write_text(self.path / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+        self._write(manifest | {"versions": versions(), "identity": identity})
+
+    def lacks(self, identity: Table) -> bool:
+        """Whether an older release wrote the manifest, and recorded less than ``identity``."""
+        return bool(identity.keys() - self.manifest().get("identity", identity).keys())
+
+    def complete_identity(self, identity: Table) -> None:
+        """Record what an older manifest lacks of ``identity``, so that later changes are seen."""
+        if self.lacks(identity):
+            manifest = self.manifest()
+            warn_of_unrecorded_objects(self.path, manifest["identity"], identity)
+            self._write(manifest | {"identity": identity | manifest["identity"]})
 
     def write_config(self, table: Table) -> None:
-        # An object from Python is written as a text that no key accepts, so a rerun is refused.
-        plain = json.loads(json.dumps(flatten(table), default=lambda o: f"<{type(o).__name__}>"))
-        write_text(self.path / CONFIG, tomli_w.dumps(nest(plain)))
+        write_text(self.path / CONFIG, tomli_w.dumps(nest(as_text(flatten(table)))))
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         write_text(self.path / name, table.to_csv(index=False, lineterminator="\n"))
@@ -121,9 +129,14 @@ class Folder:
                 return pd.read_csv(io.BytesIO(content))
         raise InputError(f"{path} is damaged or was edited; move it away, and it is written again")
 
+    def _write(self, manifest: Table) -> None:
+        write_text(self.path / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+
 
 def _is_complete(manifest: Table) -> bool:
-    if manifest.get("format") != FORMAT or not isinstance(manifest.get("identity"), dict):
+    if manifest.get("format") not in range(1, FORMAT + 1):
+        return False
+    if not isinstance(manifest.get("identity"), dict):
         return False
     if manifest.get("kind") != "run":
         return manifest.get("kind") == "sweep"

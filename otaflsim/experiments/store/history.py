@@ -1,8 +1,8 @@
 """The rows of ``metrics.csv``, kept so that a resumed or extended run equals an unbroken one."""
 
+import json
 import math
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass, field, fields
 
 import pandas as pd
 
@@ -10,11 +10,12 @@ Row = dict[str, float]
 
 CUMULATIVE = ("channel_uses", "airtime_seconds", "energy", "train_seconds")
 _LEADING = ("round", "accuracy", "accuracy_unadapted", "loss", "grad_norm", "mse", "nmse")
+_VALIDATION = "accuracy_validation"
 
 
 @dataclass
 class History:
-    """Everything measured in the first ``round`` rounds."""
+    """Everything measured in the first ``round`` rounds. Adding to it takes constant time."""
 
     round: int = 0
     rows: list[Row] = field(default_factory=list)
@@ -24,6 +25,16 @@ class History:
     recent: dict[str, tuple[float, int]] = field(default_factory=dict)
     """The sum and count of each per-round measurement since the last regular row."""
     totals: Row = field(default_factory=lambda: dict.fromkeys(CUMULATIVE, 0))
+
+    def __post_init__(self) -> None:
+        self._best: Row | None = None
+        self._since_best = self._drops = 0
+        rows, self.rows = self.rows, []
+        for row in rows:
+            self._append(row)
+
+    def to_json(self) -> str:
+        return json.dumps({entry.name: getattr(self, entry.name) for entry in fields(self)})
 
     def add_round(self, measured: Row) -> None:
         """Count one more round."""
@@ -40,44 +51,51 @@ class History:
         """Record an evaluation of the present round. ``chance`` is a blind guess's accuracy."""
         means = {name: total / count for name, (total, count) in self.recent.items()}
         row = {"round": self.round, **evaluated, **means, **self.totals}
-        if "accuracy_validation" in row:
-            row["accuracy_selected"] = _best([*self.rows, row])["accuracy"]
+        if _VALIDATION in row:
+            row["accuracy_selected"] = self._best_with(row)["accuracy"]
         row["runaway"] = int(_has_run_away(self.rows, row, chance))
         if regular:
-            self.rows.append(row)
+            self._append(row)
             self.recent = {}
         else:
             self.closing = row
 
     @property
-    def all_rows(self) -> list[Row]:
-        return [*self.rows, self.closing] if self.closing else self.rows
+    def latest(self) -> Row:
+        """The last row; empty before the first."""
+        return self.closing or (self.rows[-1] if self.rows else {})
 
     @property
     def is_evaluated(self) -> bool:
         """Whether the present round has its row."""
-        return bool(self.rows) and self.all_rows[-1]["round"] == self.round
+        return self.latest.get("round") == self.round
 
     @property
     def selected_round(self) -> int | None:
         """The first round with the best validation accuracy; None without validation data."""
-        has_validation = self.rows and "accuracy_validation" in self.rows[0]
-        return int(_best(self.all_rows)["round"]) if has_validation else None
+        return int(self._best_with(self.latest)["round"]) if self._best else None
 
     def setbacks(self, *, drops_only: bool) -> int:
         """Regular evaluations since the best, or just those that fell below the one before."""
-        scores = [row["accuracy_validation"] for row in self.rows]
-        since = scores[scores.index(max(scores)) :] if scores else []
-        return sum(b < a or not drops_only for a, b in pairwise(since))
+        return self._drops if drops_only else self._since_best
 
     def table(self) -> pd.DataFrame:
         """The rows, with the standard columns first and always present."""
-        frame = pd.DataFrame(self.all_rows)
+        frame = pd.DataFrame([*self.rows, self.closing] if self.closing else self.rows)
         return frame.reindex(columns=list(dict.fromkeys([*_LEADING, *CUMULATIVE, *frame.columns])))
 
+    def _best_with(self, row: Row) -> Row:
+        return row if not self._best or row[_VALIDATION] > self._best[_VALIDATION] else self._best
 
-def _best(rows: list[Row]) -> Row:
-    return max(rows, key=lambda row: row["accuracy_validation"])
+    def _append(self, row: Row) -> None:
+        if _VALIDATION in row:
+            self._best = self._best_with(row)
+            if self._best is row:
+                self._since_best = self._drops = 0
+            else:
+                self._since_best += 1
+                self._drops += row[_VALIDATION] < self.rows[-1][_VALIDATION]
+        self.rows.append(row)
 
 
 def _has_run_away(earlier: list[Row], row: Row, chance: float) -> bool:

@@ -1,18 +1,27 @@
-"""What makes two runs the same experiment."""
+"""What makes two runs the same experiment.
+
+An identity is a flat table. Format 1 fixed the recipe of its first entries, which name sweep points
+and never change. Those that end in `CONTENT` are wider, and are compared where both runs have them.
+"""
+
+from __future__ import annotations
 
 import hashlib
 import inspect
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FunctionType
 
-from otaflsim.core.errors import InputError
+from otaflsim.core import modules
+from otaflsim.core.content import Opaque, checksum, fingerprint
+from otaflsim.core.errors import InputError, warn
 from otaflsim.core.family import reference_file
 from otaflsim.core.files import sha256
 from otaflsim.core.keys import Key
-from otaflsim.core.settings import Table
+from otaflsim.core.lazy import torch
+from otaflsim.core.settings import Settings, Table
 from otaflsim.experiments.tables import file_of, flatten
 from otaflsim.links import Link
 
@@ -20,17 +29,45 @@ from otaflsim.links import Link
 INCIDENTAL = {"rounds", "device", "threads", "chunk_size", "compiled", "data.path"}
 VARIES = "(varies)"
 """Stands, in a sweep's identity, for an entry that its points need not share."""
+CONTENT = " content"
+UNKNOWN = "(unreadable)"
+"""The content of an object that cannot be identified."""
+
+_SIONNA_MODEL = "link.channel.model"
 _LIBRARIES = {"abc", "otaflsim", "pydantic", "torch"}
+_MOST_DRAWN = 256
 
 
-def identify(table: Table, link: Link, population: int, **checksums: str) -> Table:
-    """The flat entries of a resolved config that decide its results, with files by content."""
+def identify(
+    config: Settings,
+    table: Table,
+    link: Link,
+    population: int,
+    *,
+    data: str | None = None,
+    model: torch.nn.Module | None = None,
+) -> Table:
+    """What decides the results of ``config``, whose resolved ``table`` lacks what was replaced.
+
+    ``data`` is the checksum of the samples, and ``model`` a module that was given from Python.
+    """
     flat = {key: value for key, value in flatten(table).items() if key not in INCIDENTAL}
-    identity = {key: _by_content(key, value) for key, value in flat.items() if value != {}}
-    if not isinstance(flat.get("link.channel.model", ""), str):
-        checksums["channel"] = _drawn_checksum(link, population)
-    identity |= {f"{name} checksum": checksum for name, checksum in checksums.items()}
+    identity = {key: _by_content(key, v) for key, v in flat.items() if not _is_unset(v)}
+    contents = dict(_contents(config))
+    if data is not None:
+        identity["data checksum"] = data
+    if model is not None:
+        identity["model checksum"] = _model_checksum(model)
+        contents["model"] = _content("model", "module", model, weights=False)
+    if not isinstance(flat.get(_SIONNA_MODEL, ""), str):
+        identity["channel checksum"], contents["channel"] = _drawn_checksums(link, population)
+    identity |= {name + CONTENT: content for name, content in contents.items()}
     return dict(json.loads(json.dumps(identity, default=lambda part: type(part).__name__)))
+
+
+def as_in_format_1(identity: Table) -> Table:
+    """``identity`` without its wider entries."""
+    return {key: value for key, value in identity.items() if not key.endswith(CONTENT)}
 
 
 def digest(identity: Table) -> str:
@@ -38,21 +75,101 @@ def digest(identity: Table) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
 
 
+def differences(stored: Table, wanted: Table) -> list[str]:
+    """The entries in which two identities are known to differ."""
+    keys = (as_in_format_1(stored | wanted).keys()) | (stored.keys() & wanted.keys())
+    pairs = ((key, stored.get(key), wanted.get(key)) for key in sorted(keys))
+    return [key for key, old, new in pairs if old != new and VARIES not in (old, new)]
+
+
+def changed_files(planned: Table, now: Table) -> bool:
+    """Whether a file differs. Live objects may, as they are used and sent between processes."""
+    keys = differences(planned, now)
+    return any(not key.endswith(CONTENT) or now[key].startswith("file") for key in keys)
+
+
 def refuse_other(folder: Path, stored: Table, wanted: Table) -> None:
     """Raise if the experiment ``stored`` in ``folder`` differs from ``wanted``."""
-    differences = [
-        f"{key} ({stored.get(key, 'unset')} there, {wanted.get(key, 'unset')} here)"
-        for key in sorted(stored.keys() | wanted.keys())
-        if stored.get(key) != wanted.get(key) and VARIES not in (stored.get(key), wanted.get(key))
-    ]
-    if differences:
+    if keys := differences(stored, wanted):
+        shown = (
+            f"{k} ({stored.get(k, 'unset')} there, {wanted.get(k, 'unset')} here)" for k in keys
+        )
         raise InputError(
-            f"{folder} holds a different experiment: {', '.join(differences)}; "
+            f"{folder} holds a different experiment: {', '.join(shown)}; "
             "choose another output folder"
         )
 
 
-def code_checksum(owners: Iterable[object]) -> str:
+def warn_of_unrecorded_objects(folder: Path, stored: Table, wanted: Table) -> None:
+    """Format 1 kept only the type of a Python object, so its run may have had another."""
+    for entry in sorted(wanted.keys() - stored.keys()):
+        if entry.endswith(CONTENT) and wanted[entry].startswith("object"):
+            warn(
+                f"{entry.removesuffix(CONTENT)}: {folder} records only this object's type, and is "
+                "taken to hold a run with the present one; if it does not, move the folder away"
+            )
+
+
+def _contents(settings: Settings, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """What the text of a config does not show: its objects, and the code that plug-ins use."""
+    kind = type(settings)
+    if kind.__module__ in modules.SCRIPTS or "<locals>" in kind.__qualname__:
+        key = prefix + ("scheme" if isinstance(settings, Link) else "name")
+        yield key, _content(key, "code", kind)
+    for name in kind.model_fields:
+        key, value = prefix + name.lower(), getattr(settings, name)
+        if key == "data":  # it counts by its samples, however they were loaded
+            continue
+        if isinstance(value, Settings):
+            yield from _contents(value, f"{key}.")
+        elif isinstance(value, str):
+            imported = _imported(value).items()
+            yield from ((f"{key} module {module}", f"file {sha}") for module, sha in imported)
+        elif isinstance(value, Path):
+            if value.is_file() and not file_of(key, value):
+                yield key, _content(key, "file", value)
+        elif not _is_text(value) and key != _SIONNA_MODEL:
+            yield key, _content(key, "object", value)
+
+
+def _content(key: str, noun: str, value: object, *, weights: bool = True) -> str:
+    try:
+        return f"{noun} {fingerprint(value, weights=weights)}"
+    except Opaque as error:
+        warn(
+            f"{key}: holds a {error}, whose content cannot be read, so a change to it goes "
+            "unnoticed; give each version an output folder of its own"
+        )
+        return UNKNOWN
+
+
+def _imported(reference: str) -> dict[str, str]:
+    if (path := reference_file(reference)) is not None:
+        return modules.checksums(path) if path.is_file() else {}
+    module = reference.rpartition(":")[0]
+    is_own = module in sys.modules and module.partition(".")[0] not in _LIBRARIES
+    return modules.checksums(module) if is_own else {}
+
+
+def _is_text(value: object) -> bool:
+    """Whether a config's text says all there is to say of ``value``."""
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_text, value.values() if isinstance(value, dict) else value))
+    is_number = isinstance(value, int | float) or type(value).__module__ == "numpy"
+    return value is None or isinstance(value, str) or (is_number and not callable(value))
+
+
+def _is_unset(value: object) -> bool:
+    return value is None or (isinstance(value, dict) and not value)
+
+
+def _model_checksum(model: torch.nn.Module) -> str:
+    trainable = [name for name, weights in model.named_parameters() if weights.requires_grad]
+    code = _code_checksum(type(layer) for layer in model.modules())
+    return checksum(model.state_dict(), f"{model} {trainable} {code}")
+
+
+def _code_checksum(owners: Iterable[object]) -> str:
     """A short hash of users' own functions, and of the methods of their own classes."""
     functions = set()
     for owner in owners:
@@ -72,10 +189,16 @@ def _source(function: FunctionType) -> str:
         )
 
 
-def _drawn_checksum(link: Link, population: int) -> str:
-    """Tells a user's Sionna objects apart by what they draw, as their settings are out of sight."""
-    gains = link.channel.draw(Key(0), [0], link.grid(0, population)).gains
-    return f"{gains.numel()} taps, {gains.abs().sum():.4g}, {link.channel.doppler_hz:.4g} Hz"
+def _drawn_checksums(link: Link, population: int) -> tuple[str, str]:
+    """Tell a user's Sionna objects apart by what they draw, as their settings are out of sight.
+
+    Format 1 looks at the first client alone.
+    """
+    clients = range(min(population, _MOST_DRAWN))
+    gains = link.channel.draw(Key(0), clients, link.grid(0, population)).gains.abs()
+    first = f"{gains[0].numel()} taps, {gains[0].sum():.4g}, {link.channel.doppler_hz:.4g} Hz"
+    weights = torch.from_numpy(Key(0).child("identity").numpy().random(gains.shape))
+    return first, f"draws {(weights * gains).sum():.4g}"
 
 
 def _by_content(key: str, value: object) -> object:
@@ -89,7 +212,7 @@ def _by_content(key: str, value: object) -> object:
             return f"{attribute} of file {sha256(Path(source))[:16]}"
         # A script also holds settings such as the rounds, which may change; a notebook has no file.
         return (
-            f"{attribute} of code {code_checksum([getattr(sys.modules[module], attribute, None)])}"
+            f"{attribute} of code {_code_checksum([getattr(sys.modules[module], attribute, None)])}"
         )
     if path is None or not path.is_file():
         return value

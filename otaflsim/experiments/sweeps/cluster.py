@@ -24,7 +24,8 @@ from otaflsim.core.keys import Key
 from otaflsim.experiments import tables
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.hardware import cores
-from otaflsim.experiments.store.folder import CHECKPOINT, CONFIG, MANIFEST, PRIVATE, Folder
+from otaflsim.experiments.store.checkpoint import CHECKPOINT
+from otaflsim.experiments.store.folder import CONFIG, MANIFEST, PRIVATE, Folder
 from otaflsim.experiments.sweeps.jobs import Job, Monitor, data_of, execute
 from otaflsim.experiments.sweeps.portable import PortableJob
 

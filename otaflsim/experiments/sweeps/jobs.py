@@ -1,7 +1,6 @@
 """A point with its folder: checked, executed, and read back."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby
@@ -21,7 +20,8 @@ from otaflsim.experiments.hardware import Workers
 from otaflsim.experiments.link_study import LinkStudy
 from otaflsim.experiments.running import check_rounds, train
 from otaflsim.experiments.store.folder import METRICS, Folder
-from otaflsim.experiments.store.identity import INCIDENTAL, digest, identify
+from otaflsim.experiments.store.identity import CONTENT, UNKNOWN, changed_files, identify
+from otaflsim.experiments.store.names import name_folders
 from otaflsim.experiments.sweeps.points import Point, at_point
 
 
@@ -73,7 +73,7 @@ def _check(point: Point, federation: Federation | None) -> tuple[Table, Federati
         if isinstance(config, LinkStudy):
             clients = config.updates.clients or len(config.updates.values(Key(config.seed)))
             check_link(config.link, clients)
-            identity = identify(config.to_table(), config.link, clients)
+            identity = identify(config, config.to_table(), config.link, clients)
             return identity | {"rounds": config.rounds}, None
         experiment = Experiment.prepare(config, federation=federation)
     except InputError as error:
@@ -88,25 +88,24 @@ def plan(points: list[Point], store: Path) -> list[Job]:
         federation = None
         for point in group:
             identities[id(point)], federation = _check(point, federation)
-    # Points of one experiment need a folder each if they differ in length or in how they compute.
-    variants = defaultdict(set)
-    for point in points:
-        variants[digest(identities[id(point)])].add(_variant(point))
+    runs = [(identities[id(point)], point.config) for point in points]
     jobs = []
-    for point in points:
-        identity = identities[id(point)]
-        name = digest(identity)
-        if len(variants[name]) > 1:
-            name = digest(identity | {"variant": _variant(point)})
-        job = Job(point, identity, Folder(store / name))
+    for point, (identity, _), path in zip(points, runs, name_folders(store, runs), strict=True):
+        _refuse_unreadable(point, identity)
+        job = Job(point, identity, Folder(path))
         job.folder.check(identity)
         check_rounds(job.folder, job.rounds_done(), job.rounds)
         jobs.append(job)
     return jobs
 
 
-def _variant(point: Point) -> str:
-    return repr([getattr(point.config, key, None) for key in sorted(INCIDENTAL)])
+def _refuse_unreadable(point: Point, identity: Table) -> None:
+    for key in point.changes:
+        if identity.get(key + CONTENT) == UNKNOWN:
+            raise InputError(
+                f"{key}: the sweep cannot tell these objects apart; sweep a number or a name, and "
+                "make the object from it in the plug-in"
+            )
 
 
 def execute(
@@ -128,9 +127,15 @@ def execute(
                 _measure(job, config)
             else:
                 experiment = Experiment.prepare(_placed(config, placement), federation=federation)
-                if experiment.identity != job.identity:
+                if changed_files(job.identity, experiment.identity):
                     raise InputError("a file of this point changed during the sweep; run it again")
-                train(experiment, job.folder.path, lambda past: advanced(past.round), wait=True)
+                train(
+                    experiment,
+                    job.folder.path,
+                    lambda past: advanced(past.round),
+                    wait=True,
+                    identity=job.identity,
+                )
         except Exception as error:  # a plug-in can raise anything, and the other points go on
             job.record("failed", f"{type(error).__name__}: {error}")
     return list(dict.fromkeys(str(warning.message) for warning in caught))

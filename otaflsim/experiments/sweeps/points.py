@@ -90,7 +90,7 @@ def _axes(flat: Table) -> list[list[Table]]:
         if key == "sweep" and values != {}:
             raise InputError("sweep: should be a table of axes, as in [sweep] seed = [0, 1]")
         if key.startswith("sweep.") and key != "sweep.cases":
-            if not (isinstance(values, list | tuple) and values) or any(v is None for v in values):
+            if not (isinstance(values, list | tuple) and values):
                 raise InputError(f"{key}: an axis is a list of values, as in [0.1, 1]")
             axes.append([tables.flatten({key.removeprefix("sweep."): value}) for value in values])
     return axes

@@ -12,7 +12,7 @@ from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
 from otaflsim.experiments.progress import Bar
 from otaflsim.experiments.store.folder import RESULTS, Folder
-from otaflsim.experiments.store.identity import VARIES
+from otaflsim.experiments.store.identity import CONTENT, VARIES
 from otaflsim.experiments.sweeps import cluster, local
 from otaflsim.experiments.sweeps.jobs import Job, data_of, plan
 from otaflsim.experiments.sweeps.points import expand
@@ -90,6 +90,10 @@ class Sweep:
         share = self.share(shard)
         todo = [job for job in share if job.status() in ("pending", "failed")]
         self.write()
+        for job in share:
+            if job.status() in ("done", "diverged") and job.folder.lacks(job.identity):
+                with job.folder.locked(wait=True):
+                    job.folder.complete_identity(job.identity)
         try:
             with Bar(sum(job.rounds for job in share), shown=progress) as bar:
                 monitor = _Monitor(bar, share, todo)
@@ -126,7 +130,11 @@ class Sweep:
             head = {"point": job.folder.path.name, "label": job.point.label, "seed": config.seed}
             head |= {key: _cell(values.get(key)) for key in keys} | {"status": job.status()}
             rows += [head | row for row in job.folder.metrics().to_dict("records") or [{}]]
-        return pd.DataFrame(rows)
+        results = pd.DataFrame(rows)
+        # `plot` warns of these points' energy, and no column need show their noise.
+        fixed = (job.folder.path.name for job in self.jobs if "link.sigma_g" in job.identity)
+        results.attrs["fixed_sigma_g"] = list(fixed)
+        return results
 
 
 class _Monitor:
@@ -160,6 +168,7 @@ def _common_identity(jobs: list[Job]) -> Table:
     for job in jobs:
         differing = (k for k in first | job.identity if first.get(k) != job.identity.get(k))
         varying.update(job.point.changes, differing)
+    varying |= {entry for entry in first if entry.endswith(CONTENT) and entry.split()[0] in varying}
     return first | dict.fromkeys(sorted(varying), VARIES)
 
 
