@@ -138,7 +138,7 @@ def validate(
         bool, Option("--gradients", help="Send the config's real first-round updates.")
     ] = False,
 ) -> None:
-    """Check the configured link against its closed forms."""
+    """Check the configured link against its closed forms. Exits 1 unless all checks pass."""
     remedy = "validate checks one link, so give it a config without the table, or --set alone"
     config = _config(file, assignments, remedy)
 

@@ -53,7 +53,7 @@ def _check_papr(bench: Bench) -> Iterator[Check]:
     frame = bench.frame
     curves = [_ccdf("transmitted", _transmitted_papr(bench))]
     if frame.bins == frame.symbols:
-        blocks = min(_PAPR_SYMBOLS // frame.symbols, 4096)
+        blocks = min(max(_PAPR_SYMBOLS // frame.symbols, 32), 4096)
         symbols = torch.from_numpy(complex_normal(bench.rng("papr"), (blocks, frame.symbols)))
         peaks = to_samples(frame.bank.spread(symbols)).abs().square().amax(-1).numpy()
         curves.append(_ccdf("gaussian", peaks))

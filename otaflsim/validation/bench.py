@@ -1,7 +1,7 @@
 """The link under test, the updates that it carries, and what the checks share."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -22,6 +22,8 @@ MAX_BLOCK_SAMPLES = 2**17
 # Above this SNR a tied vote would be settled by rounding, which differs between equal routes.
 _HIGHEST_SNR_DB = 60.0
 _SHOWN_POINTS = 2000
+_NOISE_SYMBOLS = 8192
+_SEEDS_TRIED = 64
 
 S = TypeVar("S", bound=Settings)
 
@@ -96,6 +98,25 @@ class Bench:
     def signals(self) -> Signals:
         """The samples of `radio`."""
         return self.capture(self.radio)
+
+    @property
+    def long_updates(self) -> np.ndarray:
+        """The updates repeated to whole blocks, enough to measure a power to a few percent."""
+        d = 2 * self.frame.symbols * math.ceil(_NOISE_SYMBOLS / self.frame.symbols)
+        return self.updates.take(np.arange(d), axis=1, mode="wrap")
+
+    def sends(self, link: Scheme, seed: int) -> bool:
+        """Whether any client transmits in round 0 of ``seed``."""
+        return bool(planning(link, seed, self.clients)[1].precoder.any())
+
+    def audible(self) -> "Bench":
+        """This bench, at another seed if its round is silent and so has nothing to compare."""
+        if not isinstance(self.link, Scheme):
+            return self
+        seeds = [self.seed, *(self.trial_seed("audible", t) for t in range(_SEEDS_TRIED))]
+        heard = (s for s in seeds if self.sends(self.radio, s) and self.sends(self.plain, s))
+        seed = next(heard, self.seed)
+        return self if seed == self.seed else replace(self, seed=seed)
 
     @property
     def grid(self) -> Grid:

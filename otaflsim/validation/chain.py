@@ -19,7 +19,7 @@ from otaflsim.validation.bench import (
     thinned,
     without_noise,
 )
-from otaflsim.validation.checks import ROUNDING, Check, near, same, skipped
+from otaflsim.validation.checks import ROUNDING, UNHEARD, Check, near, same, skipped, undecided
 
 SUPERPOSITION = "Superposition"
 KNOWLEDGE = "Channel knowledge"
@@ -45,9 +45,37 @@ def check_chain(bench: Bench) -> Iterator[Check]:
         )
     else:
         yield from _check_bins(bench)
-    fast, slow = (bench.send(bench.radio, capture=flag).estimate for flag in (False, True))
-    yield same(SHORTCUT, fast, slow, "against synthesising every client's waveform")
+    yield _check_shortcut(bench)
     yield from _check_fidelity(bench)
+
+
+def _check_shortcut(bench: Bench) -> Check:
+    if effect := _sample_effect(bench):
+        return skipped(f"under {effect} every client's waveform is synthesised", SHORTCUT)[0]
+    # Both act after the routes have met, and could only hide a difference between them.
+    calm = changed(bench.radio.impairments, interference=None)
+    link = changed(bench.radio, impairments=calm, median_clip=None)
+    fast, slow = (bench.send(link, capture=flag).estimate for flag in (False, True))
+    # The routes share their noise, so the error is taken against what the updates contribute.
+    opposite = link.aggregate(-bench.updates, seed=bench.seed, capture=True).estimate
+    size = np.linalg.norm(slow - opposite) / 2
+    if not size:
+        return undecided(SHORTCUT, "the estimate of this round does not depend on the updates")
+    note = "relative error against synthesising every client's waveform"
+    return near(SHORTCUT, float(np.linalg.norm(fast - slow) / size), 0.0, ROUNDING, note)
+
+
+def _sample_effect(bench: Bench) -> str | None:
+    """What leaves the link no fast path, by being no gain per bin."""
+    link = bench.radio
+    covered = bench.capture(changed(link, waveform=bench.plain.waveform), bench.updates[:1, :1])
+    effects = {
+        "a carrier offset": link.impairments.cfo > 0,
+        "clipping": link.impairments.clip_db is not None,
+        "Doppler": link.channel.varies,
+        "a short prefix": bench.frame.prefix < covered.frame.prefix,
+    }
+    return next((effect for effect, present in effects.items() if present), None)
 
 
 def _check_superposition(bench: Bench) -> Check:
@@ -110,12 +138,12 @@ def _check_fidelity(bench: Bench) -> Iterator[Check]:
         yield from skipped(reason, FIDELITY)
         return
     quiet = without_noise(bench.plain)
+    if not bench.sends(quiet, bench.seed):
+        yield undecided(FIDELITY, UNHEARD)
+        return
     symbol, waveform = (bench.send(changed(quiet, fidelity=f)) for f in ("symbol", "waveform"))
     note = "against waveform fidelity, without noise"
-    # The estimate itself is zero if no client is heard, so the error is taken against the updates.
-    error = np.linalg.norm(symbol.estimate - waveform.estimate)
-    size = max(np.linalg.norm(waveform.estimate), np.linalg.norm(bench.updates) / bench.clients)
-    yield near(FIDELITY, float(error / size), 0.0, ROUNDING, f"relative error {note}")
+    yield same(FIDELITY, symbol.estimate, waveform.estimate, note)
 
 
 def _excerpt(bench: Bench) -> pd.DataFrame:

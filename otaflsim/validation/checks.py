@@ -1,7 +1,7 @@
 """One row of the report, and the tolerances that make a false alarm negligible."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import stats
@@ -10,11 +10,13 @@ FALSE_ALARM = 1e-6
 """The chance that one statistical check fails on a correct link."""
 ROUNDING = 1e-6
 """The relative error allowed in an identity. It admits a plug-in with float32 constants."""
+UNDECIDED = "undecided"
+UNHEARD = "no client was heard; give more clients, or a link that silences fewer"
 
 
 @dataclass(frozen=True)
 class Check:
-    """A measured value against its prediction. ``passed`` is None if there is no verdict."""
+    """A measured value against its prediction. ``passed`` is None if it does not apply."""
 
     check: str
     measured: float = math.nan
@@ -22,6 +24,10 @@ class Check:
     tolerance: float = math.nan
     passed: bool | None = None
     note: str = ""
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.note.startswith(UNDECIDED)
 
 
 def skipped(reason: str, *names: str) -> list[Check]:
@@ -31,7 +37,15 @@ def skipped(reason: str, *names: str) -> list[Check]:
 
 def undecided(name: str, reason: str) -> Check:
     """A check whose samples show neither that it holds nor that it fails."""
-    return Check(name, note=f"undecided: {reason}")
+    return Check(name, passed=False, note=f"{UNDECIDED}: {reason}")
+
+
+def resolving(check: Check, size: float) -> Check:
+    """The check; but undecided if it passed with a tolerance that hides an error of ``size``."""
+    if not check.passed or check.tolerance < size:
+        return check
+    note = f"{UNDECIDED}: the samples leave too wide a tolerance; {check.note}"
+    return replace(check, passed=False, note=note)
 
 
 def near(name: str, measured: float, predicted: float, tolerance: float, note: str) -> Check:
@@ -44,11 +58,20 @@ def same(
     name: str, found: np.ndarray, wanted: np.ndarray, note: str, tolerance: float = ROUNDING
 ) -> Check:
     """An identity between arrays, measured as the norm of the difference over that of one."""
-    error = np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1.0)
-    return near(name, float(error), 0.0, tolerance, f"relative error {note}")
+    error, size = float(np.linalg.norm(found - wanted)), float(np.linalg.norm(wanted))
+    if not error and not size:
+        return undecided(name, "both sides are zero, as when no client is heard")
+    return near(name, error / size if size else math.inf, 0.0, tolerance, f"relative error {note}")
 
 
 def mean_of(
+    name: str, samples: np.ndarray, predicted: float, note: str, allowance: float = 0.0
+) -> Check:
+    """As `mean_near`, but a pass must rule out both nothing and twice the prediction."""
+    return resolving(mean_near(name, samples, predicted, note, allowance), abs(predicted))
+
+
+def mean_near(
     name: str, samples: np.ndarray, predicted: float, note: str, allowance: float = 0.0
 ) -> Check:
     """The mean of independent samples, within Student's interval widened for their skew."""
@@ -67,7 +90,8 @@ def deviation_of(
     """The rms of real Gaussian values that have this many degrees of freedom."""
     tails = stats.chi2.ppf([FALSE_ALARM / 2, 1 - FALSE_ALARM / 2], freedom)
     tolerance = predicted * np.abs(np.sqrt(tails / freedom) - 1).max()
-    return near(name, math.sqrt(np.mean(values**2)), predicted, tolerance, note)
+    check = near(name, math.sqrt(np.mean(values**2)), predicted, tolerance, note)
+    return resolving(check, predicted)
 
 
 def law_of(name: str, probabilities: np.ndarray, note: str) -> Check:
@@ -75,7 +99,8 @@ def law_of(name: str, probabilities: np.ndarray, note: str) -> Check:
     distance = stats.kstest(probabilities, "uniform").statistic
     # The Dvoretzky-Kiefer-Wolfowitz bound.
     tolerance = math.sqrt(math.log(2 / FALSE_ALARM) / (2 * len(probabilities)))
-    return near(name, distance, 0.0, tolerance, f"Kolmogorov distance {note}")
+    # Samples that all lie at the median are only 1/2 away.
+    return resolving(near(name, distance, 0.0, tolerance, f"Kolmogorov distance {note}"), 0.5)
 
 
 def sigmas() -> float:

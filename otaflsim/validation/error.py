@@ -11,16 +11,28 @@ from otaflsim.channels.trace import Trace
 from otaflsim.core.keys import Key
 from otaflsim.links import Link, Reception, Scheme
 from otaflsim.validation.bench import Bench, changed, thinned
-from otaflsim.validation.checks import FALSE_ALARM, Check, mean_of, sigmas, skipped
+from otaflsim.validation.checks import (
+    FALSE_ALARM,
+    ROUNDING,
+    Check,
+    mean_near,
+    resolving,
+    sigmas,
+    skipped,
+    undecided,
+)
 
 MSE = "MSE"
 
+_RARE = "at this level, which is not the link's, the error is too erratic to sample"
 _ENTRIES = 1024
 _SNRS_DB = (-20.0, -10.0, 0.0, 10.0, 20.0, 30.0)
 _PLOTTED_TRIALS = 4
 _MULTIPATH_TRIALS = 24
 _CURVE_POINTS = 40
 _LEAST_TRIALS, _MOST_TRIALS, _CLIENT_TRIALS = 200, 500, 4000
+# How far the rounds are doubled for a verdict: at the configured noise, and at the other levels.
+_DOUBLINGS, _OTHER_DOUBLINGS = 4, 1
 
 
 def check_error(bench: Bench) -> Iterator[Check]:
@@ -35,14 +47,18 @@ def check_error(bench: Bench) -> Iterator[Check]:
     link = changed(bench.link, scheduling="uniform")
     key, values = _noise_levels(link, updates)
     if key is None:
-        yield from _measure(bench, link, updates, MSE)[0]
+        yield _measure(bench, link, updates, MSE, _DOUBLINGS)[0]
         return
     rows, checks = [], []
     for value in values:
         name = f"{MSE} at {key} = {value:.3g}"
-        found, row = _measure(bench, changed(link, **{key: value}), updates, name)
-        rows.append({key: value, **row, "configured": value == getattr(link, key)})
-        checks += found
+        configured = value == getattr(link, key)
+        doublings = _DOUBLINGS if configured else _OTHER_DOUBLINGS
+        check, row = _measure(bench, changed(link, **{key: value}), updates, name, doublings)
+        rows.append({key: value, **row, "configured": configured})
+        # We chose the other levels, so one that cannot be sampled says nothing of the link.
+        is_left_out = check.is_undecided and not configured
+        checks += skipped(_RARE, name) if is_left_out else [check]
     if all(math.isnan(row["predicted"]) for row in rows):
         checks = skipped(_no_formula(link), MSE)
     else:
@@ -79,36 +95,60 @@ def _no_formula(link: Link) -> str:
 
 
 def _measure(
-    bench: Bench, link: Link, updates: np.ndarray, name: str
-) -> tuple[list[Check], dict[str, float]]:
+    bench: Bench, link: Link, updates: np.ndarray, name: str, doublings: int
+) -> tuple[Check, dict[str, float]]:
+    """The check, and its point in the figure."""
     predicted = None if isinstance(link.channel, Trace) else link.predicted_mse(updates)
-    if predicted is not None and link.channel.flat:
-        trials = range(min(max(_CLIENT_TRIALS // len(updates), _LEAST_TRIALS), _MOST_TRIALS))
-        receptions = [
-            link.aggregate(updates, seed=bench.trial_seed(name, trial)) for trial in trials
-        ]
-    else:  # a formula that holds under multipath does not depend on the geometry
-        rounds = range(_PLOTTED_TRIALS if predicted is None else _MULTIPATH_TRIALS)
-        receptions = [link.aggregate(updates, seed=bench.seed, round=round) for round in rounds]
-    errors = np.array([reception.mse for reception in receptions])
+    is_drawn_anew = predicted is not None and link.channel.flat
+    trials = _PLOTTED_TRIALS if predicted is None else _MULTIPATH_TRIALS
+    if is_drawn_anew:
+        trials = min(max(_CLIENT_TRIALS // len(updates), _LEAST_TRIALS), _MOST_TRIALS)
+
+    def send(trial: int) -> Reception:
+        if is_drawn_anew:
+            return link.aggregate(updates, seed=bench.trial_seed(name, trial))
+        # A formula that holds under multipath does not depend on the geometry.
+        return link.aggregate(updates, seed=bench.seed, round=trial)
+
+    receptions: list[Reception] = []
+    exact = updates.mean(axis=0)
+    for doubling in range(doublings + 1):
+        receptions += map(send, range(len(receptions), trials * 2**doubling))
+        # Not `Reception.mse`, which is the link's own word, and for ideal a sum less itself.
+        errors = np.array([np.mean((each.estimate - exact) ** 2) for each in receptions])
+        if predicted is None:
+            check = skipped(_no_formula(link), name)[0]
+            break
+        heard = _heard(link, receptions, len(updates))
+        if heard is not None and heard < min(1, len(updates) / 2):
+            check = undecided(name, "clients are heard too rarely to sample the error")
+            break
+        allowance = _calibration_allowance(bench, link, updates, predicted)
+        if heard is not None:
+            allowance += _dropout_allowance(link, updates, predicted, heard, len(errors))
+        check = mean_near(
+            name, errors, predicted, f"per entry, over {len(errors)} rounds", allowance
+        )
+        # An exact link is held to an identity, and has no error to resolve.
+        check = resolving(check, max(predicted, ROUNDING**2 * np.mean(updates**2)))
+        if not check.is_undecided:
+            break
     row = {"mean": errors.mean(), "standard_error": errors.std(ddof=1) / math.sqrt(len(errors))}
     if isinstance(link, Scheme) and link.impairments.interference:
         row = {"median": float(np.median(errors))}
-    if predicted is None:
-        return skipped(_no_formula(link), name), {**row, "predicted": math.nan}
+    return check, {**row, "predicted": math.nan if predicted is None else predicted}
 
-    row["predicted"] = predicted
-    heard = _heard(link, receptions, len(updates))
-    if heard is not None and heard < min(1, len(updates) / 2):
-        return skipped("clients are heard too rarely to sample the error", name), row
-    allowance = _calibration_allowance(bench, link, updates, predicted)
-    if heard is not None:
-        # Losing a client can be too rare to occur in the trials, yet weigh in the prediction.
-        loss = np.mean((np.abs(updates) + np.abs(updates.mean(axis=0))) ** 2, axis=1).max()
-        allowance += -math.log(FALSE_ALARM) / len(errors) * loss / max(heard - 1, 1) ** 2
-    return [
-        mean_of(name, errors, predicted, f"per entry, over {len(errors)} rounds", allowance)
-    ], row
+
+def _dropout_allowance(
+    link: Link, updates: np.ndarray, mse: float, heard: float, trials: int
+) -> float:
+    """Losing a client can be too rare to occur in the trials, yet weigh in the prediction."""
+    loss = np.mean((np.abs(updates) + np.abs(updates.mean(axis=0))) ** 2, axis=1).max()
+    allowance = float(-math.log(FALSE_ALARM) / trials * loss / max(heard - 1, 1) ** 2)
+    if not getattr(link, "rate", None):
+        return allowance
+    # It weighs no more than all outages together.
+    return min(allowance, abs(mse - (changed(link, rate=None).predicted_mse(updates) or 0.0)))
 
 
 def _heard(link: Link, receptions: list[Reception], clients: int) -> float | None:

@@ -17,9 +17,12 @@ from otaflsim.links import Scheme
 from otaflsim.validation.bench import Bench, changed, planning
 from otaflsim.validation.checks import (
     ROUNDING,
+    UNHEARD,
     Check,
     law_of,
+    mean_near,
     mean_of,
+    resolving,
     sigmas,
     skipped,
     undecided,
@@ -34,7 +37,8 @@ NAMES = (MEAN, POWER, LAW, INDEPENDENCE, BUDGET)
 
 # Truncated inversion sets its power from a finite sample of the channel.
 _BUDGET_SLACK = 0.05
-_MOST_EXCESS = 0.5
+_RULED_OUT = 2.0  # budgets, which a pass shows the mean power to be below
+_MORE_TRIALS = (1, 4, 16)
 _POWER_CAPS = (128, 32, 8, 2)
 
 
@@ -42,7 +46,7 @@ def check_fading(bench: Bench) -> Iterator[Check]:
     """Every client of every trial is one independent sample, taken before path loss."""
     channel = bench.level_channel
     moments = channel.moments(Key(bench.seed), bench.grid)
-    samples, most_trials = (1024, 64) if moments.error else (2**14, 512)
+    samples, most_trials = (1024, max(64, 256 // bench.clients)) if moments.error else (2**14, 512)
     trials = max(min(math.ceil(samples / bench.clients), most_trials), 2)
     keys = [Key(bench.trial_seed("fading", trial)) for trial in range(trials)]
     ids, grid = range(bench.clients), bench.grid
@@ -67,14 +71,20 @@ def check_fading(bench: Bench) -> Iterator[Check]:
         yield from skipped("this channel states no continuous law", LAW)
     else:
         yield law_of(LAW, law.cdf(gains[..., 0].ravel()), f"from the {law.dist.name} law")
-    if bench.clients > 1:
-        centred = (means - means.mean()) / moments.mean
-        products = (centred[:, :-1:2] * centred[:, 1::2]).ravel()
-        note = "covariance of |H|/mu_h between neighbours"
-        yield mean_of(INDEPENDENCE, products, 0.0, note, ROUNDING)
-    else:
-        yield from skipped("there is one client", INDEPENDENCE)
+    yield _check_independence(means)
     yield from _check_budget(bench)
+
+
+def _check_independence(gains: np.ndarray) -> Check:
+    """Of gains [trials, clients]. Clients that share their fading have a correlation of 1."""
+    if gains.shape[1] == 1:
+        return skipped("there is one client", INDEPENDENCE)[0]
+    if gains.std() <= ROUNDING * gains.mean():
+        return skipped("the gain does not vary", INDEPENDENCE)[0]
+    standard = (gains - gains.mean()) / gains.std()
+    products = (standard[:, :-1:2] * standard[:, 1::2]).ravel()
+    note = "correlation of |H| between neighbours"
+    return resolving(mean_near(INDEPENDENCE, products, 0.0, note), 1.0)
 
 
 def _check_budget(bench: Bench) -> Iterator[Check]:
@@ -83,9 +93,15 @@ def _check_budget(bench: Bench) -> Iterator[Check]:
         return
     link = changed(bench.plain, channel=bench.level_channel)
     trials = math.ceil((1024 if link.channel.flat else 64) / max(bench.clients, 4))
-    plans = (planning(link, bench.trial_seed("budget", t), bench.clients)[1] for t in range(trials))
-    powers = np.concatenate([plan.precoder.abs().square().mean(-1).numpy() for plan in plans])
-    yield _judge_budget(powers * _symbol_power(bench, link))
+    symbol_power, powers = _symbol_power(bench, link), list[np.ndarray]()
+    for factor in _MORE_TRIALS:
+        for trial in range(len(powers), factor * trials):
+            plan = planning(link, bench.trial_seed("budget", trial), bench.clients)[1]
+            powers.append(plan.precoder.abs().square().mean(-1).numpy())
+        check = _judge_budget(np.concatenate(powers) * symbol_power)
+        if not check.is_undecided:
+            break
+    yield check
 
 
 def _judge_budget(powers: np.ndarray) -> Check:
@@ -93,17 +109,19 @@ def _judge_budget(powers: np.ndarray) -> Check:
 
     Capping only lowers a mean: if a capped one is above the budget, so is the true one.
     """
+    if not powers.any():
+        return undecided(BUDGET, UNHEARD)
     note = "mean |precoder|² times the loudest client's symbol power, which may be lower"
-    whole = mean_of(BUDGET, powers, 1.0, note, _BUDGET_SLACK)
+    whole = mean_near(BUDGET, powers, 1.0, note, _BUDGET_SLACK)
     for cap in (math.inf, *_POWER_CAPS):
         capped = f" even with each client's capped at {cap}" if cap < powers.max() else ""
         note = f"the mean power is {whole.measured:.3g} budgets, and is too high{capped}"
-        check = mean_of(BUDGET, powers.clip(max=cap), 1.0, note, _BUDGET_SLACK)
+        check = mean_near(BUDGET, powers.clip(max=cap), 1.0, note, _BUDGET_SLACK)
         if not check.measured <= 1 + check.tolerance:
             return check
-    if whole.measured > 1 + _MOST_EXCESS:
-        return undecided(BUDGET, f"a few peaks lift the mean power to {whole.measured:.3g} budgets")
-    return replace(whole, tolerance=min(whole.tolerance, _MOST_EXCESS), passed=True)
+    # The budget is a ceiling, so any lower mean meets it.
+    below = replace(whole, passed=whole.measured <= 1 + whole.tolerance)
+    return resolving(below, _RULED_OUT - whole.measured)
 
 
 def _symbol_power(bench: Bench, link: Scheme) -> float:

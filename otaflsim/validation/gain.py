@@ -8,7 +8,7 @@ import numpy as np
 from otaflsim.channels.trace import Trace
 from otaflsim.links import Scheme
 from otaflsim.validation.bench import Bench, changed, watched, without_noise
-from otaflsim.validation.checks import Check, mean_of, near, skipped, undecided
+from otaflsim.validation.checks import Check, mean_near, near, skipped, undecided
 
 GAIN = "Gain of the estimate"
 NAMES = (GAIN,)
@@ -70,5 +70,5 @@ def _judge(gains: np.ndarray, share: float, mu_h: float, note: str) -> Check | N
     if (check := near(GAIN, gain, target, room, note)).passed:
         return check
     remedy = "is 1/N missing from the combiner?" if gain > target else "check the phases and scale"
-    check = mean_of(GAIN, gains, target, f"{note}; {remedy}", room)
+    check = mean_near(GAIN, gains, target, f"{note}; {remedy}", room)
     return None if check.passed else check

@@ -21,6 +21,7 @@ INTERFERENCE = "Interference"
 NAMES = (CSI, PHASE, CFO, TIMING, CLIPPING, INTERFERENCE)
 
 _PROBES = 128
+_PHASE_PROBES = 2048
 
 
 def check_impairments(bench: Bench) -> Iterator[Check]:
@@ -71,7 +72,13 @@ def _check_csi(bench: Bench) -> Check:
 
 
 def _check_phase(bench: Bench) -> Check:
-    (turned, _), (clean, _) = _probe(bench, "phase")
+    """Squared angles are skewed, and need many clients. One short block from each is enough."""
+    link = make_link({"channel": "constant", "waveform": {"block": 4}})
+    assert isinstance(link, Scheme)
+    updates = np.ones((_PHASE_PROBES, 8))
+    turned, clean = (
+        bench.capture(each, updates).tx for each in (_only(bench, link, "phase"), link)
+    )
     angles = np.angle(np.sum(turned * clean.conj(), axis=1))
     predicted = -math.expm1(-(bench.radio.impairments.phase**2) / 2)
     return mean_of(PHASE, 1 - np.cos(angles), predicted, "1 − E cos θ against 1 − exp(−σ²/2)")
@@ -110,7 +117,10 @@ def _check_clipping(bench: Bench) -> Check:
     clean, clipped = (np.abs(bench.capture(each).tx) for each in (bench.plain, link))
     rms = np.sqrt(np.mean(clean**2, axis=1, keepdims=True))
     wanted = np.minimum(clean, rms * 10 ** (link.impairments.clip_db / 20))
-    return same(CLIPPING, clipped, wanted, "against an ideal limiter on each client's envelope")
+    check = same(CLIPPING, clipped, wanted, "against an ideal limiter on each client's envelope")
+    if check.passed and same(CLIPPING, clean, wanted, "").passed:
+        return skipped("no sample reaches the clipping level", CLIPPING)[0]
+    return check
 
 
 def _check_interference(bench: Bench) -> Check:
@@ -118,10 +128,11 @@ def _check_interference(bench: Bench) -> Check:
     link = _only(bench, bench.plain, "interference")
     interference = link.impairments.interference
     assert interference is not None
-    clean, noisy = bench.capture(bench.plain), bench.capture(link)
+    updates = bench.long_updates
+    clean, noisy = bench.capture(bench.plain, updates), bench.capture(link, updates)
     impulses = to_samples(clean.frame.demodulate(torch.from_numpy(noisy.noise - clean.noise)))
-    unit = bench.noise_deviation(link, bench.updates) * 10 ** (interference.level_db / 20)
-    # Twice the scale: at the scale itself the function is 1/e whatever α is.
-    samples = np.cos(2 * math.sqrt(2) * parts(impulses.numpy()) / unit)
-    note = "characteristic function at twice its scale, against exp(−2^α)"
-    return mean_of(INTERFERENCE, samples, math.exp(-(2**interference.alpha)), note)
+    unit = bench.noise_deviation(link, updates) * 10 ** (interference.level_db / 20)
+    # At its scale the function is 1/e whatever α is, and beyond that it is soon lost in sampling.
+    samples = np.cos(math.sqrt(2) / 2 * parts(impulses.numpy()) / unit)
+    note = "characteristic function at half its scale, against exp(−2^−α)"
+    return mean_of(INTERFERENCE, samples, math.exp(-(2**-interference.alpha)), note)

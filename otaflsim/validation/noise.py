@@ -14,11 +14,13 @@ from otaflsim.links import Scheme
 from otaflsim.validation.bench import Bench, changed, is_linear, parts, planning
 from otaflsim.validation.checks import (
     FALSE_ALARM,
+    UNHEARD,
     Check,
     deviation_of,
     law_of,
     near,
     skipped,
+    undecided,
 )
 
 SAMPLE_NOISE = "Noise on the samples"
@@ -34,9 +36,7 @@ _SYMBOLS = 8192
 
 def check_noise(bench: Bench) -> Iterator[Check]:
     """On whole blocks, enough of them to measure a power to within a few percent."""
-    link, frame = bench.plain, bench.frame
-    d = 2 * frame.symbols * math.ceil(_SYMBOLS / frame.symbols)
-    updates = bench.updates.take(np.arange(d), axis=1, mode="wrap")
+    link, updates = bench.plain, bench.long_updates
     deviation = bench.noise_deviation(link, updates)
     if deviation == 0:
         yield from skipped("the link has no noise", *NAMES)
@@ -61,6 +61,8 @@ def check_noise(bench: Bench) -> Iterator[Check]:
 
 
 def _check_white(bench: Bench, noise: np.ndarray) -> Check:
+    if not noise.any():
+        return undecided(WHITE, "the samples hold no noise")
     lags = np.arange(_LAGS + 1)
     sizes = np.abs([np.vdot(noise[: len(noise) - lag], noise[lag:]) for lag in lags]) / len(noise)
     # At each lag, the squared magnitude is exponential with a mean of 1/samples.
@@ -91,7 +93,7 @@ def _check_estimate(bench: Bench, updates: np.ndarray, deviation: float) -> Chec
     combiner = planning(link, bench.seed, clients)[1].combiner
     weights = combiner.abs().square().sum(0).numpy() * shares / shares.sum() / bench.power
     if not weights.any():
-        return skipped("no client was heard in this round", ESTIMATE_NOISE)[0]
+        return undecided(ESTIMATE_NOISE, UNHEARD)
     # Half the nominal degrees of freedom, since unequal weights fatten the tails.
     freedom = d / (2 * frame.symbols) * weights.sum() ** 2 / np.sum(weights**2)
     difference = (estimates[0] - estimates[1]) / math.sqrt(2)

@@ -20,7 +20,7 @@ from otaflsim.links.base import as_rows
 from otaflsim.links.ideal import Ideal
 from otaflsim.validation import bank, chain, error, fading, gain, impairments, noise
 from otaflsim.validation.bench import Bench
-from otaflsim.validation.checks import Check, skipped
+from otaflsim.validation.checks import UNDECIDED, Check, skipped
 
 MAX_CLIENTS = 1000
 
@@ -28,6 +28,7 @@ _RUN = 2048  # entries in one block of the default length
 _MOST_RUNS = 8
 _MOST_VALUES = 2**20
 _SYNTHETIC_RMS = 0.01
+_PASS, _FAIL, _NOT_APPLYING = "pass", "FAIL", "does not apply"
 
 
 @dataclass(frozen=True)
@@ -35,31 +36,40 @@ class Report:
     """What `validate` found."""
 
     table: pd.DataFrame
-    """A row per check: check, measured, predicted, tolerance, passed and note.
+    """A row per check: check, measured, predicted, tolerance, passed, note and result.
 
-    A check that does not apply, or is undecided, has no values; ``passed`` is NA, and its note
-    gives the reason.
+    ``result`` is ``pass``, ``FAIL``, ``undecided`` or ``does not apply``. ``passed`` is True for
+    the first, NA for the last, and otherwise False. The note gives the reason.
     """
 
     @property
     def passed(self) -> bool:
-        """Whether no check has failed."""
-        return bool(self.table["passed"].all(skipna=True))
+        """Whether every check that applies has passed. An undecided one has not."""
+        return bool(_results(self.table).isin([_PASS, _NOT_APPLYING]).all())
 
     def __str__(self) -> str:
         """The checks that apply, the reasons of those that do not, and the verdict."""
-        applies = self.table["passed"].notna()
-        ran = self.table[applies]
-        shown = ran[["check", "measured", "predicted", "tolerance"]].assign(
-            result=np.where(ran["passed"].astype(bool), "pass", "FAIL")
-        )
-        lines = [shown.to_string(index=False, float_format="{:.4g}".format)] if len(ran) else []
-        explained = ran[~ran["passed"].astype(bool) | (ran["check"] == gain.GAIN)]
+        table = self.table.assign(result=_results(self.table))
+        applies = table["result"] != _NOT_APPLYING
+        ran = table[applies]
+        shown = ran[["check", "measured", "predicted", "tolerance", "result"]]
+        text = shown.to_string(index=False, float_format="{:.4g}".format, na_rep="-")
+        lines = [text] if len(ran) else []
+        explained = ran[(ran["result"] != _PASS) | (ran["check"] == gain.GAIN)]
         lines += [f"{row.check}: {row.note}" for row in explained.itertuples()]
-        for note, rows in self.table[~applies].groupby("note", sort=False):
+        for note, rows in table[~applies].groupby("note", sort=False):
             lines.append(f"{', '.join(rows['check'])} ({note})")
-        lines.append(f"{ran['passed'].sum()} of {len(ran)} checks passed")
-        return "\n".join(lines)
+        passes, failures, doubts = ((ran["result"] == r).sum() for r in (_PASS, _FAIL, UNDECIDED))
+        verdict = f"{passes} of {len(ran)} checks passed"
+        if not self.passed:
+            verdict = f"not validated: {failures} failed, {doubts} undecided; {verdict}"
+        return "\n".join([*lines, verdict])
+
+
+def _results(table: pd.DataFrame) -> pd.Series:
+    results = table["passed"].astype(object).map({True: _PASS, False: _FAIL})
+    is_undecided = table["note"].str.startswith(UNDECIDED, na=False)
+    return results.mask(results.isna(), _NOT_APPLYING).mask(is_undecided, UNDECIDED)
 
 
 def validate(
@@ -82,7 +92,9 @@ def validate(
         # The link warns once, as configured. Its hundreds of variants below would only repeat that.
         bench.link.aggregate(bench.updates[:, :1], seed=seed)
         warnings.simplefilter("ignore", SimulationWarning)
+        bench = bench.audible()
         table = pd.DataFrame(_checks(bench)).astype({"passed": "boolean"})
+    table["result"] = _results(table)
     if out is not None:
         from otaflsim.figures.validation import draw_all
 

@@ -24,7 +24,7 @@ IMPAIRED = {"csi_error": 0.1, "timing": 2.5, "cfo": 0.1, "phase": 0.2, "clip_db"
 
 def failures(link):
     report = validate(link, updates=UPDATES)
-    failed = set(report.table.loc[~report.table["passed"].fillna(True), "check"])
+    failed = set(report.table.loc[report.table["result"] == "FAIL", "check"])
     assert report.passed == (not failed)
     assert str(report).count("FAIL") == len(failed)
     return failed
@@ -44,13 +44,18 @@ def test_every_scheme_passes(scheme):
         {"waveform": "chirp", "channel": {"name": MULTIPATH, "path_loss": True}},
         {"waveform": "rrc", "channel": MULTIPATH, "impairments": {**IMPAIRED, "interference": {}}},
         {"waveform": f"{ROOT}/waveforms/custom_bank.py:Otfs", "channel": {"correlation": 1}},
-        {"channel": {"name": "tdl", "speed_mps": 100}},
-        {"scheme": "inversion", "threshold": 10, "privacy": {}, "median_clip": 0.01},
+        {"scheme": "inversion", "threshold": 1, "privacy": {}, "median_clip": 0.01},
         {"scheme": "digital", "rate": 2, "bits": 16, "downlink": {"snr_db": 5}},
     ],
 )
 def test_banks_channels_and_impairments_pass(link):
     assert not failures(link)
+
+
+def test_doppler_passes_and_has_no_fast_path():
+    report = validate({"channel": {"name": "tdl", "speed_mps": 100}}, updates=UPDATES)
+    assert report.passed
+    assert report.table.set_index("check").loc["Fast path", "result"] == "does not apply"
 
 
 def test_a_short_prefix_is_simulated_correctly_and_warned_of_once():
@@ -165,7 +170,7 @@ def planned_by(weights, **keys):
 
 def verdicts(check, link, clients=16, seeds=3):
     benches = (Bench(make_link(link), UPDATES[:clients], seed) for seed in range(seeds))
-    return {row.passed for bench in benches for row in check(bench)}
+    return {None if row.is_undecided else row.passed for bench in benches for row in check(bench)}
 
 
 @pytest.mark.parametrize("channel", ["rayleigh", MULTIPATH])
@@ -177,11 +182,13 @@ def test_zero_forcing_is_above_the_budget_and_truncating_it_is_not(channel):
 
 def test_heavy_tails_neither_hide_an_excess_nor_feign_one():
     gains = np.random.default_rng(2).exponential(size=(50, 1024))
-    assert {fading._judge_budget(1 / g).passed for g in gains} == {False}
+    assert not any(c.passed or c.is_undecided for c in map(fading._judge_budget, 1 / gains))
     # Inversion above a threshold t spends E1(t) on average.
-    for threshold, allowed in ((0.1, {True}), (1e-5, {True, None}), (7, {True, None})):
+    for threshold, doubted in ((0.1, False), (1e-5, True), (7, True)):
         powers = (gains > threshold) / gains / special.exp1(threshold)
-        assert {fading._judge_budget(row).passed for row in powers} == allowed
+        rows = [fading._judge_budget(row) for row in powers]
+        assert all(row.passed or row.is_undecided for row in rows)
+        assert any(row.is_undecided for row in rows) == doubted
 
 
 @pytest.mark.parametrize(
@@ -256,5 +263,5 @@ def test_bad_input_is_refused(arguments, problem):
 def test_the_interval_holds_its_rate_on_skewed_samples(monkeypatch):
     monkeypatch.setattr(checks, "FALSE_ALARM", 0.01)
     trials = np.random.default_rng(1).chisquare(1, size=(2000, 100))
-    alarms = sum(not checks.mean_of("", samples, 1.0, "").passed for samples in trials)
+    alarms = sum(not checks.mean_near("", samples, 1.0, "").passed for samples in trials)
     assert alarms <= 20 + 4 * math.sqrt(20)
