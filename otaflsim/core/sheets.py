@@ -41,17 +41,23 @@ class Sheet:
         lines = list(islice(_lines(path), _TITLE_LINES))
         # Spaces part the words of titles and names too, so they count only where nothing else does.
         delimiters = [mark for mark in _DELIMITERS if any(mark in line for line in lines)] or [" "]
-        for number, line in enumerate(lines, 1):
-            for delimiter in filter(line.__contains__, delimiters):
+        for above, line in enumerate(lines):
+            # A quote that is left open continues the header on the next line.
+            is_open = line.count('"') % 2 == 1
+            text = lines[above:] if is_open else [line]
+            for delimiter in filter("".join(text).__contains__, delimiters):
+                reader = csv.reader(
+                    text, delimiter=delimiter, skipinitialspace=True, strict=is_open
+                )
                 try:
-                    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                    cells = next(reader)
                 except csv.Error:  # a wrong delimiter can leave a cell of any length
                     continue
                 header = [cell.strip() for cell in cells]
                 while header and not header[-1]:
                     header.pop()
                 if len(header) > 1 and (rating := rate(header)) > best:
-                    found, best = cls(path, delimiter, header, number), rating
+                    found, best = cls(path, delimiter, header, above + reader.line_num), rating
         return found
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:

@@ -15,7 +15,11 @@ from otaflsim.core.sheets import FRACTION, GROUPED, Sheet
 
 Source: TypeAlias = str | Path | pd.DataFrame
 
-_TEXT_COLUMNS = ("point", "source", "label", "row", "column", "note")
+_FREE_TEXT = ("source", "experiment", "label", "note")
+_TEXT_COLUMNS = ("point", "row", "column", *_FREE_TEXT)
+_SPACE = r"[^\S\n\r\v\f\x1c-\x1e\x85\u2028\u2029]"  # but no line break
+_PADDING = re.compile(rf"\A{_SPACE}+|{_SPACE}+\Z")
+_QUOTED_OR_ROW_END = re.compile(r'("[^"]*")|\r(\n)')
 # A spreadsheet takes these for formulas, unless an apostrophe stands before them.
 _FORMULA = re.compile(r"'*\s*[-+=@]")
 
@@ -35,8 +39,11 @@ def read_cells(source: Source, names: Collection[str]) -> pd.DataFrame:
     header = [str(column).strip() for column in cells.columns]
     if any(word.lower() in names and word not in names for word in header):
         header = [word.lower() for word in header]
-    cells = cells.map(lambda cell: str(cell).strip()).astype(object)
-    cells = cells.set_axis(header, axis="columns")
+    trimmed = [
+        [_trimmed(str(cell), column) for cell, column in zip(row, header, strict=True)]
+        for row in cells.to_numpy()
+    ]
+    cells = pd.DataFrame(trimmed, cells.index, header, dtype=object)
     cells = cells.loc[(cells != "").any(axis="columns"), cells.columns != ""]
     if cells.columns.has_duplicates:
         repeated = cells.columns[cells.columns.duplicated()][0]
@@ -50,7 +57,9 @@ def write_cells(table: pd.DataFrame, path: Path) -> None:
     """Write ``table`` atomically, as a CSV in which no text is a formula to a spreadsheet."""
     text = table.select_dtypes(exclude="number")
     table = table.assign(**{name: text[name].astype(object).map(_quoted) for name in text})
-    write_text(path, table.to_csv(index=False, lineterminator="\n"))
+    # The writer quotes only the line breaks that its rows end in, so it is given both.
+    rows = table.to_csv(index=False, lineterminator="\r\n")
+    write_text(path, _QUOTED_OR_ROW_END.sub(r"\1\2", rows))
 
 
 def has_column(source: Source, name: str) -> bool:
@@ -59,6 +68,11 @@ def has_column(source: Source, name: str) -> bool:
         return name in [str(column).lower() for column in source.columns]
     with _blaming(Path(source)):
         return _find(Path(source), [name]) is not None
+
+
+def _trimmed(cell: str, column: str) -> str:
+    """A label or a key's value keeps a line break at its end, as a non-raw "\\rho" has one."""
+    return _PADDING.sub("", cell) if column in _FREE_TEXT or "." in column else cell.strip()
 
 
 def _quoted(cell: object) -> object:
@@ -97,18 +111,19 @@ def _read_file(path: Path, names: Collection[str]) -> pd.DataFrame:
         if sheet.decimal_mark(numeric, "save the file with commas between its cells") == ",":
             for line, cells in rows.items():
                 for at in numeric:
-                    cells[at] = _with_point(cells[at].strip(), line)
+                    cells[at] = _with_point(cells[at], line)
     places = [f"{path}: line {line}" for line in rows]
     return pd.DataFrame(rows.values(), places, sheet.header, dtype=object)
 
 
 def _with_point(cell: str, line: int) -> str:
     """A cell of a file that has decimal commas."""
-    if "." in cell and GROUPED.fullmatch(cell):
+    bare = cell.strip()
+    if "." in bare and GROUPED.fullmatch(bare):
         raise InputError(
-            f"line {line}: {cell!r} stands among decimal commas; remove thousands separators"
+            f"line {line}: {bare!r} stands among decimal commas; remove thousands separators"
         )
-    return cell.replace(",", ".") if FRACTION.fullmatch(cell) else cell
+    return bare.replace(",", ".") if FRACTION.fullmatch(bare) else cell
 
 
 def number(text: str) -> float | None:

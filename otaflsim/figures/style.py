@@ -180,8 +180,8 @@ def line(index: int, points: int = 0) -> Look:
 
 
 def printable(text: object) -> str:
-    """A user's text on one line, with accents composed and control characters as spaces."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", unicodedata.normalize("NFC", str(text)))
+    """A user's text on one line, with accents composed and controls and breaks as spaces."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", unicodedata.normalize("NFC", str(text)))
 
 
 def latex(text: object) -> str:

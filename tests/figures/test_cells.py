@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.text import Text
 
+from otaflsim import sweep
 from otaflsim.figures import comparison_table, plot
 from otaflsim.figures.cells import read_cells, write_cells
 
@@ -68,7 +70,7 @@ def test_a_papers_table_as_people_save_it(tmp_path_factory, form):
     assert lines[2:4] == ["| Méthode | 89.0 ± 0.5 (90.8) |", "| Local | not run (84.25) |"]
 
 
-@given(st.text("=+-@'\",;\ta1é", min_size=1).map(str.strip).filter(bool))
+@given(st.text("=+-@'\",;\ta1é\r\n\v\x85\u2028").map(lambda text: text.strip("\t")).filter(bool))
 def test_any_label_comes_back(tmp_path_factory, label):
     path, table = tmp_path_factory.mktemp("cells") / "a.csv", pd.DataFrame({"label": [label]})
     write_cells(table.assign(seed=0), path)
@@ -80,3 +82,24 @@ def test_any_label_comes_back(tmp_path_factory, label):
 def test_no_text_is_a_formula_and_numbers_stay_numbers(tmp_path, label):
     write_cells(pd.DataFrame({"label": [label], "snr": ["-3"], "mean": [-0.5]}), tmp_path / "a.csv")
     assert (tmp_path / "a.csv").read_text().splitlines()[1] == f"'{label},-3,-0.5"
+
+
+@pytest.mark.parametrize("mark", ["\r", "\n", "\r\n", '"', "\x85", "\u2028"])
+def test_line_breaks_survive_in_any_column_and_its_name(tmp_path, mark):
+    table = pd.DataFrame({f"my{mark}key": [f"a{mark}b"], "label": [f"{mark}ho"], "seed": ["0"]})
+    write_cells(table, tmp_path / "a.csv")
+    assert read_cells(tmp_path / "a.csv", ["seed"]).to_dict("list") == table.to_dict("list")
+    assert (tmp_path / "a.csv").read_bytes().endswith(b",0\n")
+
+
+def test_a_label_with_line_breaks_is_swept_plotted_and_tabulated(tmp_path):
+    label = "$\rho$\u2028=\n1"
+    cases = [{"label": label}, {"label": "other", "link.snr_db": 0}]
+    sweep({"rounds": 2, "updates": {"clients": 3, "size": 8}, "sweep": {"cases": cases}}, tmp_path)
+    assert list(pd.read_csv(tmp_path / "results.csv")["label"]) == [label, "other"]
+    for name, row in (("t.md", r"| \$ ho\$ = 1 | "), ("t.tex", r"\$ ho\$ = 1 & ")):
+        text = plot(tmp_path, out=tmp_path / name)
+        assert sum(line.startswith(row) for line in text.splitlines()) == 1
+        assert plot(tmp_path / "t.csv", out=tmp_path / name) == text
+    drawn = [text.get_text() for text in plot(tmp_path, kind="bars").findobj(Text)]
+    assert "\\$ ho\\$ =\n1" in drawn
