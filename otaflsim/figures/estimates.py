@@ -1,6 +1,5 @@
 """From runs to a chart's rows: means over seeds, their intervals, and what befell each seed."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri, stdtrit
 
-from otaflsim.core.errors import InputError, SimulationWarning
+from otaflsim.core.errors import InputError, warn
 from otaflsim.figures.cells import ordered, setting
 from otaflsim.figures.chart import COLUMNS, COUNTS, FLAGS, Chart
 from otaflsim.figures.labels import is_accuracy
@@ -124,10 +123,7 @@ def _align(runs: pd.DataFrame, x: str, value: str) -> list[tuple[float, float, n
     wide = wide.set_axis(pd.MultiIndex.from_frame(runs[["round", "point"]])).unstack()
     common = wide.dropna()
     if len(wide) and (common.empty or common.index[-1] < wide.index[-1]):
-        message = (
-            f"seeds have {value} up to different rounds; the curve shows the rounds they share"
-        )
-        warnings.warn(message, SimulationWarning, stacklevel=2)
+        warn(f"seeds have {value} up to different rounds; the curve shows the rounds they share")
     if common.empty:
         return []
     spent, values = common["x"].to_numpy(), common["value"].to_numpy()

@@ -83,7 +83,7 @@ def title(name: str, escape: Escape) -> str:
 
 def value_text(key: str, value: str, escape: Escape) -> str:
     """A key's value, with very small and very large numbers as powers of ten."""
-    parsed = None if key in ("label", "source", "seed") else number(value)
+    parsed = None if key in ("label", "source", "experiment", "seed") else number(value)
     if not value:
         return "not set"
     least = 1 if key.endswith("sigma_g") else 1e-3

@@ -14,6 +14,8 @@ from otaflsim.core.files import write_text
 from otaflsim.figures import style
 from otaflsim.figures.cells import Source, has_column, write_cells
 from otaflsim.figures.chart import LOGS, Chart, from_table, to_table
+from otaflsim.figures.energy import warn_of_fixed_noise
+from otaflsim.figures.experiments import warn_of_differences
 from otaflsim.figures.layout import compose, draw_on
 from otaflsim.figures.request import make_chart
 from otaflsim.figures.results import gather
@@ -76,11 +78,15 @@ def plot(
             )
         charts, stored_width = from_table(listed[0])
         width = width or stored_width
+        warn_of_fixed_noise(charts)
     else:
         results = gather(listed).where(conditions)
         # A table shows where the runs ended, unless it is asked for their course.
         kind = kind or ("bars" if markup and not x else None)
         charts = [make_chart(results, x=x, y=y, value=value, by=keys, target=target, kind=kind)]
+        shown, pooled = set(results.rows["source"]), "source" not in charts[0].places
+        warn_of_differences(results.folders, shown, pooled=pooled)
+        warn_of_fixed_noise(charts, results)
     charts = [replace(chart, log=log or chart.log) for chart in charts]
     return publish(charts, width or "column", path, ax)
 

@@ -126,4 +126,7 @@ def _series_keys(chart: Chart, results: Results, by: list[str]) -> tuple[str, ..
     shared = [key for key in keys if key not in names and (runs[key] != "").all()]
     for tier in (*([name] for name in names), shared, *([key] for key in keys)):
         by = by + [key for key in tier if splits(key)]
+    for key in results.apart if chart.kind == "curves" else ():
+        if key not in axes and varies(key, by):
+            by = [*by, key]
     return tuple(by)

@@ -1,11 +1,8 @@
 """Sweep folders, run folders and tables, gathered into one table of runs."""
 
-import json
-import tomllib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,10 +10,14 @@ import pandas as pd
 from otaflsim.core.errors import InputError
 from otaflsim.core.formats import refuse_newer
 from otaflsim.core.settings import suggest
+from otaflsim.figures import experiments
 from otaflsim.figures.cells import Source, number, numbers, ordered, read_cells, setting
+from otaflsim.figures.folders import read_config, read_identity, read_manifest, refuse_edited
 from otaflsim.figures.labels import METRICS
 
 STATUSES = ("done", "diverged", "failed", "pending")
+POINT_NAME = "point name"
+"""The column that keeps what a source calls a run, once ``point`` numbers the runs."""
 _IDENTITY = ("point", "source", "label", "seed", "status")
 _KNOWN = ("seed", "status", *METRICS, "point", "source", "label", "runaway")
 _LAYOUT = "lay the columns out as in results.csv: seed, the swept keys, status, the metrics"
@@ -31,6 +32,12 @@ class Results:
     """The columns of text across which no mean may be taken."""
     metrics: tuple[str, ...]
     """The columns of floats."""
+    sources: Mapping[str, Source] = field(default_factory=dict)
+    """By their names in the column ``source``."""
+    folders: Sequence[experiments.Run] = ()
+    """The sources that are run folders."""
+    apart: tuple[str, ...] = ()
+    """The keys across which no line may be drawn either."""
 
     def find_key(self, name: str) -> str | None:
         """The key that ``name`` gives in full or by its ending, as ``mu_h`` does."""
@@ -85,7 +92,7 @@ class Results:
 
 def _match(column: pd.Series, value: str) -> str:
     known = ordered(column)
-    same = [cell for cell in known if setting(cell).lower() == setting(value).lower()]
+    same = [cell for cell in known if setting(cell.strip()).lower() == setting(value).lower()]
     if not same:
         choices = ", ".join(map(repr, known))
         raise InputError(f"--where {column.name}={value}: no run has it; choose from {choices}")
@@ -95,12 +102,20 @@ def _match(column: pd.Series, value: str) -> str:
 def gather(sources: Sequence[Source]) -> Results:
     """Read and join the sources.
 
-    Run folders alone make a sweep over the keys in which their configs differ. Other sources may
-    differ in what no column shows, so ``source`` becomes a key.
+    Run folders alone make a sweep over the keys in which their configs differ, and over
+    ``experiment`` if their manifests differ in more. Other sources may differ in what no column
+    shows, so ``source`` becomes a key.
     """
     parts = [_read(source) for source in sources]
     names = _names(sources)
-    configs = [_config(source) for source in sources]
+    configs = [read_config(source) for source in sources]
+    folders = [
+        experiments.Run(name, config, read_identity(Path(source)))
+        for source, name, config in zip(sources, names, configs, strict=True)
+        if config
+    ]
+    if all(configs) and any(kinds := experiments.kinds(folders)):
+        configs = [one | {experiments.KEY: kind} for one, kind in zip(configs, kinds, strict=True)]
     tables = [part.rows.assign(source=name) for part, name in zip(parts, names, strict=True)]
     keys = [key for part in parts for key in part.keys]
     if all(configs) and all(configs.count(config) == 1 for config in configs):
@@ -113,12 +128,17 @@ def gather(sources: Sequence[Source]) -> Results:
     rows = pd.concat(tables)
     rows[keys] = rows[keys].fillna("")
     identity = list(dict.fromkeys(["source", "point", "seed", *keys]))
+    rows[POINT_NAME] = rows["point"]
     rows["point"] = rows.groupby(identity, sort=False).ngroup()
     order = ["point", "round"] if "round" in metrics else ["point"]
     repeated = rows.index[rows.duplicated(order)]
     if len(repeated):
         raise InputError(f"{repeated[0]} repeats an earlier row's run and round; {_LAYOUT}")
-    return Results(rows.sort_values(order).reset_index(drop=True), tuple(keys), metrics)
+    apart = tuple(key for key in keys if folders and experiments.names_content(key, folders))
+    rows = rows.sort_values(order).reset_index(drop=True)
+    return Results(
+        rows, tuple(keys), metrics, dict(zip(names, sources, strict=True)), folders, apart
+    )
 
 
 def _read(source: Source) -> Results:
@@ -127,7 +147,7 @@ def _read(source: Source) -> Results:
     path = Path(source)
     if path.is_file():
         return _typed(read_cells(path, _KNOWN), str(path))
-    manifest = _parse(file, json.loads) if (file := path / "manifest.json").is_file() else {}
+    manifest = read_manifest(path)
     refuse_newer(path, manifest)
     if (path / "results.csv").is_file():
         return _read(path / "results.csv")
@@ -135,6 +155,8 @@ def _read(source: Source) -> Results:
         problem = "has no results.csv or metrics.csv" if path.is_dir() else "does not exist"
         raise InputError(f"{path} {problem}; give the --out folder of a run or sweep, or a CSV")
     run, status = _read(path / "metrics.csv"), manifest.get("status")
+    if status == "done":
+        refuse_edited(path / "metrics.csv", manifest)
     return replace(run, rows=run.rows.assign(status=status if status in STATUSES else "pending"))
 
 
@@ -196,21 +218,3 @@ def _names(sources: Sequence[Source]) -> list[str]:
         if len(set(names)) == len(names):
             return names
     raise InputError(f"{max(paths, key=paths.count)} is given twice; give each source once")
-
-
-def _config(source: Source) -> dict[str, str]:
-    """A run folder's settings by dotted key; empty for any other source."""
-    if isinstance(source, pd.DataFrame) or (Path(source) / "results.csv").exists():
-        return {}
-    path = Path(source) / "config.toml"
-    if not path.is_file():
-        return {}
-    (flat,) = pd.json_normalize(_parse(path, tomllib.loads)).to_dict("records") or [{}]
-    return {key.lower(): setting(value) for key, value in flat.items()}
-
-
-def _parse(path: Path, loads: Callable[[str], Any]) -> dict[str, Any]:
-    try:
-        return dict(loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged ({error}); run the experiment again") from None

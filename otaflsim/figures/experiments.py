@@ -1,0 +1,122 @@
+"""Run folders that are different experiments, although their configs do not show it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from otaflsim.core.errors import warn
+
+KEY = "experiment"
+"""The key that parts such runs. Its value is the name of the first folder of each kind."""
+
+_WEIGHTS, _MODEL = "model checksum", "model content"
+# These deal the samples out after their checksum is taken, so they explain no change in it.
+_DEALING = {
+    f"data.{key}"
+    for key in (
+        *("clients", "concentration", "min_samples", "classes_per_client"),
+        *("shards_per_client", "test_fraction", "validation_fraction", "novel_classes", "scaling"),
+    )
+}
+_CODE = re.compile(" of (file|code) ")
+_CHANNEL_GRID = {"link.bandwidth_hz", "link.antennas", "data.clients"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder's name, its config, and the identity in its manifest."""
+
+    name: str
+    config: dict[str, str]
+    identity: dict[str, str]
+
+
+def kinds(runs: Sequence[Run]) -> list[str]:
+    """Each run's value of `KEY`, which is empty if no other run is unlike it."""
+    unlike: dict[str, set[str]] = {run.name: set() for run in runs}
+    for one, other in _differences(runs):
+        unlike[one].add(other)
+        unlike[other].add(one)
+    # Runs that are unlike the same others cannot be unlike each other.
+    first = {frozenset[str](): ""}
+    return [first.setdefault(frozenset(unlike[run.name]), run.name) for run in runs]
+
+
+def names_content(key: str, runs: Sequence[Run]) -> bool:
+    """Whether the key's values stand for data or code, between which no line can be drawn."""
+    return key in (KEY, "data.name", "data.path", "data.loader", "model.name") or _is_code(
+        key, runs
+    )
+
+
+def _is_code(key: str, runs: Sequence[Run]) -> bool:
+    return any(_CODE.search(run.identity.get(key, "")) for run in runs)
+
+
+def warn_of_differences(runs: Sequence[Run], shown: set[str], *, pooled: bool) -> None:
+    """Say what parts the runs that are ``shown``; and if they may be ``pooled``, what cannot."""
+    examples: dict[str, tuple[str, str]] = {}
+    for pair, entries in _differences(runs).items():
+        if shown.issuperset(pair):
+            examples = dict.fromkeys(entries, pair) | examples
+    if examples:
+        found = ", ".join(f"{entry} ({' and '.join(pair)})" for entry, pair in examples.items())
+        warn(
+            f"these runs are different experiments, and are shown apart: they differ in {found}, "
+            "which their configs do not show"
+        )
+    listed = [run for run in runs if pooled and run.name in shown and _WEIGHTS in run.identity]
+    for one, other in combinations(listed, 2):
+        is_known = _MODEL in one.identity and _MODEL in other.identity
+        if not is_known and one.identity[_WEIGHTS] != other.identity[_WEIGHTS]:
+            warn(
+                f"{one.name} and {other.name} differ in {_WEIGHTS}, and their folders do not "
+                "record whether in the model or only in its initial weights; they are taken for "
+                "one model, so if they are not, part them with --by source"
+            )
+            return
+
+
+def _differences(runs: Sequence[Run]) -> dict[tuple[str, str], list[str]]:
+    """For each pair of unlike runs, the entries in which they differ unseen."""
+    unseeded, found = _unseeded_models(runs), {}
+    for one, other in combinations(runs, 2):
+        # Older folders lack some entries, so only those that both have are compared.
+        entries = [
+            key for key, value in one.identity.items() if other.identity.get(key, value) != value
+        ]
+        model = one.identity.get(_MODEL)
+        if model not in unseeded or model != other.identity.get(_MODEL):
+            entries = [entry for entry in entries if entry != _WEIGHTS]
+        changed = {key for key, _ in one.config.items() ^ other.config.items()}
+        if hidden := [e for e in entries if not any(_shows(k, e, one, other) for k in changed)]:
+            found[one.name, other.name] = hidden
+    return found
+
+
+def _unseeded_models(runs: Sequence[Run]) -> set[str]:
+    """The models whose initial weights do not pair off with the seeds."""
+    starts = defaultdict(set)
+    for run in runs:
+        if _MODEL in run.identity and _WEIGHTS in run.identity:
+            starts[run.identity[_MODEL]].add((run.config.get("seed"), run.identity[_WEIGHTS]))
+    return {
+        model
+        for model, pairs in starts.items()
+        if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True))
+    }
+
+
+def _shows(key: str, entry: str, one: Run, other: Run) -> bool:
+    """Whether a difference in the config's ``key`` accounts for one in the identity's ``entry``."""
+    if entry == "data checksum":
+        if key == "data.partition":  # the natural one also reads who owns each sample
+            return "natural" in (one.config.get(key), other.config.get(key))
+        return key == "from_python" or (key.startswith("data.") and key not in _DEALING)
+    if entry == "channel checksum":
+        return key.startswith("link.channel.") or key in _CHANNEL_GRID
+    if entry.startswith("module "):  # other plug-ins bring other imports
+        return _is_code(key, (one, other))
+    return key == entry.removesuffix(" content")
