@@ -2,10 +2,12 @@
 
 import copy
 import warnings
+from collections import defaultdict
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from otaflsim.core.defaults import changed_keys
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.keys import Key
 from otaflsim.data import Federation
@@ -14,7 +16,10 @@ from otaflsim.experiments.config import Config
 from otaflsim.experiments.trainer import participants
 from otaflsim.learning.cohort import Task
 from otaflsim.learning.engine import Engine
-from otaflsim.links import Link
+from otaflsim.links import Link, build_link
+
+# What a scheduler reads, and so decides who trains even if nothing is sent.
+_SCHEDULING_KEYS = {"scheduling", "channel", "bandwidth_hz", "antennas"}
 
 
 def check_data(config: Config, federation: Federation) -> None:
@@ -57,9 +62,6 @@ def check_model(config: Config, federation: Federation, module: torch.nn.Module)
             f"model: gives shape {shape} for {len(x)} samples; "
             f"it must give [samples, {needed} or more]"
         )
-    if norms and 1 in (getattr(config.algorithm, "batch_size", 0), *map(len, federation.train)):
-        problem = "algorithm.batch_size or a client's data is one sample, too few for BatchNorm"
-        _output_shape(probe.train(), x[:1], problem)
 
 
 def check_algorithm(config: Config, federation: Federation, module: torch.nn.Module) -> None:
@@ -68,8 +70,36 @@ def check_algorithm(config: Config, federation: Federation, module: torch.nn.Mod
     engine = Engine(copy.deepcopy(module).to(cpu, dtype), compiled=config.compiled)
     train = [samples.to(cpu, dtype) for samples in federation.train]
     task = Task(engine, train, federation.classes, Key(config.seed))
+    has_norms = any(isinstance(layer, _BatchNorm) for layer in module.modules())
+    if has_norms and 1 in (config.algorithm.samples_per_pass(task), *map(len, train)):
+        problem = "algorithm.batch_size or a client's data is one sample, too few for BatchNorm"
+        _output_shape(copy.deepcopy(module).to(cpu, dtype).train(), train[0].x[:1], problem)
     memory.require(memory.of_training(config, task))
     config.algorithm.start(task)
+    _warn_of_ineffective_keys(config, task)
+    if not config.algorithm.sends_over_link:
+        _warn_of_unused_link(config)
+
+
+def _warn_of_ineffective_keys(config: Config, task: Task) -> None:
+    reasons, by_reason = config.algorithm.ineffective_keys(task, config.rounds), defaultdict(list)
+    for key in changed_keys(config.algorithm) if reasons else ():
+        if reason := reasons.get(key) or reasons.get(key.partition(".")[0]):
+            by_reason[reason].append(f"algorithm.{key}")
+    for reason, keys in by_reason.items():
+        warn(f"{', '.join(keys)}: no effect on the accuracy, as {reason}")
+
+
+def _warn_of_unused_link(config: Config) -> None:
+    changed = changed_keys(config.link, build_link({}))
+    exempt = {"scheme"} if config.link.scheme == "ideal" else set()
+    if any(key.partition(".")[0] == "scheduling" for key in changed):
+        exempt |= _SCHEDULING_KEYS
+    if keys := [f"link.{key}" for key in changed if key.partition(".")[0] not in exempt]:
+        warn(
+            f"{', '.join(keys)}: no effect, as {config.algorithm.name} sends nothing; "
+            "leave the link at its defaults, or choose another algorithm"
+        )
 
 
 def _output_shape(module: torch.nn.Module, x: torch.Tensor, problem: str) -> list[int]:

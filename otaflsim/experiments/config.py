@@ -86,17 +86,14 @@ class Config(Settings):
         if self.algorithm.needs_each_upload and not self.link.separable:
             problem = f"{self.link.scheme} delivers only a sum, but {self.algorithm.name} needs"
             raise BadKey("link.scheme", f"{problem} each client's update; use ideal or digital")
-        if (first := getattr(self.algorithm, "pretraining_rounds", 0)) >= self.rounds:
-            problem = f"{first} leaves none of the {self.rounds} rounds to the method itself"
-            raise BadKey("algorithm.pretraining_rounds", f"{problem}; lower it, or raise rounds")
+        novel_classes = bool(self.data.novel_classes)
+        self.algorithm.check_run_settings(rounds=self.rounds, novel_classes=novel_classes)
         if self.novel and not self.data.novel_classes:
             raise BadKey("novel", "needs held-out classes; set data.novel_classes = true")
         if self.data.novel_classes:
             if not self.algorithm.uses_prototypes:
                 problem = f"{self.algorithm.name} does not classify by prototypes; use metavers"
                 raise BadKey("data.novel_classes", problem)
-            if getattr(self.algorithm, "fine_tune_rate", None):
-                raise BadKey("algorithm.fine_tune_rate", "new clients do not fine-tune; remove it")
             vars(self)["novel"] = self.novel or NovelTrials()
         return self
 

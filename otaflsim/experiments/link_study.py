@@ -52,7 +52,18 @@ class Updates(Settings):
         assert self.clients and self.size and self.scale and self.similarity is not None
         common = math.sqrt(self.similarity) * key.child("common").numpy().standard_normal(self.size)
         own = key.child("own").numpy().standard_normal((self.clients, self.size))
-        return self.scale * (common + math.sqrt(1 - self.similarity) * own)
+        own *= math.sqrt(1 - self.similarity)  # in place, since they may fill the memory
+        own += common
+        own *= self.scale
+        return own
+
+    def shape(self) -> tuple[int, int]:
+        """That of `values`, without drawing or loading them."""
+        if self.path:
+            clients, size = _mapped(self.path).shape
+            return clients, size
+        assert self.clients and self.size
+        return self.clients, self.size
 
 
 class LinkStudy(Settings):
@@ -96,12 +107,23 @@ class LinkStudy(Settings):
 
 
 def _recorded(path: Path) -> np.ndarray:
+    values = np.array(_mapped(path), float)
+    if not np.isfinite(values).all():
+        raise _not_updates(path)
+    return values
+
+
+def _mapped(path: Path) -> np.ndarray:
     try:
-        values = np.load(path, allow_pickle=False)
+        values = np.load(path, mmap_mode="r", allow_pickle=False)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         problem = getattr(error, "strerror", None) or "not an intact .npy file"
         raise InputError(f"updates.path: {path}: {problem}; give a file from numpy.save") from None
     is_matrix = isinstance(values, np.ndarray) and values.ndim == 2 and values.size
-    if not (is_matrix and values.dtype.kind in "fiu" and np.isfinite(values).all()):
-        raise InputError(f"updates.path: {path} must hold one finite real array [clients, size]")
-    return values.astype(float)
+    if not (is_matrix and values.dtype.kind in "fiu"):
+        raise _not_updates(path)
+    return values
+
+
+def _not_updates(path: Path) -> InputError:
+    return InputError(f"updates.path: {path} must hold one finite real array [clients, size]")

@@ -15,20 +15,17 @@ from torch.overrides import TorchFunctionMode
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
+from otaflsim.core.needs import Cause, Needs
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.link_study import LinkStudy
 from otaflsim.experiments.trainer import participants
-from otaflsim.learning.algorithms.one_step import OneStep
 from otaflsim.learning.cohort import Task
+from otaflsim.learning.footprint import CLIENT_DATA, MODEL
 from otaflsim.links import Link, Scheme
-
-Needs = dict[tuple[str, str], float]
-"""Bytes, by the key that decides them and the remedy."""
 
 VARIABLE = "OTAFLSIM_MEMORY_GIB"
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-_MODEL = "model", "choose a smaller model"
 _CHUNK = "chunk_size", "compute fewer clients together"
 # How many arrays of one size are alive at the peak of a round.
 _MODEL_COPIES, _CLIENT_COPIES, _WAVEFORM_COPIES, _ANTENNA_COPIES = 6, 3, 3, 2
@@ -83,48 +80,48 @@ class ModelBudget(TorchFunctionMode):
     ) -> Any:
         if func is torch.empty and args:  # which all of torch's layers make their weights with
             self._values += math.prod(args[0] if isinstance(args[0], Sequence) else args)
-            require({_MODEL: self._values * self._bytes_each})
+            require({MODEL: self._values * self._bytes_each})
         return func(*args, **kwargs or {})
 
 
 def of_training(config: Config, task: Task) -> Needs:
     """What a round or an evaluation needs on one thread, the link included."""
-    algorithm, engine, population = config.algorithm, task.engine, len(task.train)
-    dtype, sending = getattr(torch, config.dtype), participants(config, population)
-    models = getattr(algorithm, "components", 1)
-    size, largest = models * engine.size, max(map(len, task.train))
-    batch = min(largest, algorithm.samples_per_pass(task))
+    own, population = config.algorithm.memory_footprint(task, config.rounds), len(task.train)
+    sending, model_bytes = participants(config, population), own.weights * own.itemsize
     chunk = min(sending, config.chunk_size or 1)  # an automatic chunk is chosen to fit
-    kept = sending if algorithm.needs_each_upload else 0
-
-    passes: dict[tuple[str, str], float]  # the samples in one pass through the model
-    passes = {("algorithm.batch_size", "use smaller batches or episodes"): batch}
-    if isinstance(algorithm, OneStep):  # it adapts on a client's whole training set
-        passes = {("data.clients", "deal the data to more clients, or use fewer samples"): largest}
-    passes[_CHUNK] = chunk * min(batch, task.mean_size)
-    widest = max(passes, key=passes.__getitem__)
-
-    model = _MODEL if models == 1 else ("algorithm.components", "use fewer or smaller models")
-    needs: Needs = {
-        model: (_MODEL_COPIES + _CLIENT_COPIES) * size * dtype.itemsize,
-        _CHUNK: (chunk - 1) * _CLIENT_COPIES * size * dtype.itemsize,
-        ("clients_per_round", "let fewer clients take part"): kept * size * dtype.itemsize,
-        ("data", "use fewer or smaller samples"): sum(own.x.nbytes for own in task.train),
+    kept = sending * own.upload_copies * own.upload * own.itemsize
+    throughout: Needs = {
+        own.weights_cause: (_MODEL_COPIES + _CLIENT_COPIES) * model_bytes,
+        _CHUNK: (chunk - 1) * _CLIENT_COPIES * model_bytes,
+        ("clients_per_round", "let fewer clients take part"): kept,
+        ("data", "use fewer or smaller samples"): sum(data.x.nbytes for data in task.train),
     }
-    # The server listens once the clients have computed, so only the larger of the two counts.
-    computing: Needs = {widest: passes[widest] * _activation_bytes(task)}
-    listening = of_link(config.link, population, sending, size, dtype)
-    for cause, amount in max(computing, listening, key=lambda part: sum(part.values())).items():
-        needs[cause] = needs.get(cause, 0) + amount
+
+    passes: dict[Cause, float] = {  # the samples in one pass through the model
+        CLIENT_DATA: own.adaptation,
+        own.batch_cause: own.batch,
+        _CHUNK: chunk * min(own.batch, task.mean_size),
+    }
+    widest = max(passes, key=passes.__getitem__)
+    # The server listens once the clients have computed, so only the largest phase counts.
+    phases: list[Needs] = [{widest: passes[widest] * _activation_bytes(task)}, *own.phases]
+    if config.algorithm.sends_over_link:
+        dtype = getattr(torch, config.dtype)
+        phases.append(of_link(config.link, population, sending, own.upload, dtype))
+    needs: Needs = {}
+    for part in (throughout, own.held, max(phases, key=lambda phase: sum(phase.values()))):
+        for cause, amount in part.items():
+            needs[cause] = needs.get(cause, 0) + amount
     return needs
 
 
 def of_link_study(study: LinkStudy) -> Needs:
     """What a point of a link-only sweep needs."""
-    clients, size, dtype = study.updates.clients, study.updates.size, getattr(torch, study.dtype)
-    if not (clients and size):
-        clients, size = study.updates.values(Key(study.seed)).shape
-    held = clients * size * (torch.float64.itemsize + dtype.itemsize)
+    (clients, size), dtype = study.updates.shape(), getattr(torch, study.dtype)
+    # As drawn, and about one copy at work in the link. At another precision they are also held as
+    # sent, and in double precision again for the closed form.
+    each = torch.float64.itemsize + dtype.itemsize
+    held = clients * size * each * (1 if dtype == torch.float64 else 2)
     updates: Needs = {("updates", "send fewer or shorter updates"): held}
     return updates | of_link(study.link, clients, clients, size, dtype)
 

@@ -12,6 +12,10 @@ VARIANCE = 8.0
 _JITTER = 1e-3
 _QUADRATURE_POINTS = 20
 _SERIES_TERMS = 40
+# How many arrays of one size a chain has alive at the peak, as measured.
+_TRAINING_KERNELS, _TEST_KERNELS, _SERIES_COPIES = 10, 4, 4
+# Each chain factors a kernel of its own, so they take turns once these pass so many values.
+_FACTORED_VALUES = 2**23
 
 
 class GpTree:
@@ -71,11 +75,27 @@ class GpTree:
         gram = kernel(z, z) + _JITTER * torch.eye(len(z), dtype=z.dtype, device=z.device)
         kappa = is_left.to(z) - 0.5
         omega = gibbs(gram.detach(), kappa, self._rng, self._chains, self._sweeps)
-        mean, variance = predictive(gram, kernel(z, query), kappa, omega)
+        cross = kernel(z, query)
+        # The backward pass keeps every factor, so taking turns would save it nothing.
+        groups = [omega] if gram.requires_grad else omega.split(_chains_together(len(z)))
+        moments = [predictive(gram, cross, kappa, group) for group in groups]
+        mean, variance = map(torch.cat, zip(*moments, strict=True))
         points, weights = map(z.new_tensor, np.polynomial.hermite.hermgauss(_QUADRATURE_POINTS))
         latent = mean[..., None] + (2 * variance).sqrt()[..., None] * points
         expected_log = torch.nn.functional.logsigmoid(latent) @ weights / math.sqrt(math.pi)
         return expected_log.exp().mean(0)
+
+
+def peak_values(samples: int, chains: int, *, training: bool) -> int:
+    """About how many values are alive in `GpTree.loss`, or in `GpTree.predict`, at the root."""
+    given = samples // 2 if training else samples
+    together = min(chains, _chains_together(given))
+    kernels = _TRAINING_KERNELS * chains if training else _TEST_KERNELS * (together + 1)
+    return max(kernels * given**2, _SERIES_COPIES * chains * _SERIES_TERMS * given)
+
+
+def _chains_together(samples: int) -> int:
+    return max(1, _FACTORED_VALUES // max(1, samples**2))
 
 
 def kernel(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -107,14 +127,19 @@ def gibbs(
     def normal() -> torch.Tensor:
         return torch.from_numpy(rng.standard_normal((chains, len(kappa)))).to(gram)
 
+    def solve(residual: torch.Tensor, omega: torch.Tensor) -> torch.Tensor:
+        factor = torch.linalg.cholesky(gram + torch.diag_embed(1 / omega))
+        return residual[..., None].cholesky_solve(factor)[..., 0]
+
+    together = _chains_together(len(kappa))
     root = torch.linalg.cholesky(gram.double()).to(gram)
     omega = polya_gamma(normal() @ root.T, rng)
     for _ in range(sweeps):
         # A prior draw, corrected by its own residual, is a posterior draw.
         prior = normal() @ root.T
         residual = kappa / omega - prior - normal() / omega.sqrt()
-        factor = torch.linalg.cholesky(gram + torch.diag_embed(1 / omega))
-        omega = polya_gamma(prior + residual[..., None].cholesky_solve(factor)[..., 0] @ gram, rng)
+        solved = map(solve, residual.split(together), omega.split(together))
+        omega = polya_gamma(prior + torch.cat(list(solved)) @ gram, rng)
     return omega
 
 

@@ -4,14 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import otaflsim
 from otaflsim import InputError
+from otaflsim.core.keys import Key
 from otaflsim.experiments import memory, tables
 from otaflsim.experiments.config import parse_run
 from otaflsim.experiments.experiment import Experiment
+from otaflsim.experiments.link_study import LinkStudy, Updates
 
 GIB = 2**30
 STATED = {
@@ -32,8 +35,8 @@ STATED = {
     "Values in a channel trace": "channels.trace.MAX_TRACE_VALUES",
     "Taps of a channel": "channels.multipath.MAX_TAPS",
     "Doppler cycles in a round": "channels.multipath.MAX_DOPPLER_CYCLES",
-    "Clients in `validate`": "experiments.validation.report.MAX_CLIENTS",
-    "A block in `validate`": "experiments.validation.bench.MAX_BLOCK_SAMPLES",
+    "Clients in `validate`": "validation.report.MAX_CLIENTS",
+    "A block in `validate`": "validation.bench.MAX_BLOCK_SAMPLES",
 }
 PEAK = """
 import re, otaflsim, otaflsim.experiments.running
@@ -100,6 +103,11 @@ def test_a_config_past_a_limit_gets_one_line(cli, tmp_path, text, message):
         ({"model__hidden": [10**30]}, "model"),
         ({"model__hidden": [8, 10**5, 10**5]}, "model"),
         ({"algorithm": {"name": "fedem", "components": 10**9}}, "algorithm.components"),
+        ({"algorithm": {"name": "metavers", "margin_window": 10**11}}, "algorithm.margin_window"),
+        ({"algorithm": {"name": "pfedgp", "chains": 10**9}}, "algorithm.chains"),
+        ({"algorithm": {"name": "pfedgp", "test_chains": 10**9}}, "algorithm.test_chains"),
+        ({"algorithm": {"name": "ditto", "local_steps": 10**9}}, "algorithm.local_steps"),
+        ({"algorithm": {"name": "pfedhn", "width": 7000}, "link": "ideal"}, "algorithm.width"),
         ({"model__hidden": [10**6], "link__waveform__oversampling": 64}, "link.waveform"),
         ({"link__waveform": {"block": 1, "prefix": 2**20}}, "link.waveform"),
         (
@@ -127,6 +135,60 @@ def test_too_many_samples_at_once_are_refused(changes, samples, key):
     clients = images(changes.get("chunk_size", 1), samples)
     with pytest.raises(InputError, match=f"^{key}: needs at least"):
         otaflsim.run(changes, model=model, clients=clients)
+
+
+@pytest.mark.parametrize(
+    ("changes", "clients", "samples", "key"),
+    [
+        ({"algorithm": "pfedgp"}, 1, 5000, "algorithm.batch_size"),
+        ({"algorithm": {"name": "pfedgp", "batch_size": 64}}, 1, 10_000, "data.clients"),
+        (
+            {"algorithm": {"name": "metavers", "shots": 10**9}},
+            1,
+            20_000,
+            "algorithm.shots",
+        ),
+        ({"algorithm": "pfedhn", "model.hidden": [20_000]}, 1000, 2, "data.clients"),
+        (
+            {"algorithm": "pfedhn", "model.hidden": [20_000], "clients_per_round": 300},
+            300,
+            2,
+            "clients_per_round",
+        ),
+    ],
+)
+def test_what_an_algorithm_builds_from_its_data_is_counted(changes, clients, samples, key):
+    config = {"model.name": "mlp", "link": "ideal"} | changes
+    with pytest.raises(InputError, match=f"^{key}: needs at least"):
+        prepare(config, images(clients, samples, side=2))
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        {"name": "metavers", "shots": 10**9, "gamma": 1},
+        {"name": "metavers", "shots": 2000, "ways": 2},
+        {"name": "pfedgp", "batch_size": 64, "test_chains": 30},
+    ],
+)
+def test_what_an_algorithm_never_builds_is_not_counted(algorithm):
+    samples = 3000 if algorithm["name"] == "pfedgp" else 20_000
+    experiment = prepare({"model.name": "mlp", "algorithm": algorithm}, images(1, samples, side=2))
+    assert len(experiment.federation.train[0]) == samples
+
+
+def test_recorded_updates_are_sized_without_being_loaded(tmp_path, monkeypatch):
+    np.save(tmp_path / "u.npy", np.ones((3, 1000), np.float32))
+    monkeypatch.delattr(Updates, "values")
+    needs = memory.of_link_study(LinkStudy(updates={"path": tmp_path / "u.npy"}, link="ideal"))
+    assert sum(needs.values()) == 3000 * 24
+
+
+def test_updates_built_in_place_follow_their_formula_exactly():
+    common = Key(1).child("common").numpy().standard_normal(5)
+    own = Key(1).child("own").numpy().standard_normal((3, 5))
+    values = Updates(clients=3, size=5, scale=0.3, similarity=0.2).values(Key(1))
+    assert np.array_equal(values, 0.3 * (np.sqrt(0.2) * common + np.sqrt(0.8) * own))
 
 
 def test_a_link_only_sweep_is_refused_before_it_draws_its_updates(tmp_path):
@@ -165,8 +227,19 @@ def test_a_model_whose_activations_cannot_be_measured_still_trains():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_estimate_lies_between_half_the_real_peak_and_all_of_it(tiny, monkeypatch):
-    config = tiny(rounds=1, threads=1, data__clients=2, model__hidden=[2500, 2500])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rounds": 1, "model__hidden": [2500, 2500]},
+        {
+            "rounds": 2,
+            "algorithm": {"name": "pfedhn", "width": 2500, "local_steps": 1},
+            "link": "ideal",
+        },
+    ],
+)
+def test_the_estimate_lies_between_half_the_real_peak_and_all_of_it(tiny, monkeypatch, changes):
+    config = tiny(threads=1, data__clients=2, **changes)
     script = [sys.executable, "-c", PEAK.format(config=config)]
     peak = int(subprocess.run(script, capture_output=True, check=True).stdout)
     monkeypatch.setenv(memory.VARIABLE, str(peak / GIB))
@@ -199,7 +272,8 @@ def test_a_limit_that_is_no_positive_number_is_refused(monkeypatch, text):
         memory.limit()
 
 
-def test_an_allocation_that_the_estimate_missed_fails_in_one_line(cli):
+def test_an_allocation_that_the_estimate_missed_fails_in_one_line(cli, monkeypatch):
+    monkeypatch.setenv(memory.VARIABLE, "inf")
     window = f"algorithm={{name='metavers', margin_window={10**17}}}"
     status, _, error = cli("run", "--set", window)
     assert (status, error.count("\n")) == (1, 1) and "out of memory" in error

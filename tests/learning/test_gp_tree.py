@@ -54,3 +54,15 @@ def test_pfedgp_learns_an_embedding(tiny):
     )
     loss = otaflsim.run(config | {"link.scheme": "ideal", "data.clients": 5}).metrics["loss"]
     assert loss[2] < 0.9 * loss[1]
+
+
+def test_chains_that_take_turns_predict_the_same(monkeypatch):
+    z, y = torch.from_numpy(np.random.default_rng(0).normal(size=(12, 3))), torch.arange(12) % 3
+
+    def predicted():
+        tree = gp_tree.GpTree(z, y, np.random.default_rng(1), chains=5, sweeps=2)
+        return tree.predict(z, y, z[:4], 3)
+
+    together = predicted()
+    monkeypatch.setattr(gp_tree, "_FACTORED_VALUES", 2 * 12**2)
+    torch.testing.assert_close(predicted(), together, rtol=1e-12, atol=0)

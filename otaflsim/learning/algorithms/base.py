@@ -10,6 +10,7 @@ from typing import ClassVar
 from otaflsim.core.family import Component
 from otaflsim.core.lazy import torch
 from otaflsim.learning.cohort import Cohort, State, Task
+from otaflsim.learning.footprint import Footprint
 
 SHARE = "share"
 """The side value [n] by which clients weighted their updates. It weights their buffers too."""
@@ -68,6 +69,12 @@ class Algorithm(Component):
     """Whether accuracy is over all test samples together, rather than a mean over clients."""
     participants: ClassVar[int | None] = None
     """The default of ``clients_per_round``; None is every client."""
+    sends_over_link: ClassVar[bool] = True
+    """Whether anything is sent, up or down. If not, a configured link draws a warning."""
+    runaway_advice: ClassVar[str] = (
+        'Try smaller step sizes, and link.scheme = "ideal" before blaming the channel'
+    )
+    """The end of the warning about a runaway."""
 
     def start(self, task: Task) -> State:
         """The server's state before the first round."""
@@ -109,3 +116,20 @@ class Algorithm(Component):
     def report(self, server: State) -> dict[str, float]:
         """Further metrics of the server's state, for each row of the results."""
         return {}
+
+    def check_run_settings(self, *, rounds: int, novel_classes: bool) -> None:
+        """Raise `InputError` if a key of this table does not suit such a run."""
+
+    def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
+        """The keys that cannot act in this run, each with the reason and the remedy.
+
+        Those that are not at their defaults draw a warning. A table's name covers its keys.
+        """
+        return {}
+
+    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
+        """The sizes that decide the run's memory, asked for before `start`."""
+        size, itemsize = task.engine.size, task.engine.weights().element_size()
+        batch = min(max(map(len, task.train)), self.samples_per_pass(task))
+        copies = 2 if self.needs_each_upload else 0  # in rows, and then stacked
+        return Footprint(itemsize, size, size, batch, upload_copies=copies)

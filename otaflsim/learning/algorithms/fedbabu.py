@@ -32,6 +32,9 @@ class FedBabu(FedPer):
         tuned, _ = self.descend(start, cohort.gradient, self.batches(cohort, self.fine_tune_steps))
         return {"accuracy": cohort.infer(tuned, inputs), "accuracy_unadapted": unadapted}
 
+    def longest_descent(self) -> int:
+        return max(self.local_steps, self.fine_tune_steps)
+
     def _with_fixed_head(self, server: State, cohort: Cohort) -> torch.Tensor:
         """The head never changes, so it is not sent again over a noisy downlink."""
         body = self.shared(cohort.task, cohort.round)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from pydantic import PositiveInt
@@ -13,6 +14,7 @@ from otaflsim.core.transfer import to_device_of
 from otaflsim.learning.algorithms.base import Upload
 from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
+from otaflsim.learning.footprint import MODEL, Footprint
 from otaflsim.learning.models.base import seeded
 
 
@@ -69,6 +71,12 @@ class FedEm(FedAvg):
     def model(self, server: State, task: Task) -> torch.nn.Module:
         pieces = (server[name].tensor_split(self.components) for name in ("weights", "buffers"))
         return torch.nn.ModuleList(map(task.engine.module_with, *pieces))
+
+    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
+        usual = self.holding_batches(super().memory_footprint(task, rounds), task)
+        size, several = self.components * usual.weights, self.components > 1
+        cause = ("algorithm.components", "use fewer or smaller models") if several else MODEL
+        return replace(usual, weights=size, upload=size, weights_cause=cause)
 
     def _components(self, cohort: Cohort) -> list[tuple[Cohort, torch.Tensor]]:
         """Each component's weights [n, d], with a cohort that holds its statistics."""

@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field, PositiveFloat
 
 from otaflsim.learning.algorithms.base import Received
 from otaflsim.learning.algorithms.fedavg import FedAvg
-from otaflsim.learning.cohort import State
+from otaflsim.learning.cohort import State, Task
+from otaflsim.learning.footprint import MODEL, Footprint
 from otaflsim.learning.optimizers import Optimizer, preferring
 
 _optimizer = preferring("adam", beta2=0.99, epsilon=1e-3)
@@ -27,3 +28,10 @@ class FedOpt(FedAvg):
     def update(self, server: State, received: Received) -> State:
         gradient = -self.mean_change(received)
         return self.optimizer.step(server, gradient, self.server_rate, received.round)
+
+    def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
+        return super().ineffective_keys(task, rounds) | self.optimizer.ineffective_keys(rounds)
+
+    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
+        usual = super().memory_footprint(task, rounds)
+        return usual.holding(MODEL, self.optimizer.kept_moments() * usual.weights)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from pydantic import NonNegativeFloat
@@ -12,6 +13,7 @@ from otaflsim.core.transfer import to_device_of
 from otaflsim.learning.algorithms.base import Received, Upload
 from otaflsim.learning.algorithms.local_sgd import LocalSgd
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
+from otaflsim.learning.footprint import Footprint
 from otaflsim.learning.optimizers import Decay
 from otaflsim.learning.prototypes import class_means, squared_distances
 
@@ -86,6 +88,16 @@ class FedProto(LocalSgd):
             for z, holds in zip(features, candidates, strict=True)
         ]
         return {"accuracy": scores}
+
+    def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
+        keys = super().ineffective_keys(task, rounds)
+        if self.penalty and rounds == 1:
+            keys["penalty"] = "the first round has no prototypes to pull towards; raise rounds"
+        return keys
+
+    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
+        usual = super().memory_footprint(task, rounds)
+        return replace(usual, upload=task.classes * task.features.size)
 
 
 def _holdings(cohort: Cohort) -> torch.Tensor:

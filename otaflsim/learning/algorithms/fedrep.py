@@ -20,3 +20,6 @@ class FedRep(FedPer):
         head_batches = self.batches(cohort, self.head_steps)
         weights, _ = self.descend(weights, cohort.gradient, head_batches, only=~body)
         return self.descend(weights, cohort.gradient, self.batches(cohort), only=body)
+
+    def longest_descent(self) -> int:
+        return max(self.local_steps, self.head_steps)

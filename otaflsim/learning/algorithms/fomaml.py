@@ -3,6 +3,8 @@ Over-the-Air Computations" (2025)."""
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from otaflsim.learning.algorithms.base import Upload
 from otaflsim.learning.algorithms.one_step import OneStep
 from otaflsim.learning.cohort import Cohort, State
@@ -10,6 +12,11 @@ from otaflsim.learning.cohort import Cohort, State
 
 class Fomaml(OneStep):
     """First-order MAML: upload ∇f(w − α∇f(w))."""
+
+    runaway_advice: ClassVar[str] = (
+        "FOMAML does this on an ideal link too; "
+        "try a smaller algorithm.alpha before blaming the channel"
+    )
 
     def local(self, server: State, cohort: Cohort) -> Upload:
         inner, _ = cohort.gradient(cohort.weights, cohort.batch(self.batch_size))

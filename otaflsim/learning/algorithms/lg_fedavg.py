@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from otaflsim.core.errors import InputError
 from otaflsim.core.lazy import torch
 from otaflsim.learning import parts
 from otaflsim.learning.algorithms.fedavg import FedAvg
@@ -30,3 +31,10 @@ class LgFedAvg(FedAvg):
         if round < self.pretraining_rounds:
             return None
         return parts.top(task.engine, self.global_layers, "algorithm.global_layers")
+
+    def check_run_settings(self, *, rounds: int, novel_classes: bool) -> None:
+        if self.pretraining_rounds >= rounds:
+            raise InputError(
+                f"algorithm.pretraining_rounds: {self.pretraining_rounds} leaves none of the "
+                f"{rounds} rounds to the method itself; lower it, or raise rounds"
+            )

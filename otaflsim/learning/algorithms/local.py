@@ -15,6 +15,7 @@ class Local(LocalSgd):
     """Each client trains and tests alone, from the same initial weights."""
 
     shares_buffers: ClassVar[bool] = False
+    sends_over_link: ClassVar[bool] = False
 
     def local(self, server: State, cohort: Cohort) -> Upload:
         start = cohort.recall("weights", server["weights"])

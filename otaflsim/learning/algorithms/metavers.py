@@ -4,6 +4,7 @@ Learning" (WACV 2024), as its authors' release runs it."""
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
@@ -16,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from otaflsim.core.errors import InputError
 from otaflsim.core.lazy import torch
 from otaflsim.core.settings import BadKey
 from otaflsim.core.transfer import to_device_of
@@ -23,7 +25,11 @@ from otaflsim.data.episodes import Episode, draw_episode
 from otaflsim.learning import prototypes
 from otaflsim.learning.algorithms.base import Algorithm, Received, Upload
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
+from otaflsim.learning.footprint import MODEL, Footprint
 from otaflsim.learning.optimizers import Optimizer, preferring
+
+# Arrays with an entry for each pair of an episode's samples, at the peak of the triplet loss.
+_TRIPLET_COPIES = 4
 
 _optimizer = preferring("adam")
 
@@ -122,6 +128,52 @@ class MetaVers(Algorithm):
         return {
             "margin": float(_global_margin(server) if self.margin == "adaptive" else self.margin)
         }
+
+    def check_run_settings(self, *, rounds: int, novel_classes: bool) -> None:
+        if novel_classes and self.fine_tune_rate:
+            raise InputError("algorithm.fine_tune_rate: new clients do not fine-tune; remove it")
+
+    def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
+        keys = dict(self.optimizer.ineffective_keys(rounds))
+        margins = ("margin", "margin_window", "margin_uplink")
+        if rounds <= min(self.margin_window, MetaVers.model_fields["margin_window"].default):
+            keys["margin_window"] = "the run ends before a margin leaves the window; raise rounds"
+        if self.gamma == 1:
+            unused = (*margins, "warmup_rounds") if self.warmup_rounds else margins
+            keys |= dict.fromkeys(unused, "gamma = 1 leaves out the triplet loss; lower it")
+        elif not self._reaches_triplets(rounds):
+            reason = "the whole run is warm-up; raise rounds, or lower algorithm.warmup_rounds"
+            keys |= dict.fromkeys(("gamma", *margins), reason)
+        if self.halve_every and self.halve_every >= rounds:
+            keys["halve_every"] = "the run ends before the first halving; lower it, or raise rounds"
+        most = max(len(data.classes) for data in task.train)
+        if self.ways != "all" and most <= (2 if self.ways == "random" else self.ways):
+            keys["ways"] = f"no client has more than {most} classes; deal more to each"
+        return keys
+
+    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
+        usual = super().memory_footprint(task, rounds)
+        ways = self.ways if isinstance(self.ways, int) else task.classes
+        everyone = sum(map(len, task.train))
+        episode = max(
+            min(
+                min(ways, len(data.classes)) * (self.shots + self.queries),
+                everyone if self.centralised else len(data),
+            )
+            for data in task.train
+        )
+        larger = "queries" if self.queries > self.shots else "shots"
+        cause = f"algorithm.{larger}", "use smaller episodes"
+        own = replace(usual, batch=episode, batch_cause=cause)
+        if self._reaches_triplets(rounds):
+            own = own.with_phase({cause: _TRIPLET_COPIES * episode**2})
+        own = own.holding(MODEL, self.optimizer.kept_moments() * own.weights)
+        # Two values a round, in the old window and in the new.
+        return own.holding(("algorithm.margin_window", "shorten it"), 4 * self.margin_window)
+
+    def _reaches_triplets(self, rounds: int) -> bool:
+        last = rounds if self.fine_tune_rate else rounds - 1  # the last test fine-tunes too
+        return self.gamma < 1 and last >= self.warmup_rounds
 
     def _episodes(self, cohort: Cohort, *, pooled: bool) -> list[Episode]:
         episodes = []

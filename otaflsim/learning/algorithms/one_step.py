@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -10,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from otaflsim.core.lazy import torch
 from otaflsim.learning.algorithms.base import Algorithm, Received
 from otaflsim.learning.cohort import Cohort, State, Task
+from otaflsim.learning.footprint import BATCH, MODEL, Footprint
 from otaflsim.learning.optimizers import OPTIMIZERS, AnyOptimizer
 
 
@@ -38,3 +40,13 @@ class OneStep(Algorithm):
         gradient, _ = cohort.gradient(cohort.weights, cohort.batch("full"), track=False)
         adapted = cohort.infer(cohort.weights - self.alpha * gradient, inputs)
         return {"accuracy": adapted, "accuracy_unadapted": unadapted}
+
+    def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
+        if self.beta == 0:
+            return {"optimizer": "with beta = 0 the server takes no step; raise algorithm.beta"}
+        return self.optimizer.ineffective_keys(rounds)
+
+    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
+        usual = super().memory_footprint(task, rounds)
+        own = replace(usual, batch_cause=BATCH, adaptation=max(map(len, task.train)))
+        return own.holding(MODEL, self.optimizer.kept_moments() * own.weights)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, ClassVar
 
@@ -16,11 +17,14 @@ from otaflsim.learning import parts
 from otaflsim.learning.algorithms.base import SHARE, Received
 from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import State, Task
+from otaflsim.learning.footprint import Footprint
 from otaflsim.learning.optimizers import Optimizer, clip, preferring
 
 MAX_PARAMETERS = 500_000_000
 _HIDDEN_LAYERS = 4
 _SERVER_CLIP = 50.0
+# Of each participant's change, while the server back-propagates it.
+_UPLOAD_COPIES = 5
 
 _optimizer = preferring("sgd", momentum=0.9)
 
@@ -64,8 +68,9 @@ class PFedHn(FedAvg):
         # As torch starts an embedding and dense layers. A layer's last column is its bias.
         draws = [rng.standard_normal(shapes[0])]
         draws += [rng.uniform(-1, 1, shape) / math.sqrt(shape[1] - 1) for shape in shapes[1:]]
-        flat = torch.cat([torch.from_numpy(draw).flatten() for draw in draws])
-        return {**server, "weights": flat.to(server["weights"])}
+        pieces = [torch.from_numpy(draw).flatten().to(server["weights"]) for draw in draws]
+        del draws  # in double precision, they would double the peak
+        return {**server, "weights": torch.cat(pieces)}
 
     def shared(self, task: Task, round: int) -> torch.Tensor | None:
         return ~parts.top(task.engine, 1, "algorithm.private_head") if self.private_head else None
@@ -94,6 +99,25 @@ class PFedHn(FedAvg):
     def model(self, server: State, task: Task) -> torch.nn.Module:
         generated = self.broadcast(server, task, range(len(task.train)))
         return torch.nn.ModuleList(task.engine.module_with(w, server["buffers"]) for w in generated)
+
+    def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
+        return super().ineffective_keys(task, rounds) | self.optimizer.ineffective_keys(rounds)
+
+    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
+        usual = super().memory_footprint(task, rounds)
+        codes, *layers = map(math.prod, self._shapes(task))
+        fewer = "data.clients", "use fewer clients, or a smaller model"
+        narrower = "algorithm.width", "narrow the hypernetwork, or choose a smaller model"
+        sizes = {fewer: codes, narrower: sum(layers)}
+        moments = self.optimizer.kept_moments()
+        own = replace(usual, upload_copies=_UPLOAD_COPIES)
+        for cause, size in sizes.items():
+            own = own.holding(cause, (1 + moments) * size)
+        # A step makes a gradient, new weights and new moments. Round 0 has no old moments.
+        made = 2 + self.optimizer.scratch_arrays + (moments if rounds > 1 else 0)
+        own = own.with_phase({cause: made * size for cause, size in sizes.items()})
+        # The result has a model for each client, copied from its generated weights.
+        return own.with_phase({fewer: 2 * len(task.train) * usual.weights})
 
     def _shapes(self, task: Task) -> list[tuple[int, int]]:
         """Of the clients' codes, then of each dense layer with its bias."""
