@@ -1,0 +1,45 @@
+"""The sign that the shared weights have become useful only after the clients adapt them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass
+class RunawayWatch:
+    """Whether the unadapted accuracy has fallen back to chance while the gradient norm has grown.
+
+    To resume, let a new watch `observe` the earlier rows.
+    """
+
+    chance: float
+    """A blind guess's accuracy."""
+    rows: int = 0
+    best_accuracy: float = -math.inf
+    lowest_norm: float = math.inf
+    flag: int = 0
+    """Of the last row that was observed."""
+
+    def peek(self, row: Mapping[str, float]) -> int:
+        """The ``runaway`` value of ``row``, which later rows are not compared with."""
+        if self.rows < 2 or not {"accuracy_unadapted", "grad_norm"} <= row.keys():
+            return 0
+        best_gain, gain = self.best_accuracy - self.chance, row["accuracy_unadapted"] - self.chance
+        has_fallen = best_gain > self.chance and gain < best_gain / 4
+        return int(self.flag or (has_fallen and row["grad_norm"] > 3 * self.lowest_norm))
+
+    def observe(self, row: Mapping[str, float]) -> int:
+        """The ``runaway`` value of a regular evaluation's ``row``, which is remembered."""
+        self.flag = self.peek(row)
+        self.rows += 1
+        self.best_accuracy = max(self.best_accuracy, row.get("accuracy_unadapted", -math.inf))
+        self.lowest_norm = min(self.lowest_norm, row.get("grad_norm", math.inf))
+        return self.flag
+
+
+def runaway_warning(round: int, advice: str) -> str:
+    """The text for the first row that is flagged. ``advice`` is ``Algorithm.runaway_advice``."""
+    return (
+        f"runaway by round {round}: the unadapted accuracy fell back to chance "
+        f"while the gradient norm grew. {advice}"
+    )
