@@ -73,9 +73,13 @@ class Cells(Recipe):
                 base, change = self.columns[column], self.rows[row]
                 change = change(base) if callable(change) else change
                 refuse_clash(request.changes, change, f"defines the row {row}; leave it as it is")
+                quick = _without(self.quick, set(change))
                 if "algorithm.name" in change:  # another method inherits none of the column's
-                    base = {k: v for k, v in base.items() if not k.startswith("algorithm.")}
-                config = per_cell.adapt(tables.override(base, change), self.quick)
+                    base, quick = (
+                        {k: v for k, v in table.items() if not k.startswith("algorithm.")}
+                        for table in (base, quick)
+                    )
+                config = per_cell.adapt(tables.override(base, change), quick)
                 config = tables.override(
                     config, _without(self.tuning(config), set(request.changes))
                 )

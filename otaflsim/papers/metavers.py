@@ -16,6 +16,8 @@ _PUBLISHED = tomllib.loads(
 )
 _SEEDS = [0, 21, 42]
 _QUICK = {"rounds": 4, "eval_every": 4, "clients_per_round": 2}
+# A trial run must still reach the triplet loss.
+_QUICK_WARMUP = {"algorithm.warmup_rounds": 2}
 _COMMON = {
     "rounds": 1000,
     "eval_every": 50,
@@ -107,14 +109,21 @@ def _table(
     rows: Mapping[str, Table | Callable[[Table], Table]],
     columns: Mapping[str, Table] = _COLUMNS,
 ) -> Cells:
+    quick = _QUICK | _QUICK_WARMUP
     return Cells(
-        f"metavers-{name}", description, columns, rows, _SEEDS, _QUICK, _PUBLISHED[name], tuned
+        f"metavers-{name}", description, columns, rows, _SEEDS, quick, _PUBLISHED[name], tuned
     )
 
 
 def _case(label: str) -> Table:
     method = {"algorithm.name": label.lower()}
     return {"label": label} | method | tuned(_COLUMNS["CIFAR-10/100"] | method)
+
+
+def _methods(metavers_changes: Table) -> list[Table]:
+    own = {k: v for k, v in _COLUMNS["CIFAR-10/100"].items() if k.startswith("algorithm.")}
+    others = map(_case, ("FOMAML", "FedAvg", "FedPer", "FedRep", "Ditto", "FedProto"))
+    return [{"label": "MetaVers"} | own | metavers_changes, *others]
 
 
 def _only(*prefixes: str) -> dict[str, Table]:
@@ -195,7 +204,8 @@ RECIPES: list[Recipe] = [
         rows={"MetaVers": {}},
         seeds=[42],
         quick=_QUICK
-        | {"rounds": 2, "novel.ways": 2, "novel.validation_trials": 5, "novel.test_trials": 5},
+        | {"rounds": 2, "novel.ways": 2, "novel.validation_trials": 5, "novel.test_trials": 5}
+        | {"algorithm.warmup_rounds": 1, "algorithm.halve_every": 1},
     ),
     Plots(
         "metavers-snr",
@@ -211,7 +221,7 @@ RECIPES: list[Recipe] = [
                 {"label": "Ideal", "link.scheme": "ideal"},
             ],
         },
-        _QUICK | {"sweep.seed": _SEEDS[:1]},
+        _QUICK | _QUICK_WARMUP | {"sweep.seed": _SEEDS[:1]},
         {"": {"x": "link.snr_db", "value": "accuracy_selected"}},
     ),
     Plots(
@@ -223,13 +233,9 @@ RECIPES: list[Recipe] = [
             "link.scheme": "analog",
             "sweep.seed": _SEEDS,
             "sweep.link.snr_db": [-30, -20, -10, 0, 10],
-            "sweep.cases": [
-                {"label": "MetaVers"}
-                | {k: v for k, v in _COLUMNS["CIFAR-10/100"].items() if k.startswith("algorithm.")},
-                *map(_case, ("FOMAML", "FedAvg", "FedPer", "FedRep", "Ditto", "FedProto")),
-            ],
+            "sweep.cases": _methods({}),
         },
-        _QUICK | {"sweep.seed": _SEEDS[:1]},
+        _QUICK | {"sweep.seed": _SEEDS[:1], "sweep.cases": _methods(_QUICK_WARMUP)},
         {"": {"x": "link.snr_db", "value": "accuracy_selected"}},
     ),
     Embedding(
@@ -242,6 +248,6 @@ RECIPES: list[Recipe] = [
                 {"label": "MetaVers"},
             ]
         },
-        _QUICK,
+        _QUICK | _QUICK_WARMUP,
     ),
 ]

@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 
+from otaflsim.core.defaults import changed_keys
 from otaflsim.experiments.sweeps.points import expand
 from otaflsim.papers import RECIPES
 from otaflsim.papers.cells import Cells
@@ -38,7 +41,13 @@ def test_every_point_of_every_recipe_is_valid(name, quick, tmp_path):
         assert recipe.published.keys() <= recipe.rows.keys()
     else:
         flat = request.adapt(recipe.config, recipe.quick)
-    assert all((point.config.data.name == "mnist5k") == quick for point in expand(flat))
+    for config in (point.config for point in expand(flat)):
+        assert (config.data.name == "mnist5k") == quick
+        classes = range(config.data.classes_per_client or 10)
+        task = SimpleNamespace(train=[SimpleNamespace(classes=classes)])
+        idle = config.algorithm.ineffective_keys(task, config.rounds)
+        assert not idle.keys() & set(changed_keys(config.algorithm))
+        assert config.algorithm.sends_over_link or changed_keys(config.link) == ["scheme"]
 
 
 @pytest.mark.parametrize(
