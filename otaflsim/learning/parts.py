@@ -45,7 +45,7 @@ class Features:
             fits = features.shape[1:] == (head.in_features,) and head(features).allclose(logits)
         if not fits or not all(parameter.requires_grad for parameter in head.parameters()):
             raise InputError("model: this algorithm needs one that ends in a trainable nn.Linear")
-        self.body = type(engine)(body, compiled=engine.compiled)
+        self.body = engine.part(body)
         self.size: int = features.shape[1]
         self._outputs: int = logits.shape[1]
 

@@ -3,16 +3,22 @@
 import os
 import platform
 import shutil
+import threading
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+import otaflsim
+from otaflsim.core.errors import SimulationWarning
 from otaflsim.core.keys import Key
 from otaflsim.learning.engine import Engine, native
 from otaflsim.learning.engine.conv_pool import kernel_for
+from otaflsim.learning.parts import Features
 
+pytestmark = pytest.mark.filterwarnings("error")
 needs_compiler = pytest.mark.skipif(
     not shutil.which(os.environ.get("CC", "cc")), reason="needs a C compiler"
 )
@@ -22,6 +28,7 @@ needs_compiler = pytest.mark.skipif(
 def unbuilt(tmp_path, monkeypatch):
     """An empty cache folder, and no kernel loaded."""
     monkeypatch.setattr(native, "user_cache_path", lambda name: tmp_path)
+    monkeypatch.setattr(native, "_reported", threading.Event())
     kernel_for.cache_clear()
     native._load.cache_clear()
     yield tmp_path / "kernels"
@@ -86,20 +93,25 @@ def test_nan_reaches_the_same_outputs(row):
     assert y[1].isnan().all(dim=(0, 1)).tolist() == [False, False, False, True, False]
 
 
-def assert_engine_is_right(*, compiled):
-    model = nn.Sequential(nn.Conv2d(1, 2, 3, bias=False), nn.MaxPool2d(2))
-    engine = Engine(model, compiled=compiled)
-    x = torch.randn(3, 1, 6, 6, generator=Key(0).torch())
+def run(engine, x, *, training=True):
     weights, buffers = engine.weights()[None], engine.buffers()[None]
-    y = engine.forward(weights, x, [3], buffers=buffers, training=False, keys=[Key(0)])
-    torch.testing.assert_close(y, model(x))
+    return engine.forward(weights, x, [len(x)], buffers=buffers, training=training, keys=[Key(0)])
+
+
+def assert_engine_is_right(*, compiled, dtype=torch.float32, training=True):
+    """Returns the route taken."""
+    model = nn.Sequential(nn.Conv2d(1, 2, 3, bias=False), nn.MaxPool2d(2)).to(dtype)
+    engine = Engine(model, compiled=compiled)
+    x = torch.randn(3, 1, 6, 6, generator=Key(0).torch(), dtype=dtype)
+    torch.testing.assert_close(run(engine, x, training=training), model(x))
+    return engine.convolution
 
 
 @needs_compiler
 def test_a_kernel_is_built_on_request_and_once(unbuilt):
-    assert_engine_is_right(compiled=False)
+    assert assert_engine_is_right(compiled=False) == "torch"
     assert not unbuilt.exists()
-    assert_engine_is_right(compiled=True)
+    assert assert_engine_is_right(compiled=True) == "compiled"
     (library,) = unbuilt.iterdir()
     built = library.stat().st_ino
     kernel_for.cache_clear()
@@ -108,8 +120,78 @@ def test_a_kernel_is_built_on_request_and_once(unbuilt):
     assert [path.stat().st_ino for path in unbuilt.iterdir()] == [built]
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_torch_takes_over_without_a_working_compiler(compiler, unbuilt, monkeypatch):
+@needs_compiler
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 3], lambda b: b[:99] + bytes(len(b) - 99)]
+)
+def test_a_damaged_library_is_rebuilt(damage, unbuilt, monkeypatch):
+    with monkeypatch.context() as patch:  # a library that is loaded must not be changed
+        patch.setattr(native.ctypes, "CDLL", str)
+        library = Path(kernel_for((6, 6, 1), (2, 1, 3, 3), (0, 0)).library)
+    whole = library.read_bytes()
+    library.write_bytes(damage(whole))
+    kernel_for.cache_clear()
+    native._load.cache_clear()
+    assert assert_engine_is_right(compiled=True) == "compiled"
+    assert whole in [path.read_bytes() for path in unbuilt.iterdir()]
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [
+        ("no-such-compiler", "no-such-compiler: No such file"),
+        ("false", "false failed: exit status 1"),
+        ("true", "true wrote no library"),
+        ('cc "', "is not a command"),
+        ("", "is not a command"),
+        pytest.param("cc -Dfloat=!", "cc failed: .*error", marks=needs_compiler),
+    ],
+)
+def test_torch_takes_over_and_that_is_said_once(compiler, reason, unbuilt, monkeypatch):
     monkeypatch.setenv("CC", compiler)
-    assert_engine_is_right(compiled=True)
-    assert not unbuilt.exists()
+    with pytest.warns(SimulationWarning, match=f"{reason}.*CC, or set compiled = false$") as said:
+        assert [assert_engine_is_right(compiled=True) for _ in "ab"] == ["torch"] * 2
+    assert len(said) == 1 and not unbuilt.exists()
+
+
+@needs_compiler
+def test_a_cache_that_cannot_be_written_is_named(unbuilt):
+    unbuilt.write_text("a file")
+    with pytest.warns(SimulationWarning, match="kernels: File exists.*XDG_CACHE_HOME"):
+        assert assert_engine_is_right(compiled=True) == "torch"
+
+
+def test_nothing_is_said_where_the_kernel_would_not_train(unbuilt, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert assert_engine_is_right(compiled=False) == "torch"
+    assert assert_engine_is_right(compiled=True, dtype=torch.float64) == "torch"
+    assert assert_engine_is_right(compiled=True, training=False) == "torch"
+    engine = Engine(nn.Sequential(nn.Conv2d(1, 2, 3), nn.AvgPool2d(2)))
+    run(engine, torch.ones(3, 1, 6, 6))
+    assert engine.convolution is None
+
+
+@needs_compiler
+def test_a_pass_through_the_body_alone_counts():
+    engine = Engine(
+        nn.Sequential(nn.Conv2d(1, 2, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 2))
+    )
+    x = torch.ones(3, 1, 6, 6)
+    assert engine.convolution is None
+    run(Features(engine, x).body, x)
+    assert engine.convolution == "compiled"
+
+
+def test_a_run_without_a_compiler_says_so_once_and_equals_an_uncompiled_one(unbuilt, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 2))
+    x, y = torch.randn(8, 1, 6, 6, generator=Key(0).torch()), torch.arange(8) % 2
+
+    def trained(**changes):
+        config = {"rounds": 2, "device": "cpu", **changes}
+        return otaflsim.run(config, model=model, clients=[(x, y, x, y)] * 2).model[0].weight
+
+    with pytest.warns(SimulationWarning, match="kernel is unavailable") as said:
+        weight = trained()
+    assert len(said) == 1
+    torch.testing.assert_close(weight, trained(compiled=False))

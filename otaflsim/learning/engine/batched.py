@@ -1,7 +1,7 @@
 """A sequence of known layers, for many clients at a time."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise, starmap
 from typing import Self
 
 from torch import Tensor, nn
@@ -17,8 +17,8 @@ _ACCELERATOR_TILE = 8192
 class Batched:
     """Runs neighbouring clients of equal size together, and large clients in pieces."""
 
-    def __init__(self, layers: list[Layer]) -> None:
-        self._layers = layers
+    def __init__(self, layers: list[Layer], *, suits_kernel: bool) -> None:
+        self._layers, self.suits_kernel = layers, suits_kernel
         self._grouped = any(layer.grouped for layer in layers)
         self._needs_whole_batch = any(layer.needs_whole_batch for layer in layers)
 
@@ -29,6 +29,7 @@ class Batched:
             return None
         names = {id(t): name for name, t in chain(model.named_parameters(), model.named_buffers())}
         modules = _relu_last(list(_unnested(model)))
+        suits_kernel = any(starmap(PooledConvolution.covers, pairwise(modules)))
         layers: list[Layer] = []
         while modules:
             module = modules.pop(0)
@@ -39,7 +40,12 @@ class Batched:
                 kind = PooledConvolution
                 del modules[0]
             layers.append(kind(module, names, len(modules)))
-        return cls(layers)
+        return cls(layers, suits_kernel=suits_kernel)
+
+    def kernel_use(self) -> set[bool]:
+        """Whether the kernel computed it, for each fused layer that has run."""
+        fused = (layer for layer in self._layers if isinstance(layer, PooledConvolution))
+        return {layer.used_kernel for layer in fused if layer.used_kernel is not None}
 
     def __call__(self, clients: Clients, x: Tensor, sizes: Sequence[int]) -> Tensor:
         tile = _CPU_TILE if x.is_cpu else _ACCELERATOR_TILE

@@ -62,8 +62,8 @@ class Kernel:
 @functools.cache
 def kernel_for(
     image: tuple[int, ...], filters: tuple[int, ...], padding: tuple[int, ...]
-) -> Kernel | None:
-    """The kernel for images (H, W, C) and filters (O, C, KH, KW), if they suit it and it builds."""
+) -> Kernel | native.Unavailable | None:
+    """The kernel for images (H, W, C) and filters (O, C, KH, KW); None if they do not suit it."""
     (height, width, channels), (outputs, inputs, rows, columns) = image, filters
     pooled = (
         (height + 2 * padding[0] - rows + 1) // 2,
@@ -76,7 +76,9 @@ def kernel_for(
         **{"H": height, "W": width, "C": channels, "PAD_H": padding[0], "PAD_W": padding[1]},
         **{"O": outputs, "KH": rows, "KW": columns},
     )
-    return None if library is None else Kernel(library, image, filters, (*pooled, outputs))
+    if isinstance(library, native.Unavailable):
+        return library
+    return Kernel(library, image, filters, (*pooled, outputs))
 
 
 class _ConvPool(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -41,9 +42,27 @@ class Engine:
         batched = Batched.of(self._module, compiled=compiled)
         self._run = batched or Looped(self._module)
         self.concurrent = batched is not None
+        self._batched = [batched] if batched else []
         # Once glibc has freed a block this large, it reuses smaller ones instead of handing them
         # back to the system, which would cost every temporary its page faults again.
         torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+    @property
+    def convolution(self) -> Literal["compiled", "torch"] | None:
+        """What computed the layers that the kernel covers, here or in a `part`.
+
+        It is None if the model has none, and until a pass has shown whether the kernel can be used.
+        """
+        if not self.compiled:
+            return "torch" if any(batched.suits_kernel for batched in self._batched) else None
+        used = {use for batched in self._batched for use in batched.kernel_use()}
+        return None if not used else "compiled" if all(used) else "torch"
+
+    def part(self, module: nn.Module) -> Self:
+        """An engine for a part of this model, whose passes count towards `convolution`."""
+        engine = type(self)(module, compiled=self.compiled)
+        self._batched += engine._batched
+        return engine
 
     @torch.no_grad()
     def activations(self, x: Tensor) -> int:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from otaflsim.learning.engine.clients import Clients
-from otaflsim.learning.engine.conv_pool import kernel_for
+from otaflsim.learning.engine.conv_pool import Kernel, kernel_for
 from otaflsim.learning.engine.functions import Affine, Standardise
+from otaflsim.learning.engine.native import Unavailable
 
 _PER_SAMPLE = {
     *(nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus),
@@ -74,12 +75,19 @@ class Convolution(Layer):
 class PooledConvolution(Layer):
     """A convolution and the 2×2 max-pooling after it, by the compiled kernel where it can be."""
 
+    used_kernel: bool | None = None
+    """Whether the latest pass did; None before the first."""
+
     def __call__(self, x: Tensor, clients: Clients) -> Tensor:
         weight, kernel = self.tensor("weight", clients), None
         if x.ndim == 4 and x.is_cpu and weight.is_cpu and x.dtype == weight.dtype == torch.float32:
             last = x.movedim(1, -1)
             kernel = kernel_for(last.shape[1:], weight.shape[1:], self.module.padding)
-        if kernel is None:
+        self.used_kernel = isinstance(kernel, Kernel)
+        # The checks before a run evaluate on this CPU, even if it will train on a GPU or a cluster.
+        if isinstance(kernel, Unavailable) and clients.training:
+            kernel.report()
+        if not isinstance(kernel, Kernel):
             y = functional.max_pool2d(_convolve(self, x, clients), 2)
             return _from_groups(y, len(clients))
         return kernel(last, weight, self.tensor("bias", clients)).movedim(-1, 1)

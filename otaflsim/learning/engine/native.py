@@ -6,40 +6,105 @@ import hashlib
 import os
 import shlex
 import subprocess
+import tempfile
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from otaflsim.core.files import replacing
+from otaflsim.core.errors import warn
+from otaflsim.core.files import replacing, sha256
 
 # The sources are vectorised by hand. GCC's own attempts on top made them three times slower.
 _FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-fPIC")
 _building = threading.Lock()
+_reported = threading.Event()
 
 
-def load(name: str, **macros: int) -> ctypes.CDLL | None:
-    """The library built from the file ``name`` beside this one, or None if it cannot be built."""
+@dataclass(frozen=True)
+class Unavailable:
+    """Why there is no library, and what would mend that."""
+
+    reason: str
+    remedy: str
+
+    def report(self) -> None:
+        """Warn, once in a process."""
+        with _building:
+            if _reported.is_set():
+                return
+            _reported.set()
+        warn(
+            f"compiled: the convolution kernel is unavailable ({self.reason}), so torch computes "
+            f"it, more slowly and with other rounding; {self.remedy}, or set compiled = false"
+        )
+
+
+class _CompilerError(Exception):
+    pass
+
+
+def load(name: str, **macros: int) -> ctypes.CDLL | Unavailable:
+    """The library built from the file ``name`` beside this one."""
     with _building:
         return _load(name, tuple(f"-D{macro}={value}" for macro, value in macros.items()))
 
 
 @functools.cache
-def _load(name: str, definitions: tuple[str, ...]) -> ctypes.CDLL | None:
-    source = Path(__file__).with_name(name)
-    compiler = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *definitions]
+def _load(name: str, definitions: tuple[str, ...]) -> ctypes.CDLL | Unavailable:
+    cache = user_cache_path("otaflsim") / "kernels"
     try:
-        # The predefined macros name the compiler's version and the processor's instructions.
-        target = sorted(_run([*compiler, "-dM", "-E", "-x", "c", os.devnull]).splitlines())
-        digest = hashlib.sha256(repr((compiler, target, source.read_bytes())).encode()).hexdigest()
-        library = user_cache_path("otaflsim") / "kernels" / f"{source.stem}-{digest[:24]}.so"
-        if not library.exists():
-            with replacing(library) as scratch:
-                _run([*compiler, "-shared", str(source), "-o", str(scratch)])
+        library = _built(Path(__file__).with_name(name), [*_FLAGS, *definitions], cache)
         return ctypes.CDLL(str(library))
-    except (OSError, subprocess.SubprocessError):
-        return None
+    except _CompilerError as error:
+        return Unavailable(str(error), "install a C compiler or name one in CC")
+    except OSError as error:
+        reason = f"{error.filename or cache}: {error.strerror}" if error.strerror else str(error)
+        return Unavailable(reason, "choose another cache folder with XDG_CACHE_HOME")
 
 
-def _run(command: list[str]) -> bytes:
-    return subprocess.run(command, check=True, capture_output=True).stdout
+def _built(source: Path, flags: list[str], cache: Path) -> Path:
+    """A library's name ends in its checksum, because loading a damaged one kills the process."""
+    compiler = [*_compiler(), *flags]
+    # The predefined macros name the compiler's version and the processor's instructions.
+    target = sorted(_run([*compiler, "-dM", "-E", "-x", "c", os.devnull]).splitlines())
+    digest = hashlib.sha256(repr((compiler, target, source.read_bytes())).encode()).hexdigest()
+
+    def place(library: Path) -> Path:
+        return cache / f"{source.stem}-{digest[:24]}-{sha256(library)[:16]}.so"
+
+    for library in cache.glob(f"{source.stem}-{digest[:24]}-*.so"):
+        if library == place(library):
+            return library
+    with tempfile.TemporaryDirectory() as folder:
+        fresh = Path(folder, "kernel.so")
+        _run([*compiler, "-shared", str(source), "-o", str(fresh)])
+        if not fresh.exists():
+            raise _CompilerError(f"{compiler[0]} wrote no library")
+        with replacing(library := place(fresh)) as scratch:
+            scratch.write_bytes(fresh.read_bytes())
+    return library
+
+
+def _compiler() -> list[str]:
+    command = os.environ.get("CC", "cc")
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        words = []
+    if not words:
+        raise _CompilerError(f"CC={command!r} is not a command")
+    return words
+
+
+def _run(command: list[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise _CompilerError(f"{command[0]}: {error.strerror}") from None
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        first_error = next((line for line in lines if "error" in line), lines[0])
+        raise _CompilerError(f"{command[0]} failed: {first_error}")
+    return done.stdout
