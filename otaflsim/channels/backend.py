@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from otaflsim.channels.multipath import Paths, Request
+from otaflsim.core.devices import gpus
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 
@@ -22,7 +23,7 @@ def global_generators_kept() -> Iterator[None]:
     """Undo any use or reseeding of Python's and torch's global generators."""
     state = random.getstate()
     try:
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        with torch.random.fork_rng(devices=range(gpus())):
             yield
     finally:
         random.setstate(state)

@@ -9,7 +9,9 @@ from typing import TypeVar
 
 import torch
 
+from otaflsim.core.devices import cudnn_set, full_precision, gpus
 from otaflsim.core.errors import InputError
+from otaflsim.core.settings import Table
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,12 +31,17 @@ def choose_threads(wanted: int | None) -> int:
 
 def choose_device(name: str) -> torch.device:
     """The device for a config's ``device``."""
-    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = gpus()
     device = torch.device(("cuda" if present else "cpu") if name == "auto" else name)
     if device.type == "cuda" and (device.index or 0) >= present:
         found = f"only {present} CUDA device(s)" if present else "no CUDA device"
         raise InputError(f'device: {name} is not available, torch finds {found}; use "cpu"')
     return device
+
+
+def place(rank: int, threads: int) -> Table:
+    """The threads and the GPU of a machine's worker number ``rank``. GPUs are dealt in turn."""
+    return {"threads": threads} | ({"device": f"cuda:{rank % gpus()}"} if gpus() else {})
 
 
 class Workers:
@@ -53,9 +60,9 @@ class Workers:
         """Set torch up for repeatable work, and put its settings back afterwards."""
         before = torch.get_num_threads()
         torch.set_num_threads(self._inner)
-        exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+        repeatable = cudnn_set(enabled=True, benchmark=False, deterministic=True)
         try:
-            with exact, torch.enable_grad():
+            with repeatable, full_precision(), torch.enable_grad():
                 yield
         finally:
             torch.set_num_threads(before)

@@ -17,7 +17,7 @@ import torch
 from otaflsim.core.errors import InputError
 from otaflsim.core.settings import Table
 from otaflsim.experiments import memory
-from otaflsim.experiments.hardware import choose_device, choose_threads, cores
+from otaflsim.experiments.hardware import choose_device, choose_threads, cores, place
 from otaflsim.experiments.link_study import LinkStudy
 from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.sweeps.jobs import Job, Monitor, execute
@@ -50,12 +50,7 @@ def in_this_process(jobs: list[Job], monitor: Monitor) -> None:
 
 def in_processes(jobs: list[Job], monitor: Monitor, workers: int) -> None:
     """Each worker has its share of the cores, and the GPUs are dealt to them in turn."""
-    gpus = torch.cuda.device_count()
-    placements = [
-        {"threads": cores() // workers} | ({"device": f"cuda:{index % gpus}"} if gpus else {})
-        for index in range(min(workers, len(jobs)))
-    ]
-    everyone = [_Worker(placement) for placement in placements]
+    everyone = [_Worker(place(rank, cores() // workers)) for rank in range(min(workers, len(jobs)))]
     idle, waiting = list(everyone), deque(jobs)
     busy: dict[Future[list[str]], tuple[_Worker, Job]] = {}
     try:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from otaflsim.core.devices import cudnn_set
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.learning.engine.clients import Clients, join, split
@@ -46,7 +47,7 @@ class Looped:
             # The fused attention and recurrent kernels have no second derivative.
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             if self._recurrent:
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+                stack.enter_context(cudnn_set(enabled=False))
             return join([self._one(client, samples) for client, samples in pairs if len(samples)])
 
     def _one(self, client: Clients, x: Tensor) -> Tensor:

@@ -1,0 +1,49 @@
+"""torch's process-wide state: the usable GPUs, and the switches that decide its arithmetic."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from otaflsim.core.lazy import torch
+
+
+def gpus() -> int:
+    """The usable CUDA devices. ``device_count`` alone also counts those of too old a driver."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+@contextmanager
+def cudnn_set(**switches: bool) -> Iterator[None]:
+    """Set only these. ``cudnn.flags`` resets the rest, and raises under ``fp32_precision``."""
+    with ExitStack() as stack:
+        for name, value in switches.items():
+            stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
+            setattr(torch.backends.cudnn, name, value)
+        yield
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Compute float32 as float32, never as TF32 or bfloat16, whatever the user has chosen."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    levels = [backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+    levels += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+    with ExitStack() as stack:
+        stack.callback(_set_precisions, levels, [level.fp32_precision for level in levels])
+        # Reading an older switch raises while it disagrees with the newer ones. So each is kept in
+        # step, for the sake of a model that reads it, unless the user has already parted them.
+        with suppress(RuntimeError):
+            stack.enter_context(cudnn_set(allow_tf32=False))
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        _set_precisions(levels, ["ieee"] * len(levels))
+        yield
+
+
+def _set_precisions(levels: list[Any], precisions: list[str]) -> None:
+    """Parents come first, and a level that inherits the right value goes on inheriting."""
+    for level, precision in zip(levels, precisions, strict=True):
+        if level.fp32_precision != precision:
+            level.fp32_precision = precision
