@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import warnings
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ import torch
 import otaflsim
 from otaflsim import InputError, SimulationWarning
 from otaflsim.experiments.hardware import cores
+from otaflsim.experiments.sweeps import cluster
 from otaflsim.experiments.trainer import Trainer
 
 two_cores = pytest.mark.skipif(cores() < 2, reason="needs two cores")
@@ -151,8 +153,8 @@ def test_dask_with_a_worker_killed_and_no_shared_files_equals_one_worker(config,
 
     out, options = tmp_path / "dask", {"host": "127.0.0.1", "dashboard_address": None}
     with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as local,
+        distributed.Client(local, set_as_default=False) as client,
     ):
         client.run(lambda: sys.addaudithook(forbid_our_files))
         killed = []
@@ -162,17 +164,52 @@ def test_dask_with_a_worker_killed_and_no_shared_files_equals_one_worker(config,
                 busy := [w for w, tasks in client.processing().items() if "work" in str(tasks)]
             ):
                 time.sleep(0.01)
-            nanny = next(n for n in cluster.workers.values() if n.worker_address == busy[0])
+            nanny = next(n for n in local.workers.values() if n.worker_address == busy[0])
             killed.append(nanny.pid)
             os.kill(nanny.pid, signal.SIGKILL)
 
         killer = threading.Thread(target=kill_a_busy_worker, daemon=True)
         killer.start()
-        results = otaflsim.sweep(config, out, scheduler=cluster.scheduler_address)
+        results = otaflsim.sweep(config, out, scheduler=local.scheduler_address)
         killer.join()
     assert killed
     assert_same(results, otaflsim.sweep(config, tmp_path / "one"))
     assert_same(results, otaflsim.sweep(config, out))
+
+
+def test_dask_workers_with_many_threads_get_a_point_and_a_gpu_each(tiny, tmp_path, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    both_busy, given, work = threading.Barrier(2, timeout=60), [], cluster._work
+
+    def place(rank, threads):
+        given.append((distributed.get_worker().address, rank))
+        return {"threads": 1}
+
+    def in_pairs(*arguments):
+        both_busy.wait()
+        return work(*arguments)
+
+    # The workers are in this process, and find these by name rather than by pickle.
+    in_pairs.__module__, in_pairs.__qualname__ = cluster.__name__, "_work"
+    monkeypatch.setattr(cluster, "_work", in_pairs)
+    monkeypatch.setattr(cluster, "place", place)
+    options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+    with distributed.LocalCluster(
+        n_workers=2, threads_per_worker=8, processes=False, **options
+    ) as local:
+        first, second = sorted(worker.address for worker in local.workers.values())
+        config = tiny(rounds=1, sweep={"link.snr_db": [0, 10, 20, 30]})
+        results = otaflsim.sweep(config, tmp_path / "out", scheduler=local.scheduler_address)
+    assert set(results["status"]) == {"done"}
+    assert Counter(given) == {(first, 0): 2, (second, 1): 2}
+
+
+def test_dask_workers_are_numbered_on_each_host_and_keep_their_numbers():
+    pytest.importorskip("distributed")
+    a, b, c, elsewhere = "tcp://one:1", "tcp://one:2", "tcp://one:3", "tcp://two:1"
+    ranks = cluster._ranked([a, b, elsewhere], {})
+    assert ranks == {a: 0, b: 1, elsewhere: 0}
+    assert cluster._ranked([b, c, elsewhere], ranks) == {b: 1, c: 0, elsewhere: 0}
 
 
 def test_points_leave_no_tensors_behind(tiny, tmp_path):

@@ -8,12 +8,13 @@ import tempfile
 import threading
 import warnings
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -23,7 +24,7 @@ from otaflsim.core.files import replacing
 from otaflsim.core.keys import Key
 from otaflsim.experiments import tables
 from otaflsim.experiments.config import Config
-from otaflsim.experiments.hardware import cores
+from otaflsim.experiments.hardware import cores, place
 from otaflsim.experiments.store.checkpoint import CHECKPOINT
 from otaflsim.experiments.store.folder import CONFIG, MANIFEST, PRIVATE, Folder
 from otaflsim.experiments.sweeps.jobs import Job, Monitor, data_of, execute
@@ -45,19 +46,23 @@ def on_cluster(jobs: list[Job], monitor: Monitor, address: str) -> None:
 
         courier, waiting = _Courier(client), deque(jobs)
         attempts: Counter[Path] = Counter()
-        busy: dict[Future, Job] = {}
+        busy: dict[Future, tuple[Job, str]] = {}
+        ranks: dict[str, int] = {}
         while waiting or busy:
             if not busy:
                 client.wait_for_workers(1)
-            while waiting and len(busy) < 2 * len(client.nthreads()):
+            # Dask itself would fill one worker's threads with points, which then take turns.
+            ranks = _ranked(client.nthreads(), ranks)
+            taken = {worker for _, worker in busy.values()}
+            for worker in [worker for worker in ranks if worker not in taken][: len(waiting)]:
                 job = waiting.popleft()
                 with job.folder.locked(wait=True):
                     job.record("running")
-                    busy[courier.send(job)] = job
+                    busy[courier.send(job, worker, ranks[worker])] = job, worker
             with suppress(TimeoutError, CancelledError):
                 wait(list(busy), timeout=1, return_when="FIRST_COMPLETED")
             for future in [future for future in busy if future.done()]:
-                job = busy.pop(future)
+                job, _ = busy.pop(future)
                 try:
                     files, warned = future.result()
                 except (CancelledError, KilledWorker):
@@ -72,6 +77,17 @@ def on_cluster(jobs: list[Job], monitor: Monitor, address: str) -> None:
                     _unpack(files, job.folder)
                     job.folder.write_config(job.point.config.to_table())
                 monitor.finished(job, warned)
+
+
+def _ranked(workers: Collection[str], before: Mapping[str, int]) -> dict[str, int]:
+    """Number the workers of each host from 0. A newcomer takes the place of one that has left."""
+    from distributed.comm import get_address_host as host
+
+    ranks = {worker: before[worker] for worker in workers if worker in before}
+    for worker in sorted(set(workers) - set(ranks)):
+        used = {rank for other, rank in ranks.items() if host(other) == host(worker)}
+        ranks[worker] = next(rank for rank in count() if rank not in used)
+    return ranks
 
 
 def _connect(address: str) -> "Client":
@@ -92,14 +108,18 @@ class _Courier:
         self._client = client
         self._sent: dict[str, Future] = {}
 
-    def send(self, job: Job) -> "Future":
+    def send(self, job: Job, worker: str, rank: int) -> "Future":
         portable = PortableJob.of(job)
         referred = {key: tables.file_of(key, value) for key, value in portable.flat.items()}
         inputs = {k: path.read_bytes() for k, path in referred.items() if path and k != "data.path"}
-        arguments = portable, inputs, _pack(job.folder), self._federation(job)
-        return self._client.submit(_work, *arguments, pure=False)
+        arguments = portable, inputs, _pack(job.folder), self._federation(job, worker)
+        return self._submit(worker, _work, *arguments, rank)
 
-    def _federation(self, job: Job) -> "Future | None":
+    def _submit(self, worker: str, *call: Any) -> "Future":
+        # Bound strictly, a task whose worker has died would wait for it for ever.
+        return self._client.submit(*call, workers=[worker], allow_other_workers=True, pure=False)
+
+    def _federation(self, job: Job, worker: str) -> "Future | None":
         config, name = job.point.config, data_of(job.point)
         if not isinstance(config, Config):
             return None
@@ -108,7 +128,7 @@ class _Courier:
             # As a task, the data outlives any worker. Scattered, it would die with its holders.
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")
-                self._sent = {name: self._client.submit(bytes, federation, pure=False)}
+                self._sent = {name: self._submit(worker, bytes, federation)}
         return self._sent[name]
 
 
@@ -120,7 +140,7 @@ def _packed(federation: data.Federation) -> bytes:
 
 
 def _work(
-    portable: PortableJob, inputs: Files, so_far: Files, packed: bytes | None
+    portable: PortableJob, inputs: Files, so_far: Files, packed: bytes | None, rank: int
 ) -> tuple[Files, list[str]]:
     from distributed import get_worker
 
@@ -136,7 +156,7 @@ def _work(
             flat[key] = tables.with_file(key, flat[key], local)
         folder = Folder(Path(scratch, "run"))
         _unpack(so_far, folder)
-        placement = {"threads": min(get_worker().state.nthreads, cores())}
+        placement = place(rank, min(get_worker().state.nthreads, cores()))
         job = replace(portable, flat=flat).unpack(folder)
         warned = execute(job, placement, federation=federation or None)
         return _pack(folder), warned
