@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 from otaflsim.channels.multipath import Paths, Request
 from otaflsim.core.devices import gpus
+from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 
@@ -45,6 +47,18 @@ def options() -> dict[str, str]:
     return {"precision": "double"} | ({} if _on_tensorflow() else {"device": "cpu"})
 
 
+def specification(model: type, version: str | None) -> dict[str, str]:
+    """Keywords that make a model follow a version of TR 38.901. Before Sionna 2.1 all are V16.1."""
+    if version and "spec_version" in inspect.signature(model).parameters:
+        return {"spec_version": version}
+    if version not in (None, "16.1"):
+        raise InputError(
+            f"channel.spec_version: the installed Sionna has only V16.1 of TR 38.901; "
+            f'set "16.1", or install sionna-no-rt>=2.1 for V{version}'
+        )
+    return {}
+
+
 def tensor(values: list[float]) -> Any:
     """Values that can be multiplied with Sionna's own tensors."""
     array = np.array(values)
@@ -58,26 +72,31 @@ def line_array(antennas: int, carrier_hz: float) -> Any:
 
 
 @contextmanager
-def seeded(key: Key, device: str = "cpu") -> Iterator[None]:
-    """Seed the generator that all Sionna objects share, and put it back afterwards."""
-    with _GENERATOR_IN_USE:
+def seeded(key: Key) -> Iterator[None]:
+    """Seed the generators that all Sionna objects share, and put them back afterwards.
+
+    That is all of them: a user's objects are on Sionna's default device, a GPU if there is one.
+    """
+    with _GENERATOR_IN_USE, ExitStack() as restore:
+        config, seed = phy().config, key.integer()
         if _on_tensorflow():
-            generator = phy().config.tf_rng
-            state, restore = generator.state.numpy(), generator.reset
-            generator.reset_from_seed(key.integer())
+            restore.callback(config.tf_rng.reset, config.tf_rng.state.numpy())
+            config.tf_rng.reset_from_seed(seed)
         else:
-            generator = phy().config.torch_rng(device)
-            state, restore = generator.get_state(), generator.set_state
-            generator.manual_seed(key.integer())
-        try:
-            yield
-        finally:
-            restore(state)
+            for generator in map(config.torch_rng, config.available_devices):
+                restore.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(seed)
+        restore.callback(config.py_rng.setstate, config.py_rng.getstate())
+        config.py_rng.seed(seed)
+        bits = config.np_rng.bit_generator
+        restore.callback(setattr, bits, "state", bits.state)
+        bits.state = key.child("sionna").numpy().bit_generator.state
+        yield
 
 
 def call(model: Any, batch: int, request: Request) -> tuple[np.ndarray, np.ndarray]:
     """A model's gains [batch, rx, rx antennas, tx, tx antennas, paths, steps] and its delays."""
-    with seeded(request.fading, getattr(model, "device", "cpu")):
+    with seeded(request.fading):
         gains, delays = model(batch, request.steps, request.rate_hz)
     return _array(gains).astype(complex), _array(delays).astype(float)
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from otaflsim.channels import backend
 from otaflsim.channels.multipath import Mobile, Paths, Request
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np
+from otaflsim.core.settings import ADDED, added_key
 
 
 class Cellular(Mobile):
@@ -54,7 +55,8 @@ class Cellular(Mobile):
 def _drop(channel: Cellular, geometry: Key, clients: range, antennas: int, attenuated: bool) -> Any:
     """A model whose batch holds one client per member, so that clients are independent."""
     sionna = backend.phy().channel
-    model = getattr(sionna.tr38901, channel._scenario)(
+    scenario = getattr(sionna.tr38901, channel._scenario)
+    model = scenario(
         carrier_frequency=channel.carrier_hz,
         ut_array=backend.line_array(1, channel.carrier_hz),
         bs_array=backend.line_array(antennas, channel.carrier_hz),
@@ -62,6 +64,7 @@ def _drop(channel: Cellular, geometry: Key, clients: range, antennas: int, atten
         enable_pathloss=attenuated,
         enable_shadow_fading=attenuated,
         **channel._arguments,
+        **backend.specification(scenario, added_key(channel, "spec_version")),
         **backend.options(),
     )
     with backend.seeded(geometry.child(clients.start)):
@@ -79,13 +82,24 @@ def _drop(channel: Cellular, geometry: Key, clients: range, antennas: int, atten
     return model
 
 
-class UMi(Cellular):
+def _as_text(version: object) -> object:
+    return str(version) if isinstance(version, float) else version
+
+
+class Urban(Cellular):
+    """The scenarios whose parameters differ between the versions of TR 38.901."""
+
+    spec_version: Annotated[Literal["16.1", "19.2"] | None, BeforeValidator(_as_text), ADDED] = None
+    """The version of TR 38.901 (default: Sionna's own, 19.2 from Sionna 2.1 and 16.1 before)."""
+
+
+class UMi(Urban):
     """Urban microcell."""
 
     _scenario: ClassVar[str] = "UMi"
 
 
-class UMa(Cellular):
+class UMa(Urban):
     """Urban macrocell."""
 
     _scenario: ClassVar[str] = "UMa"

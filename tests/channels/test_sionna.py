@@ -1,3 +1,4 @@
+import inspect
 from dataclasses import replace
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 import torch
 from scipy.special import j0
 
-from otaflsim.channels import backend
+from otaflsim.channels import backend, cellular
 from otaflsim.channels.base import CHANNELS, Grid
 from otaflsim.channels.multipath import Request
 from otaflsim.core.errors import InputError
@@ -150,6 +151,60 @@ def test_a_system_level_model_is_named_in_a_file(tmp_path):
     taps = draw({"name": "sionna", "model": f"{tmp_path}/mine.py:model"}, Grid(population=64))
     powers = (taps.gains.abs().square().sum(dim=(1, 2)) / taps.mean_power).numpy()
     assert powers.mean() == pytest.approx(1, abs=4 * powers.std() / 8)
+
+
+def test_every_generator_of_sionna_is_seeded_and_put_back(monkeypatch):
+    config = backend.phy().config
+    sources = [config.np_rng.random, config.py_rng.random]
+    if hasattr(type(config), "torch_rng"):
+        gpu = torch.Generator()
+        monkeypatch.setattr(type(config), "available_devices", ["cpu", "cuda:0"])
+        monkeypatch.setitem(config._torch_rngs, "cuda:0", gpu)
+        sources.append(lambda: torch.rand(1, generator=gpu).item())
+
+    def draws(seed):
+        with backend.seeded(Key(seed)):
+            return np.array([source() for source in sources])
+
+    first = draws(0)
+    with backend.seeded(Key(0)):
+        assert np.all(draws(1) != first)
+        assert [source() for source in sources] == list(first)
+
+
+def outdoor_delay_spread(**keys):
+    """The median for a client of UMa without a line of sight, which is the largest."""
+    model = cellular._drop(CHANNELS.build({"name": "uma", **keys}), Key(0), range(32), 1, False)
+    return 10 ** np.asarray(model._scenario.lsp_log_mean)[..., 0].max()
+
+
+def test_the_version_of_tr_38_901_is_honoured_or_refused(sionna):
+    # Table 7.5-6, in which carriers below 6 GHz count as 6 GHz.
+    old, new = 10**-6.28 * 6**-0.204, 10**-6.47 * 6**-0.134
+    assert outdoor_delay_spread(spec_version=16.1) == pytest.approx(old)
+    if "spec_version" in inspect.signature(sionna.tr38901.UMa).parameters:
+        assert outdoor_delay_spread(spec_version="19.2") == pytest.approx(new)
+        assert outdoor_delay_spread() == pytest.approx(new)
+    else:
+        assert outdoor_delay_spread() == pytest.approx(old)
+        with pytest.raises(InputError, match=r"channel\.spec_version: .* only V16\.1"):
+            outdoor_delay_spread(spec_version="19.2")
+
+
+def test_a_sionna_without_versions_has_only_the_older():
+    class Scenario:
+        def __init__(self, carrier_frequency): ...
+
+    assert backend.specification(Scenario, "16.1") == backend.specification(Scenario, None) == {}
+    with pytest.raises(InputError, match=r"install sionna-no-rt>=2\.1"):
+        backend.specification(Scenario, "19.2")
+
+
+def test_the_version_is_in_the_table_only_if_given():
+    assert "spec_version" not in CHANNELS.build("umi").to_table()
+    assert (
+        CHANNELS.build({"name": "umi", "spec_version": 19.2}).to_table()["spec_version"] == "19.2"
+    )
 
 
 def test_unusable_models_are_refused(sionna):
