@@ -3,11 +3,13 @@
 import hashlib
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 _SCRATCH = ".partial-"
+_PAUSES_SECONDS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 
 
 @contextmanager
@@ -19,13 +21,26 @@ def replacing(path: Path) -> Iterator[Path]:
         yield scratch
         with scratch.open("r+b") as file:
             os.fsync(file.fileno())
-        scratch.replace(path)
+        _move(scratch, path)
     except OSError as error:
         if error.errno and error.filename in (None, str(scratch)):  # a full disk names no file
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _move(scratch: Path, path: Path) -> None:
+    """Windows refuses while any process has either file open, as a sweep's monitor briefly does."""
+    for pause in (*_PAUSES_SECONDS, None):
+        try:
+            scratch.replace(path)
+            return
+        except PermissionError as error:
+            if pause is None:
+                problem = f"{error.strerror}; close any program that has it open"
+                raise PermissionError(error.errno, problem, str(path)) from error
+            time.sleep(pause)
 
 
 def remove_leftovers(folder: Path) -> None:

@@ -1,14 +1,18 @@
 """The named data sets' files, fetched once and checked."""
 
 import os
+import time
 from pathlib import Path
+from typing import Any, BinaryIO
 
+from otaflsim.core import locks
 from otaflsim.core.errors import InputError
 from otaflsim.core.files import remove_leftovers, replacing
 from otaflsim.core.settings import suggest
 from otaflsim.data.catalog import CATALOG, Remote, canonical
 
 _TIMEOUT_SECONDS = 30
+_PAUSES_SECONDS = (1.0, 4.0)
 
 
 def download(name: str) -> Path:
@@ -52,12 +56,10 @@ def _is_intact(path: Path, remote: Remote) -> bool:
 
 
 def _fetch(name: str, remote: Remote, path: Path) -> None:
-    import filelock
-
     for url in remote.urls:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(path.parent.with_name(f".{name}.lock")):
+            with locks.acquire(path.parent.with_name(f".{name}.lock"), path.parent, wait=True):
                 remove_leftovers(path.parent)
                 if not _is_intact(path, remote):  # another process may have fetched it meanwhile
                     _transfer(url, remote, path)
@@ -71,13 +73,49 @@ def _fetch(name: str, remote: Remote, path: Path) -> None:
 
 
 def _transfer(url: str, remote: Remote, path: Path) -> None:
-    import pooch
-
-    with replacing(path) as scratch, _Progress(remote.filename) as progress:
-        downloader = pooch.HTTPDownloader(progressbar=progress, timeout=_TIMEOUT_SECONDS)
-        downloader(url, str(scratch), None)
+    with replacing(path) as scratch:
+        with scratch.open("wb") as file:
+            _persist(url, remote, file)
         if not _is_intact(scratch, remote):
             raise OSError("what arrived has the wrong checksum")
+
+
+def _persist(url: str, remote: Remote, file: BinaryIO) -> None:
+    """Try again after a passing fault, until several tries in a row have got no further."""
+    furthest, pauses = 0, list(_PAUSES_SECONDS)
+    while True:
+        try:
+            return _append_rest(url, remote, file)
+        except OSError as error:
+            if file.tell() > furthest:
+                furthest, pauses = file.tell(), list(_PAUSES_SECONDS)
+            if not (pauses and _may_pass(error)):
+                raise
+        time.sleep(pauses.pop(0))
+
+
+def _append_rest(url: str, remote: Remote, file: BinaryIO) -> None:
+    import pooch
+
+    def rewind_if_whole(response: Any, **_: object) -> None:
+        if response.status_code == 200:  # a server may ignore the range
+            file.seek(0)
+            file.truncate()
+
+    rest = {"Range": f"bytes={file.tell()}-", "Accept-Encoding": "identity"}
+    options = {"headers": rest if file.tell() else {}, "hooks": {"response": rewind_if_whole}}
+    with _Progress(remote.filename) as progress:
+        downloader = pooch.HTTPDownloader(progressbar=progress, timeout=_TIMEOUT_SECONDS, **options)
+        downloader(url, file, None)
+
+
+def _may_pass(error: OSError) -> bool:
+    from requests import exceptions
+
+    if isinstance(error, exceptions.HTTPError) and error.response is not None:
+        return error.response.status_code in (408, 429, 500, 502, 503, 504)
+    broken = exceptions.ConnectionError | exceptions.Timeout | exceptions.ChunkedEncodingError
+    return isinstance(error, broken) and not isinstance(error, exceptions.SSLError)
 
 
 def _describe(error: OSError) -> str:

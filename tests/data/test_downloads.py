@@ -11,10 +11,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from otaflsim.core.errors import InputError
-from otaflsim.data import download
+from otaflsim.data import download, downloads
 from otaflsim.data.catalog import CATALOG, Remote
 
-IMAGES = gzip.compress(struct.pack(">4I", 0x803, 10, 28, 28) + bytes(range(245)) * 32)
+IMAGES = gzip.compress(struct.pack(">4I", 0x803, 10, 28, 28) + bytes(range(245)) * 32, 0)
 LABELS = gzip.compress(struct.pack(">2I", 0x801, 10) + bytes(range(10)))
 FILES = {
     f"{part}-{kind}-ubyte.gz": content
@@ -32,10 +32,18 @@ class Handler(BaseHTTPRequestHandler):
         if manner == "silent":
             return
         content = b"<html>Sign in</html>" if manner == "wrong" else FILES[name]
-        self.send_response(404 if manner == "missing" else 200)
+        tries = self.server.requests.count(name)
+        status = 404 if manner == "missing" else 503 if manner == "busy" and tries < 3 else 200
+        if manner in ("dribbling", "stalling") and "Range" in self.headers:
+            status, content = 206, content[int(self.headers["Range"][len("bytes=") : -1]) :]
+        self.send_response(status)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.wfile.write(content[:20] if manner == "cut" else content)
+        is_cut = manner == "cut" or (manner == "cut-once" and tries == 1)
+        is_slow = manner in ("dribbling", "stalling")
+        self.wfile.write(content[: 20 if is_cut else 2048 if is_slow else None])
+        if manner == "stalling" and len(content) > 2048:
+            self.rfile.read(1)  # until the client hangs up
 
     def log_message(self, *arguments):
         pass
@@ -45,6 +53,7 @@ class Handler(BaseHTTPRequestHandler):
 def publish(monkeypatch):
     """Points mnist at mirrors on a local server, and gives the list of requests."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(downloads, "_PAUSES_SECONDS", (0, 0))
     server = HTTPServer(("127.0.0.1", 0), Handler)
     server.requests = []
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -82,6 +91,27 @@ def test_a_damaged_copy_is_fetched_again(publish, source):
 def test_the_next_mirror_is_tried(publish):
     publish("wrong", "good")
     assert {file.name for file in download("mnist").iterdir()} == FILES.keys()
+
+
+@pytest.mark.parametrize(("manner", "tries"), [("busy", 3), ("cut-once", 2), ("dribbling", 4)])
+def test_a_passing_fault_is_retried_from_where_the_server_allows(publish, manner, tries):
+    requests = publish(manner)
+    assert {file.name: file.read_bytes() for file in download("mnist").iterdir()} == FILES
+    assert requests.count("train-images-idx3-ubyte.gz") == tries
+
+
+def test_a_stalled_transfer_keeps_what_has_arrived(publish, monkeypatch):
+    monkeypatch.setattr(downloads, "_TIMEOUT_SECONDS", 0.3)
+    publish("stalling")  # no answer holds a whole file of images
+    assert {file.name: file.read_bytes() for file in download("mnist").iterdir()} == FILES
+
+
+@pytest.mark.parametrize(("manner", "tries"), [("missing", 1), ("wrong", 1), ("cut", 3)])
+def test_a_lasting_fault_is_given_up(publish, manner, tries):
+    requests = publish(manner)
+    with pytest.raises(InputError, match="could not download"):
+        download("mnist")
+    assert len(requests) == tries
 
 
 @pytest.mark.parametrize(

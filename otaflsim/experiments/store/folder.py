@@ -11,10 +11,10 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-import filelock
 import pandas as pd
 import tomli_w
 
+from otaflsim.core import locks
 from otaflsim.core.errors import InputError
 from otaflsim.core.files import remove_leftovers, write_text
 from otaflsim.core.formats import FORMAT, refuse_newer
@@ -59,17 +59,10 @@ class Folder:
 
     @contextmanager
     def locked(self, *, wait: bool = False) -> Iterator[None]:
-        """Hold the folder against other processes, waiting for them or refusing.
-
-        The lock ends with the process.
-        """
+        """Hold the folder against other processes, waiting for them or refusing."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / ".lock").acquire(timeout=-1 if wait else 0)
-        except filelock.Timeout:
-            raise InputError(
-                f"another process is writing to {self.path}; wait, or end it"
-            ) from None
+            lock = locks.acquire(self.path / ".lock", self.path, wait=wait)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
