@@ -117,3 +117,11 @@ def test_validate_takes_real_gradients(cli, file, tmp_path):
 def test_list_shows_every_family(cli):
     names = {line.split()[0] for line in cli("list")[1].splitlines()}
     assert {"mnist5k", "lenet", "maml", "umi", "chirp", "obda", "fomaml-fig2"} <= names
+
+
+def test_help_and_a_missing_argument_show_the_usage(cli):
+    """Both crash where typer is older than its click."""
+    status, out, _ = cli("sweep", "--help")
+    assert status == 0 and "Usage: otaflsim sweep" in out
+    status, _, error = cli("sweep")
+    assert status == 2 and "Missing argument" in error
