@@ -118,7 +118,7 @@ def link_share(device: str, repeats: int) -> Row:
     """The link alone, fed the chunks that a round would feed it."""
     contest = Contest({}, _letters(), device, repeats)
     trainer = contest.experiment.trainer()
-    clients, rounds = trainer.schedule(0), count()
+    clients, rounds = trainer.open_round(trainer.start(), 0)[0].senders, count()
     with trainer.workers.torch_configured():
         uploads = list(trainer.uploads(trainer.algorithm.start(trainer.task), clients, 0))
 

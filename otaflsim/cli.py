@@ -50,10 +50,10 @@ def _options(
 
 
 def _config(file: Path | None, assignments: list[str] | None, if_sweep: str) -> "otaflsim.Config":
-    from otaflsim.experiments import tables
+    from otaflsim.experiments import overrides, tables
     from otaflsim.experiments.config import parse_run
 
-    flat = tables.override(tables.read(file), tables.parse_assignments(assignments))
+    flat = overrides.assign(tables.read(file), tables.parse_assignments(assignments))
     return parse_run(flat, if_sweep)
 
 
@@ -100,7 +100,7 @@ def sweep(
 ) -> None:
     """Run every point of a sweep, reusing finished work."""
     from otaflsim.experiments import tables
-    from otaflsim.experiments.sweeps.points import apply_assignments
+    from otaflsim.experiments.sweeps.axes import apply_assignments
 
     flat = apply_assignments(tables.read(file), tables.parse_assignments(assignments))
     part = None if shard is None else _parse_shard(shard)

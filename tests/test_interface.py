@@ -20,7 +20,7 @@ from otaflsim.cli import app
 from otaflsim.core.settings import ADDED, Settings
 from otaflsim.data import DATASETS
 from otaflsim.experiments.link_study import LinkStudy
-from otaflsim.experiments.tables import FAMILIES, read
+from otaflsim.experiments.tables import BARE_NAMES, FAMILIES, read
 from otaflsim.links import SCHEMES
 from otaflsim.papers import RECIPES
 
@@ -167,6 +167,7 @@ def test_a_new_key_of_a_released_part_leaves_identities_alone():
     parts = {line.partition(": ")[2] for line in old} | {"", "in a link-only sweep", "resolved"}
     new = set(config_keys(skipping=lambda field: field.default is None or ADDED in field.metadata))
     unmarked = {line for line in new - old if " = " in line and line.partition("  # ")[2] in parts}
+    unmarked -= {f"{table}.name = ''" for table in BARE_NAMES}  # of the tables that are new
     assert not unmarked, "give these the default None, or mark them ADDED"
 
 

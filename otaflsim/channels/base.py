@@ -19,8 +19,10 @@ from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey
 
-__all__ = ["CHANNELS", "Channel", "Grid", "Moments", "Taps"]
+__all__ = ["CHANNELS", "MAX_POPULATION", "Channel", "Grid", "Moments", "Taps"]
 
+MAX_POPULATION = 10**8
+"""For whatever needs a value for every id, such as path loss."""
 _CALIBRATION_BATCH = 256
 _DEFAULT_EXPONENT = 3.0
 _NEAREST = 0.1  # of the cell's radius
@@ -74,6 +76,11 @@ class Channel(Component):
         """Whether the taps change within a round."""
         return self.doppler_hz > 0
 
+    @property
+    def is_scaled(self) -> bool:
+        """Whether ``mu_h`` is set, and does nothing but multiply the taps."""
+        return self.mu_h != 1
+
     def distribution(self) -> Any:
         """The law of |H| before path loss, as a frozen ``scipy.stats`` object, or None."""
         return None
@@ -92,7 +99,7 @@ class Channel(Component):
         ids = [int(client) for client in clients]
         if not ids or min(ids) < 0 or max(ids) >= grid.population:
             raise InputError(f"clients: give one or more ids from 0 to {grid.population - 1}")
-        scales = self._scales(key, grid)[ids]
+        scales = self._scales(key, grid)[ids if self.path_loss else [0] * len(ids)]
         moving = self.varies and grid.instants is not None
         grid = replace(grid, instants=(0.0, *(grid.instants or ())) if moving else None)
         size = self._group_size
@@ -140,8 +147,8 @@ class Channel(Component):
         exponent = _DEFAULT_EXPONENT if self.path_loss_exponent is None else self.path_loss_exponent
         return squared_distance ** (-exponent / 4)
 
-    def _weighted_mean(self, key: Key, grid: Grid, weights: np.ndarray) -> float:
-        """The mean |H| of unscaled draws, when each client counts by its weight."""
+    def _weighted_mean(self, key: Key, grid: Grid, weights: np.ndarray | None) -> float:
+        """The mean |H| of unscaled draws, when each client counts by its weight, or all alike."""
         return self._raw(grid).mean
 
     @model_validator(mode="after")
@@ -159,7 +166,7 @@ class Channel(Component):
         return raw
 
     def _scales(self, key: Key, grid: Grid) -> np.ndarray:
-        """[population]: the factors that bring the population's mean |H| to ``mu_h``."""
+        """What brings the mean |H| to ``mu_h``: [population], or [1] without path loss."""
         return _client_scales(self, key, Grid(grid.bandwidth_hz, grid.antennas, grid.population))
 
     def _checked_sample(self, key: Key, count: int, grid: Grid) -> np.ndarray:
@@ -191,9 +198,14 @@ def _calibrate(channel: Channel, grid: Grid) -> Moments:
 
 @lru_cache(maxsize=16)
 def _client_scales(channel: Channel, key: Key, grid: Grid) -> np.ndarray:
-    gains = np.ones(grid.population)
-    if channel.path_loss:
-        gains = channel._long_term_gains(key, grid.population)
+    if not channel.path_loss:
+        return np.full(1, channel.mu_h / channel._weighted_mean(key, grid, None))
+    if grid.population > MAX_POPULATION:
+        raise InputError(
+            f"channel.path_loss: needs a place for every id below {grid.population:,}; "
+            "number the clients from 0"
+        )
+    gains = channel._long_term_gains(key, grid.population)
     return channel.mu_h * gains / (gains.mean() * channel._weighted_mean(key, grid, gains))
 
 

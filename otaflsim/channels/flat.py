@@ -87,6 +87,10 @@ class Nakagami(FlatChannel):
             raise BadKey("sigma_h", f"should be 0, or {limits}, got {self.sigma_h:g}")
         return self
 
+    @property
+    def is_scaled(self) -> bool:
+        return super().is_scaled and not self.sigma_h  # otherwise σ_h/μ_h sets the shape
+
     def distribution(self) -> Any:
         from scipy import stats
 

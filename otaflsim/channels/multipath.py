@@ -79,10 +79,10 @@ class Multipath(Channel):
         fading = key.child("fading", grid.round, index)
         return self._sampled(Request(key.child("geometry"), fading, clients, grid.antennas), grid)
 
-    def _weighted_mean(self, key: Key, grid: Grid, weights: np.ndarray) -> float:
+    def _weighted_mean(self, key: Key, grid: Grid, weights: np.ndarray | None) -> float:
         """Under path loss the strongest clients count most, and they tend to fade least."""
         raw = self._raw(grid)
-        if not (self.path_loss and self._placed):
+        if weights is None or not self._placed:
             return raw.mean
         size = self._group_size
         shares = np.pad(weights, (0, -len(weights) % size)).reshape(-1, size)

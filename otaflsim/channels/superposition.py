@@ -11,15 +11,6 @@ import math
 from otaflsim.core.lazy import torch
 
 _SHORTEST_SEGMENT = 1024
-_LONGEST_SUM = 2**18
-
-
-def norms(rows: torch.Tensor) -> torch.Tensor:
-    """The Euclidean norm [n] of each real or complex row [n, ...]."""
-    values = (torch.view_as_real(rows) if rows.is_complex() else rows).flatten(1)
-    # In one piece, a float32 norm of ten million values comes out 0.04% short.
-    pieces = [torch.linalg.vector_norm(piece, dim=1) for piece in values.split(_LONGEST_SUM, 1)]
-    return torch.linalg.vector_norm(torch.stack(pieces), dim=0)
 
 
 def frequency_response(gains: torch.Tensor, first_lag: int, bins: int) -> torch.Tensor:

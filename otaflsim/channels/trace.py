@@ -71,7 +71,7 @@ class Trace(Channel):
     def _long_term_gains(self, key: Key, population: int) -> np.ndarray:
         return _load(self).rms[:population]
 
-    def _weighted_mean(self, key: Key, grid: Grid, weights: np.ndarray) -> float:
+    def _weighted_mean(self, key: Key, grid: Grid, weights: np.ndarray | None) -> float:
         return float(np.average(self._recording(grid).means[: grid.population], weights=weights))
 
     def _recording(self, grid: Grid) -> _Recording:

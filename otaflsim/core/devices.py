@@ -42,6 +42,17 @@ def full_precision() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def as_typed() -> Iterator[None]:
+    """`full_precision`, and no autocast either, for work inside a user's training loop."""
+    with (
+        full_precision(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield
+
+
 def _set_precisions(levels: list[Any], precisions: list[str]) -> None:
     """Parents come first, and a level that inherits the right value goes on inheriting."""
     for level, precision in zip(levels, precisions, strict=True):

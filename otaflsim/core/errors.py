@@ -14,6 +14,11 @@ class SimulationWarning(UserWarning):
 class Diverged(ArithmeticError):
     """Training reached a value that is not finite. The message says which."""
 
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(problem)
+        self.remedy = remedy
+        """Empty where the cause is not known."""
+
 
 def warn(message: str) -> None:
     """Issue a `SimulationWarning`."""

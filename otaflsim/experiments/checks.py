@@ -13,6 +13,7 @@ from otaflsim.core.keys import Key
 from otaflsim.data import Federation
 from otaflsim.experiments import memory
 from otaflsim.experiments.config import Config
+from otaflsim.experiments.participation import warn_of_idle_scheduler
 from otaflsim.experiments.trainer import participants
 from otaflsim.learning.cohort import Task
 from otaflsim.learning.engine import Engine
@@ -24,8 +25,7 @@ _SCHEDULING_KEYS = {"scheduling", "channel", "bandwidth_hz", "antennas"}
 
 def check_data(config: Config, federation: Federation) -> None:
     population = len(federation.train)
-    if participants(config, population) == population and config.link.scheduling != "uniform":
-        warn("link.scheduling: every client takes part, so it has no effect; set clients_per_round")
+    warn_of_idle_scheduler(config.link, participants(config, population), population)
     if config.patience and not (federation.validation or federation.novel_validation):
         raise InputError("patience: needs validation data; set data.validation_fraction")
     for held_out in (federation.novel_validation, federation.novel_test):
@@ -33,11 +33,21 @@ def check_data(config: Config, federation: Federation) -> None:
             config.novel.check(held_out)
 
 
-def check_link(link: Link, population: int) -> None:
-    """Send two values from the last client, which reads whatever file the channel needs."""
-    memory.require(memory.of_link(link, population, 1, 2, torch.float32))
+def check_link(link: Link, population: int, count: int) -> None:
+    """Send two values from the last client, which reads whatever file the channel needs.
+
+    They go on a stream that is not compressed, as a compressor may need more entries.
+    """
+    memory.require(link.memory_need(population, 1, 2, torch.float32))
     with warnings.catch_warnings(action="ignore"):  # the real rounds will warn
-        link.aggregate(torch.ones(1, 2), clients=[population - 1], population=population)
+        uplink = link.open(
+            Key(0), [population - 1], 2, round=0, population=population, stream="probe"
+        )
+        uplink.add([population - 1], torch.ones(1, 2))
+        uplink.close()
+    link.chosen_scheduler.check_count(count)
+    for message in link.unused_keys():
+        warn(message)
 
 
 def check_model(config: Config, federation: Federation, module: torch.nn.Module) -> None:

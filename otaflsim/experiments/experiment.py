@@ -16,7 +16,7 @@ from otaflsim.experiments import checks, memory
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.hardware import choose_device
 from otaflsim.experiments.store.identity import identify
-from otaflsim.experiments.trainer import Trainer
+from otaflsim.experiments.trainer import Trainer, participants
 
 Clients = Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]
 
@@ -51,7 +51,8 @@ class Experiment:
         checks.check_data(config, federation)
         checks.check_model(config, federation, model)
         checks.check_algorithm(config, federation, model)
-        checks.check_link(config.link, len(federation.train))
+        population = len(federation.train)
+        checks.check_link(config.link, population, participants(config, population))
         return cls(config, federation, model)
 
     @cached_property

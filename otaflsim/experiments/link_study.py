@@ -5,18 +5,24 @@ from __future__ import annotations
 import math
 import zipfile
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from otaflsim.core.errors import InputError
+from otaflsim.core.errors import Diverged, InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.settings import BadKey, Settings
+from otaflsim.core.needs import Needs
+from otaflsim.core.settings import ADDED, BadKey, Settings
+from otaflsim.experiments import participation
 from otaflsim.experiments.config import MAX_ROUNDS, AnyLink, Seed
-from otaflsim.links import build_link
+from otaflsim.experiments.mutation import MutationWatch
+from otaflsim.links import build_link, costs
 
 MAX_VALUES = 10**9
+# Outside these, rounding loses the small entries, or sums and squares overflow.
+_MAGNITUDES = {"float32": (1e-30, 1e30), "float64": (1e-140, 1e140)}
+_MEASURED = ("mse", "nmse", "snr_db", "channel_uses", "airtime_seconds", "energy")
 _SYNTHETIC = {"clients": 50, "size": 4096, "scale": 1.0, "similarity": 0.5}
 
 
@@ -48,7 +54,7 @@ class Updates(Settings):
     def values(self, key: Key) -> np.ndarray:
         """The updates [clients, size]."""
         if self.path:
-            return _recorded(self.path)
+            return np.array(_mapped(self.path), float)
         assert self.clients and self.size and self.scale and self.similarity is not None
         common = math.sqrt(self.similarity) * key.child("common").numpy().standard_normal(self.size)
         own = key.child("own").numpy().standard_normal((self.clients, self.size))
@@ -65,6 +71,23 @@ class Updates(Settings):
         assert self.clients and self.size
         return self.clients, self.size
 
+    def check_range(self, dtype: str) -> None:
+        """Refuse values that are not finite, or that ``dtype`` cannot compute with."""
+        key, magnitude = "updates.scale", self.scale or 0.0
+        if self.path:
+            values = _mapped(self.path)
+            key, ends = "updates.path", [abs(float(values.min())), abs(float(values.max()))]
+            if not math.isfinite(sum(ends)):
+                raise _not_updates(self.path)
+            magnitude = max(ends)
+        least, most = _MAGNITUDES[dtype]
+        if magnitude and not least <= magnitude <= most:
+            wider = ', or set dtype = "float64"' if dtype == "float32" else ""
+            raise InputError(
+                f"{key}: {dtype} takes values from {least:g} to {most:g} in size, and these reach "
+                f"{magnitude:g}; rescale them{wider}"
+            )
+
 
 class LinkStudy(Settings):
     """One point of a link-only sweep: the same updates, sent in many rounds."""
@@ -75,6 +98,8 @@ class LinkStudy(Settings):
     """Transmissions to average over."""
     dtype: Literal["float32", "float64"] = "float32"
     """Precision of the updates and the radio."""
+    clients_per_round: Annotated[PositiveInt | None, ADDED] = None
+    """The most clients that the scheduler picks. Default: all."""
     updates: Updates = Field(default_factory=Updates)
     """What the clients send."""
     link: AnyLink = Field(default_factory=lambda: build_link({}))
@@ -82,35 +107,59 @@ class LinkStudy(Settings):
 
     @model_validator(mode="after")
     def _refuse_unused(self) -> Self:
-        if self.link.scheduling != "uniform":
-            raise BadKey("link.scheduling", "every client sends in a link-only sweep; remove it")
         if self.link.downlink.snr_db is not None:
             raise BadKey("link.downlink", "a link-only sweep broadcasts nothing; remove it")
         return self
 
+    def memory_need(self) -> Needs:
+        (clients, size), dtype = self.updates.shape(), getattr(torch, self.dtype)
+        sending = participation.places(self.clients_per_round, clients)
+        # As sent, and twice in double precision, for the closed form; or else the link's stages.
+        closed_form = 2 * clients * size * torch.float64.itemsize
+        stages = self.link.chunk_bytes(sending, size, dtype)
+        held = clients * size * dtype.itemsize + max(closed_form, stages)
+        updates: Needs = {("updates", "send fewer or shorter updates"): held}
+        return updates | self.link.memory_need(clients, sending, size, dtype)
+
     def measure(self) -> dict[str, float]:
-        """Means per round, the closed form, and the standard error for independent rounds."""
-        values = self.updates.values(Key(self.seed).child("updates"))
-        updates = torch.from_numpy(values).to(getattr(torch, self.dtype))
-        names = ("mse", "nmse", "snr_db", "channel_uses", "airtime_seconds", "energy")
-        rounds = []
+        """Means per round, the closed form, and the standard error for independent rounds.
+
+        The errors and the SNR are means over the rounds in which somebody sent.
+        """
+        key, dtype = Key(self.seed).child("updates"), getattr(torch, self.dtype)
+        updates = torch.from_numpy(self.updates.values(key)).to(dtype)
+        count = participation.places(self.clients_per_round, len(updates))
+        series: dict[str, list[float]] = {name: [] for name in _MEASURED}
+        rounds_sent, plug_ins = torch.zeros(len(updates), dtype=torch.int64), MutationWatch(self)
+        # Only what is needed, since a plug-in's own `aggregate` may take no more than in 0.1.0.
+        options: dict[str, Any] = {"count": count} if count < len(updates) else {}
         for round in range(self.rounds):
-            reception = self.link.aggregate(updates, seed=self.seed, round=round)
-            rounds.append({name: getattr(reception, name) for name in names} | reception.extras)
-        series = {name: np.array([row[name] for row in rounds], float) for name in rounds[0]}
-        predicted = self.link.predicted_mse(updates)
-        return {
-            "mse": float(series["mse"].mean()),
-            "mse_sem": float(series["mse"].std(ddof=1)) / math.sqrt(self.rounds),
+            heard = self.link.aggregate(updates, seed=self.seed, round=round, **options)
+            chosen = heard.per_client.get("chosen", torch.ones(len(updates), dtype=torch.bool))
+            options |= {"state": heard.state} if self.link.has_state else {}
+            rounds_sent += chosen
+            if chosen.any() and not math.isfinite(heard.mse):
+                raise Diverged(f"diverged in round {round + 1}: the link's error is not finite")
+            measured = {name: getattr(heard, name) for name in _MEASURED} | heard.extras
+            for name, value in measured.items():
+                if chosen.any() or name in costs.CUMULATIVE:
+                    series.setdefault(name, []).append(value)
+            plug_ins.after_round(is_last=round + 1 == self.rounds)
+
+        if len(errors := series["mse"]) < 2:
+            raise InputError(
+                f"link.scheduling: let somebody send in {len(errors)} rounds; loosen it"
+            )
+        predicted = self.link.predicted_mse(updates) if count == len(updates) else None
+        row = {
+            "mse": math.nan,
+            "mse_sem": float(np.std(errors, ddof=1)) / math.sqrt(len(errors)),
             "mse_predicted": math.nan if predicted is None else predicted,
-        } | {name: float(values.mean()) for name, values in series.items()}
-
-
-def _recorded(path: Path) -> np.ndarray:
-    values = np.array(_mapped(path), float)
-    if not np.isfinite(values).all():
-        raise _not_updates(path)
-    return values
+        } | {name: float(np.mean(np.array(values, float))) for name, values in series.items()}
+        if not participation.takes_everyone(self.link, count, len(updates)):
+            row["participation"] = float(rounds_sent.double().mean()) / self.rounds
+            row["fairness"] = participation.fairness(rounds_sent)
+        return row
 
 
 def _mapped(path: Path) -> np.ndarray:

@@ -5,7 +5,6 @@ The estimates err low, so that nothing is refused which would have fitted.
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,21 +13,18 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from otaflsim.core.errors import InputError
-from otaflsim.core.keys import Key
 from otaflsim.core.needs import Cause, Needs
 from otaflsim.experiments.config import Config
-from otaflsim.experiments.link_study import LinkStudy
 from otaflsim.experiments.trainer import participants
 from otaflsim.learning.cohort import Task
 from otaflsim.learning.footprint import CLIENT_DATA, MODEL
-from otaflsim.links import Link, Scheme
 
 VARIABLE = "OTAFLSIM_MEMORY_GIB"
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CHUNK = "chunk_size", "compute fewer clients together"
 # How many arrays of one size are alive at the peak of a round.
-_MODEL_COPIES, _CLIENT_COPIES, _WAVEFORM_COPIES, _ANTENNA_COPIES = 6, 3, 3, 2
+_MODEL_COPIES, _CLIENT_COPIES = 6, 3
 
 
 def limit() -> float:
@@ -107,44 +103,14 @@ def of_training(config: Config, task: Task) -> Needs:
     phases: list[Needs] = [{widest: passes[widest] * _activation_bytes(task)}, *own.phases]
     if config.algorithm.sends_over_link:
         dtype = getattr(torch, config.dtype)
-        phases.append(of_link(config.link, population, sending, own.upload, dtype))
+        stages = {
+            MODEL if chunk == 1 else _CHUNK: config.link.chunk_bytes(chunk, own.upload, dtype)
+        }
+        phases.append(config.link.memory_need(population, sending, own.upload, dtype) | stages)
     needs: Needs = {}
     for part in (throughout, own.held, max(phases, key=lambda phase: sum(phase.values()))):
         for cause, amount in part.items():
             needs[cause] = needs.get(cause, 0) + amount
-    return needs
-
-
-def of_link_study(study: LinkStudy) -> Needs:
-    """What a point of a link-only sweep needs."""
-    (clients, size), dtype = study.updates.shape(), getattr(torch, study.dtype)
-    # As drawn, and about one copy at work in the link. At another precision they are also held as
-    # sent, and in double precision again for the closed form.
-    each = torch.float64.itemsize + dtype.itemsize
-    held = clients * size * each * (1 if dtype == torch.float64 else 2)
-    updates: Needs = {("updates", "send fewer or shorter updates"): held}
-    return updates | of_link(study.link, clients, clients, size, dtype)
-
-
-def of_link(link: Link, population: int, sending: int, d: int, dtype: torch.dtype) -> Needs:
-    """What a round needs in which ``sending`` clients each send ``d`` values."""
-    if not isinstance(link, Scheme):
-        return {}
-    with warnings.catch_warnings(action="ignore"):  # the real rounds will warn
-        drawn = link.channel.draw(Key(0), [population - 1], link.grid(0, population))
-    _, antennas, taps = drawn.gains.shape
-    frame = link.waveform.frame(late=taps - 1 + 2 * math.ceil(link.impairments.timing))
-    blocks, complex_bytes = frame.blocks(link.uses(d)), 2 * dtype.itemsize
-    samples = blocks * frame.length * link.waveform.oversampling
-    # The sum at each antenna, and each client's response there, which is in double precision.
-    each_antenna = blocks * frame.bins * complex_bytes
-    each_antenna += sending * (frame.bins if taps > 1 else 1) * torch.complex128.itemsize
-    array = "link.antennas", "use fewer antennas"
-    single = "link.waveform.block", "use shorter blocks, or fewer clients in a round"
-    needs: Needs = {array if antennas > 1 else single: _ANTENNA_COPIES * antennas * each_antenna}
-    if link.fidelity == "waveform":
-        remedy = 'lower its oversampling or prefix, or set link.fidelity = "symbol"'
-        needs["link.waveform", remedy] = _WAVEFORM_COPIES * samples * complex_bytes
     return needs
 
 

@@ -16,14 +16,20 @@ from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
 from otaflsim.experiments.config import Config, parse_run
 from otaflsim.experiments.experiment import Clients, Experiment
+from otaflsim.experiments.mutation import MutationWatch
 from otaflsim.experiments.progress import Bar
 from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
-from otaflsim.experiments.store.folder import METRICS, PRIVATE, Folder, versions
+from otaflsim.experiments.store.folder import METRICS, PARTICIPATION, PRIVATE, Folder, versions
 from otaflsim.experiments.store.history import History
+from otaflsim.experiments.trainer import ROUNDS_SENT
+from otaflsim.learning.runaway import RunawayWatch, runaway_warning
+from otaflsim.links import costs
 
 CHECKPOINT_SECONDS = 60
 # A save writes the whole history. These space the saves out as it grows, so a run stays linear.
 _ROWS_PER_UNSAVED_ROW, _WORK_PER_SAVE = 32, 20
+# Noise averages out over the rounds, so training tolerates a far larger NMSE than 1.
+_RUINOUS_NMSE = 1e6
 
 
 @dataclass(frozen=True)
@@ -111,10 +117,12 @@ class _Session:
         self.experiment, self.config, self.folder = experiment, experiment.config, folder
         self.identity = identity or (experiment.identity if folder else {})
         self.trainer = experiment.trainer(None if folder is None else folder.path / PRIVATE)
-        self.state = Checkpoint(self.trainer.algorithm.start(self.trainer.task), History(), {})
+        self.state = Checkpoint(self.trainer.start(), History(), {})
         self.device = self.state.server["weights"].device
         self.saved_rows, self.save_due = 0, time.monotonic() + CHECKPOINT_SECONDS
-        self.is_changing = False
+        self.saved_round, self.is_changing = 0, False
+        self.runaway = RunawayWatch(1 / self.trainer.task.classes)
+        self.convolution: str | None = None
 
     def resume(self) -> None:
         if self.folder is None:
@@ -122,6 +130,10 @@ class _Session:
         manifest = self.folder.check(self.identity)
         if (self.folder.path / CHECKPOINT).exists():
             self.state = Checkpoint.load(self.folder.path / CHECKPOINT, self.device)
+            self.saved_round = self.state.history.round
+            self.convolution = manifest.get("convolution")
+            for row in self.state.history.rows:
+                self.runaway.observe(row)
         elif manifest.get("round"):
             warn(f"{self.folder.path} has lost its {CHECKPOINT}, so it is trained afresh")
         check_rounds(self.folder, self.state.history.round, self.config.rounds)
@@ -140,8 +152,9 @@ class _Session:
         self.folder.write_config(self.experiment.table)
 
     def train(self, show: Callable[[History], None]) -> Result:
-        state, history = self.state, self.state.history
+        history = self.state.history
         status: Literal["done", "diverged"] = "done"
+        plug_ins = MutationWatch(self.config)
         try:
             while True:
                 under_way = history.round
@@ -154,21 +167,38 @@ class _Session:
                 if (message := self._patience_lost()) or is_last:
                     break
                 under_way = history.round + 1
-                server, measured = self.trainer.step(state.server, history.round)
-                with self._changing():
-                    state.server = server
-                    history.add_round(measured)
+                self._step()
+                plug_ins.after_round(is_last=history.round == self.config.rounds)
         except KeyboardInterrupt:
             if not self.is_changing:
                 self._save()
             raise
         except Diverged as error:
             status = "diverged"
-            message = (
-                f"diverged in round {under_way}: {error}; try smaller step sizes or less noise"
-            )
+            message = f"diverged in round {under_way}: {error}; {error.remedy or self._remedy()}"
         self._finish(status, message)
         return Result(history.table(), self._model(), status, message)
+
+    def _step(self) -> None:
+        before, history = self.state.server, self.state.history
+        after, measured = self.trainer.step(before, history.round)
+        with self._changing():
+            self.state.server = after
+            history.add_round(measured)
+        for store in self.trainer.stores:
+            store.discard(before, after, self.saved_round)
+        self._note_convolution()
+
+    def _note_convolution(self) -> None:
+        """A run that was resumed elsewhere may have taken both routes."""
+        if route := self.trainer.engine.convolution:
+            self.convolution = route if self.convolution in (None, route) else "both"
+
+    def _remedy(self) -> str:
+        history = self.state.history
+        if (nmse := (history.latest | history.means).get("nmse", 0)) > _RUINOUS_NMSE:
+            return f"the link's NMSE was {nmse:.1e}, so look at its noise and its deep fades first"
+        return "try smaller step sizes or less noise"
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -188,20 +218,17 @@ class _Session:
     def _evaluate(self) -> None:
         server, history = self.state.server, self.state.history
         evaluated = self.trainer.evaluate(server, history.round)
-        if "privacy_cost" in history.totals:
-            evaluated["privacy_epsilon"] = self.config.link.epsilon(history.totals["privacy_cost"])
-        had_run_away = history.latest.get("runaway")
+        row = history.next_row(
+            evaluated | costs.of_totals(history.totals, self.config.link.epsilon)
+        )
+        had_run_away, is_regular = history.latest.get("runaway"), self._is_regular()
+        row["runaway"] = self.runaway.observe(row) if is_regular else self.runaway.peek(row)
         with self._changing():
-            chance = 1 / self.trainer.task.classes
-            history.add_row(evaluated, regular=self._is_regular(), chance=chance)
-            if self._is_regular() and history.selected_round == history.round:
+            history.add_row(row, regular=is_regular)
+            if is_regular and history.selected_round == history.round:
                 self.state.selected = {name: server[name] for name in ("weights", "buffers")}
-        if history.latest["runaway"] and not had_run_away:
-            warn(
-                f"runaway by round {history.round}: the unadapted accuracy fell back to chance "
-                "while the gradient norm grew. FOMAML does this on an ideal link too; "
-                "try a smaller algorithm.alpha before blaming the channel"
-            )
+        if row["runaway"] and not had_run_away:
+            warn(runaway_warning(history.round, self.trainer.algorithm.runaway_advice))
 
     def _patience_lost(self) -> str:
         patience, history = self.config.patience, self.state.history
@@ -225,8 +252,13 @@ class _Session:
         if self.folder is not None:
             self.state.save(self.folder.path / CHECKPOINT)
             self.folder.write_table(METRICS, self.state.history.table())
+            if ROUNDS_SENT in self.state.server:
+                rounds = pd.DataFrame({"rounds": self.state.server[ROUNDS_SENT].tolist()})
+                self.folder.write_table(PARTICIPATION, rounds.reset_index(names="client"))
             self._write_manifest(status, message)
-        self.trainer.private.prune(self.state.server)
+        self.saved_round = self.state.history.round
+        for store in self.trainer.stores:
+            store.prune(self.state.server)
         now = time.monotonic()
         self.saved_rows = len(self.state.history.rows)
         self.save_due = now + max(CHECKPOINT_SECONDS, _WORK_PER_SAVE * (now - started))
@@ -247,6 +279,7 @@ class _Session:
             round=self.state.history.round,
             rounds=self.config.rounds,
             device=str(self.device),
+            convolution=self.convolution,
             data_checksum=self.experiment.federation.checksum,
         )
 

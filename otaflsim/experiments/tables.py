@@ -1,4 +1,4 @@
-"""Raw config tables: read from TOML, addressed by dotted keys, and overridden."""
+"""Raw config tables: read from TOML, and addressed by dotted keys."""
 
 import json
 import os
@@ -12,11 +12,12 @@ from otaflsim.channels.base import CHANNELS
 from otaflsim.core.errors import InputError
 from otaflsim.core.family import Family, reference_file
 from otaflsim.core.settings import Settings, Table
-from otaflsim.data import data_keys
 from otaflsim.learning.algorithms import ALGORITHMS
 from otaflsim.learning.models import MODELS
 from otaflsim.learning.optimizers import OPTIMIZERS
-from otaflsim.links import build_link, link_keys
+from otaflsim.links import build_link
+from otaflsim.links.compressors import COMPRESSORS
+from otaflsim.links.schedulers import SCHEDULERS
 from otaflsim.waveforms import BANKS
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Settings | None
@@ -29,11 +30,12 @@ FAMILIES: dict[str, Family[Any]] = {
     "algorithm.optimizer": OPTIMIZERS,
     "link.channel": CHANNELS,
     "link.waveform": BANKS,
+    "link.scheduling": SCHEDULERS,
+    "link.compressor": COMPRESSORS,
 }
-# Keys that choose which other keys their table takes.
-_SELECTORS = {f"{table}.name" for table in FAMILIES} | {"link.scheme"}
-_SELECTORS |= {"data.name", "data.path", "data.loader", "data.partition", "data.novel_classes"}
-EXCLUSIVE_KEYS = {"link.sigma_g": "link.snr_db", "link.snr_db": "link.sigma_g"}
+BARE_NAMES = ("link.scheduling", "link.compressor")
+"""Families whose bare name stays as it is spelt. Format 1 stored the first so, and a plug-in of
+that time may have a text field named like the second."""
 _NONE = "<None>"
 _DATA_SUFFIXES = {".mat", ".npz", ".npy", ".h5", ".hdf5", ".csv", ".pkl"}
 _SLIPS = {
@@ -105,7 +107,7 @@ def flatten(table: Mapping[str, Any], folder: Path | None = None, prefix: str = 
     for name, value in table.items():
         key = prefix + str(name).lower()
         value = _plain(key, value)
-        if key.removeprefix("sweep.") in FAMILIES and _is_names(value):
+        if key.removeprefix("sweep.") in FAMILIES.keys() - BARE_NAMES and _is_names(value):
             key += ".name"
         if isinstance(value, Mapping):
             entries = flatten(value, folder, key + ".") or {key: {}}
@@ -120,6 +122,7 @@ def flatten(table: Mapping[str, Any], folder: Path | None = None, prefix: str = 
 def nest(flat: Table) -> Table:
     """The nested tables of a flat one."""
     nested: Table = {}
+    flat = _names_spelt_out(flat)
     for key in sorted(flat, key=lambda key: key.count(".")):
         *parents, name = key.split(".")
         table = nested
@@ -131,23 +134,12 @@ def nest(flat: Table) -> Table:
     return nested
 
 
-def override(flat: Table, changes: Table) -> Table:
-    """``flat`` with ``changes``, less the inherited keys that the changes leave no place for."""
-    stale = {EXCLUSIVE_KEYS[key] for key in changes if key in EXCLUSIVE_KEYS}
-    stale |= {key for key, value in changes.items() if _replaces_table(value)}
-    stale |= {key for key in flat if _is_off(flat[key]) and any(_lies_in(c, key) for c in changes)}
-    if "algorithm.name" in changes and _has_default_optimizer(flat):
-        stale.add("algorithm.optimizer")
-    for table in {key.rpartition(".")[0] for key in changes.keys() & _SELECTORS}:
-        if table == "data":
-            stale |= _replaced_source(flat, changes)
-        kept = {key: value for key, value in flat.items() if key not in stale}
-        dropped = _keys_of(table, flat) - _keys_of(table, kept | changes)
-        stale |= {f"{table}.{key}" for key in dropped}
-    inherited = {
-        key: value for key, value in flat.items() if not any(_lies_in(key, old) for old in stale)
-    }
-    return inherited | changes
+def other_spelling(key: str) -> str:
+    """``table.name`` for one of `BARE_NAMES`, and the reverse. Any other key is its own."""
+    table = key.removesuffix(".name")
+    if table.removeprefix("sweep.") not in BARE_NAMES:
+        return key
+    return f"{key}.name" if key == table else table
 
 
 def as_text(flat: Table) -> Table:
@@ -181,10 +173,22 @@ def with_file(key: str, value: object, path: Path) -> str:
     return f"{path}:{str(value).rpartition(':')[2]}" if is_reference else str(path)
 
 
+def _names_spelt_out(flat: Table) -> Table:
+    """A bare name with keys of its own beside it becomes their table's ``name``."""
+    flat = dict(flat)
+    for key in [key for key in flat if other_spelling(key) == f"{key}.name"]:
+        if _is_names(flat[key]) and any(other.startswith(f"{key}.") for other in flat):
+            if f"{key}.name" in flat:
+                raise InputError(f"{key}.name: given twice; keep one")
+            flat[f"{key}.name"] = flat.pop(key)
+    return flat
+
+
 def _plain(key: str, value: Any) -> Any:
     """A value from Python as TOML would give it."""
     if isinstance(value, Settings):
-        named = FAMILIES[key].build(value) if key in FAMILIES else value
+        is_part = key in FAMILIES and isinstance(value, FAMILIES[key].base)
+        named = FAMILIES[key].build(value) if is_part else value
         return (build_link(value) if key == "link" else named).to_table()
     if isinstance(value, list | range):
         return [_plain(key.removeprefix("sweep."), item) for item in value]
@@ -205,59 +209,6 @@ def _anchor(key: str, value: object, folder: Path) -> object:
     return with_file(key, value, Path(os.path.normpath(folder / path.expanduser())))
 
 
-def _lies_in(key: str, table: str) -> bool:
-    return f"{key}.".startswith(f"{table}.")
-
-
-def _is_off(value: object) -> bool:
-    return value is None or value is False
-
-
-def _replaces_table(value: object) -> bool:
-    """Whether a value switches a table off, or on with all its defaults."""
-    return _is_off(value) or (isinstance(value, dict) and not value)
-
-
 def _is_names(value: object) -> bool:
     values = value if isinstance(value, list | tuple) else [value]
     return all(isinstance(item, str) for item in values)
-
-
-def _replaced_source(flat: Table, changes: Table) -> set[str]:
-    """A new source of data replaces the old, but a path beside a data set's name is its copy."""
-    if changes.keys() & {"data.name", "data.loader"}:
-        same = str(changes.get("data.name")).lower() == str(flat.get("data.name")).lower()
-        is_same_set = same and "data.loader" not in changes
-        return set() if is_same_set else {"data.name", "data.path", "data.loader"}
-    if "data.path" in changes:
-        offline = str(flat.get("data.name")).lower() == "mnist5k"
-        return {"data.loader", "data.name"} if offline else {"data.loader"}
-    return set()
-
-
-def _has_default_optimizer(flat: Table) -> bool:
-    """Whether a resolved config only spells out its algorithm's own optimiser."""
-    given = {key: value for key, value in flat.items() if key.startswith("algorithm.optimizer.")}
-    if not given:
-        return False
-    try:
-        usual = flatten({"algorithm": ALGORITHMS.build(flat.get("algorithm.name", {}))})
-    except ValueError:
-        return False
-    return given == {key: v for key, v in usual.items() if key.startswith("algorithm.optimizer.")}
-
-
-def _keys_of(table: str, flat: Table) -> set[str]:
-    """The keys that ``table`` takes, given what ``flat`` chooses for it."""
-    prefix = f"{table}."
-    entries = {key.removeprefix(prefix): v for key, v in flat.items() if key.startswith(prefix)}
-    try:
-        if table == "data":
-            return data_keys(entries)
-        if table == "link":
-            return link_keys(str(entries.get("scheme", "analog")))
-        family = FAMILIES[table]
-        chosen = family.resolve(str(entries.get("name", next(iter(family.builtin)))))
-    except ValueError:
-        return set()  # validation names the unknown choice
-    return {name.lower() for name in chosen.model_fields}

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,13 +9,15 @@ from pathlib import Path
 
 import torch
 
-from otaflsim.core.errors import Diverged, InputError
+from otaflsim.core.errors import Diverged
 from otaflsim.core.keys import Key
 from otaflsim.core.transfer import to_device_of
 from otaflsim.data import Federation, Samples
+from otaflsim.experiments import participation
 from otaflsim.experiments.chunks import Chunks
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.hardware import Workers, choose_threads
+from otaflsim.experiments.store.link_state import LinkStore
 from otaflsim.experiments.store.private import PrivateStore
 from otaflsim.learning import evaluation
 from otaflsim.learning.algorithms import Received, Upload
@@ -24,12 +25,16 @@ from otaflsim.learning.algorithms.base import SHARE
 from otaflsim.learning.cohort import Cohort, State, Task
 from otaflsim.learning.engine import Engine
 from otaflsim.learning.novel import NovelTrials
-from otaflsim.links import Reception, Uplink
-from otaflsim.links.uplink import MAIN_STREAM
+from otaflsim.links import Reception, costs
+from otaflsim.links.open_round import OpenRound
+from otaflsim.links.transmission import MAIN_STREAM
 
 Metrics = dict[str, float]
 
+ROUNDS_SENT = "participation/rounds"
+"""The entry of the server's state that counts each client's rounds, if some sit out."""
 _NOVEL_BATCH = 500
+_LINK_REMEDY = 'the updates were, so check the scheme in deep fades, or try dtype = "float64"'
 
 
 class Trainer:
@@ -42,7 +47,8 @@ class Trainer:
         self, config: Config, data: Federation, module: torch.nn.Module, private: Path | None
     ) -> None:
         """``data`` and ``module`` share a device and a precision. ``private`` is a folder."""
-        self.private = PrivateStore(private)
+        self.private, self._link_store = PrivateStore(private), LinkStore(private, len(data.train))
+        self.stores = self.private, self._link_store.files
         self.algorithm, self.link = config.algorithm, config.link
         self.key = Key(config.seed)
         self.engine = Engine(module, compiled=config.compiled)
@@ -50,6 +56,8 @@ class Trainer:
         self._data, self._novel = data, config.novel
         self._population = len(data.train)
         self._participants = participants(config, self._population)
+        footprint = self.algorithm.memory_footprint(self.task, config.rounds)
+        self._upload_size = int(footprint.upload) or self.engine.size
         largest = max(map(len, data.train))
         round_samples = min(largest, self.algorithm.samples_per_pass(self.task))
         self._round_chunks, self._test_chunks = (
@@ -59,15 +67,38 @@ class Trainer:
         side_by_side = self.engine.concurrent and data.train[0].x.device.type == "cpu"
         self.workers = Workers(choose_threads(config.threads), side_by_side=side_by_side)
 
-    def schedule(self, round: int) -> list[int]:
-        """Who takes part in the zero-based ``round``."""
-        count = self._population if self.algorithm.needs_everyone(round) else self._participants
-        return self.link.schedule(self.key, round=round, population=self._population, count=count)
+    def start(self) -> State:
+        """The server's state before the first round."""
+        server = self.algorithm.start(self.task)
+        if participation.takes_everyone(self.link, self._participants, self._population):
+            return server
+        rounds = server["weights"].new_zeros(self._population, dtype=torch.int64)
+        return server | {ROUNDS_SENT: rounds}
+
+    def open_round(self, server: State, round: int) -> tuple[OpenRound, State]:
+        """The zero-based ``round``, with its senders chosen.
+
+        A scheduler that reads reports has all its candidates compute. Then their mean logs come
+        back too, and the senders compute again, which keeps the memory to a chunk.
+        """
+        state, count, size = (
+            self._link_store.read(server, round),
+            self._count(round),
+            self._upload_size,
+        )
+        current = self.link.open_round(self.key, round, self._population, count, size, state)
+        logs: State = {}
+        if current.needs_reports:
+            for chunk, upload in self.uploads(server, current.candidates, round, keep=False):
+                current.report(chunk, upload.update)
+                even = [1 / len(current.candidates)] * len(chunk)
+                _accumulate(logs, upload.logs, to_device_of(server["weights"], even))
+        return current, logs
 
     def uploads(
-        self, server: State, clients: Sequence[int], round: int
+        self, server: State, clients: Sequence[int], round: int, *, keep: bool = True
     ) -> Iterable[tuple[Sequence[int], Upload]]:
-        """The local work of ``clients``, a chunk at a time."""
+        """The local work of ``clients``, a chunk at a time. ``keep`` saves their private state."""
 
         def work(chunk: Sequence[int]) -> tuple[Sequence[int], Upload]:
             cohort = self._cohort(server, chunk, round, training=True)
@@ -79,7 +110,7 @@ class Trainer:
                 upload = replace(upload, private={"buffers": cohort.buffers} | upload.private)
             results = upload.update, *upload.streams.values(), *upload.private.values()
             _require_finite("a client's update", results)
-            if upload.private:
+            if upload.private and keep:
                 self.private.save(chunk, upload.private, round)
             return chunk, upload
 
@@ -87,9 +118,8 @@ class Trainer:
 
     def step(self, server: State, round: int) -> tuple[State, Metrics]:
         """The server's state after the zero-based ``round``, and what the round measured."""
-        started, clients = time.perf_counter(), self.schedule(round)
-        work = partial(self._step, server, clients, round)
-        server, metrics = self._round_chunks.retrying(work, len(clients))
+        started, work = time.perf_counter(), partial(self._step, server, round)
+        server, metrics = self._round_chunks.retrying(work, self._count(round) or self._population)
         return server, metrics | {"train_seconds": time.perf_counter() - started}
 
     def evaluate(self, server: State, round: int) -> Metrics:
@@ -99,6 +129,8 @@ class Trainer:
         else:
             work = partial(self._evaluate_clients, server, round)
             accuracies = self._test_chunks.retrying(work, self._population)
+        if ROUNDS_SENT in server:
+            accuracies["fairness"] = participation.fairness(server[ROUNDS_SENT])
         return accuracies | self.algorithm.report(server)
 
     def embed(self, server: State, samples: Samples) -> Samples:
@@ -111,36 +143,41 @@ class Trainer:
         outputs = list(self.workers.map(work, samples.x.split(_NOVEL_BATCH)))
         return Samples(torch.cat(outputs), samples.y)
 
-    def _step(self, server: State, clients: list[int], round: int) -> tuple[State, Metrics]:
+    def _count(self, round: int) -> int | None:
+        return None if self.algorithm.needs_everyone(round) else self._participants
+
+    def _step(self, server: State, round: int) -> tuple[State, Metrics]:
+        current, logs = self.open_round(server, round)
+        senders, separate = current.senders, self.algorithm.needs_each_upload
         stateful: list[int] = []
-        uplinks: dict[str, Uplink] = {}
         side: State = {}
-        logs: State = {}
-        for chunk, upload in self.uploads(server, clients, round):
+        for chunk, upload in self.uploads(server, senders, round):
             for stream, values in {MAIN_STREAM: upload.update, **upload.streams}.items():
                 if values.numel():
-                    if stream not in uplinks:
-                        uplinks[stream] = self._open(stream, clients, values.shape[1], round)
-                    uplinks[stream].add(chunk, values)
-            even = [1 / len(clients)] * len(chunk)
-            counted = uplinks[MAIN_STREAM].weights(chunk) if MAIN_STREAM in uplinks else even
-            _accumulate(side, upload.side, to_device_of(server["weights"], counted))
-            _accumulate(logs, upload.logs, to_device_of(server["weights"], even))
+                    current.add(chunk, values, stream, separate=separate and stream == MAIN_STREAM)
+            _accumulate(side, upload.side, to_device_of(server["weights"], current.weights(chunk)))
+            if not current.needs_reports:
+                even = [1 / len(senders)] * len(chunk)
+                _accumulate(logs, upload.logs, to_device_of(server["weights"], even))
             stateful += chunk if upload.private else []
         _require_finite("the loss or a side value", [*logs.values(), *side.values()])
 
-        side_values = {MAIN_STREAM: sum(values.numel() for values in side.values())}
-        receptions = {
-            name: uplink.close(side_values.get(name, 0)) for name, uplink in uplinks.items()
-        }
-        if stateful:
-            server = server | self.private.commit(server, stateful, round, self._population)
-        if MAIN_STREAM not in uplinks or any(uplinks[MAIN_STREAM].weights(clients)):
-            server = self._update(server, clients, round, side, receptions)
-        _require_finite("the server's state", server.values())
-
+        receptions = current.close(sum(values.numel() for values in side.values()))
         metrics = {name: float(value) for name, value in logs.items()}
-        return server, metrics | _link_metrics(receptions)
+        metrics |= costs.total(receptions.values())
+        server = server | self.private.commit(server, stateful, round, self._population)
+        if senders:
+            metrics |= _diagnostics(receptions)
+        if senders and any(current.weights(senders)):
+            server = self._update(server, senders, round, side, receptions)
+        _require_finite("the server's state", LinkStore.others(server).values())
+
+        if ROUNDS_SENT in server:
+            rounds = server[ROUNDS_SENT]
+            sent = torch.zeros_like(rounds).index_fill(0, to_device_of(rounds, senders), 1)
+            server = server | {ROUNDS_SENT: rounds + sent}
+            metrics["participation"] = len(senders) / self._population
+        return self._link_store.written(server, current.state), metrics
 
     def _update(
         self,
@@ -192,24 +229,10 @@ class Trainer:
         private = self.private.load(server, clients)
         return Cohort(self.task, clients, weights, server["buffers"], private, key, round)
 
-    def _open(self, stream: str, clients: Sequence[int], size: int, round: int) -> Uplink:
-        separate = stream == MAIN_STREAM and self.algorithm.needs_each_upload
-        return self.link.open(
-            self.key,
-            clients,
-            size,
-            round=round,
-            population=self._population,
-            stream=stream,
-            separate=separate,
-        )
-
 
 def participants(config: Config, population: int) -> int:
-    """How many of ``population`` clients take part in a round."""
-    if config.clients_per_round and config.clients_per_round > population:
-        raise InputError(f"clients_per_round: there are only {population} clients; ask for no more")
-    return config.clients_per_round or min(config.algorithm.participants or population, population)
+    """How many of ``population`` clients take part in a round, at most."""
+    return participation.places(config.clients_per_round, population, config.algorithm.participants)
 
 
 def _accumulate(means: State, entries: State, weights: torch.Tensor) -> None:
@@ -218,25 +241,20 @@ def _accumulate(means: State, entries: State, weights: torch.Tensor) -> None:
         means[name] = means.get(name, 0) + torch.tensordot(weights, values.to(weights.dtype), 1)
 
 
-def _require_finite(what: str, tensors: Iterable[torch.Tensor]) -> None:
+def _require_finite(what: str, tensors: Iterable[torch.Tensor], remedy: str = "") -> None:
     # A sum is finite only if every term is, and costs one pass with no temporary.
     if not math.isfinite(sum(tensor.sum() for tensor in tensors)):
-        raise Diverged(f"{what} is not finite")
+        raise Diverged(f"{what} is not finite", remedy)
 
 
-def _link_metrics(receptions: dict[str, Reception]) -> Metrics:
-    """Costs add over the streams. The other diagnostics are the main stream's."""
-    metrics: Metrics = defaultdict(int)
+def _diagnostics(receptions: dict[str, Reception]) -> Metrics:
+    """The main stream's error and extras, and the error of each other stream."""
+    metrics: Metrics = {}
     for stream, reception in receptions.items():
-        costs = {
-            name: getattr(reception, name) for name in ("channel_uses", "airtime_seconds", "energy")
-        }
-        extras = dict(reception.extras)
-        if "privacy_cost" in extras:
-            costs["privacy_cost"] = extras.pop("privacy_cost")
-        for name, cost in costs.items():
-            metrics[name] += cost
+        if not math.isfinite(reception.mse):
+            _require_finite("the link's estimate", [reception.estimate], _LINK_REMEDY)
         if stream == MAIN_STREAM:
+            extras = {k: v for k, v in reception.extras.items() if k not in costs.CUMULATIVE}
             metrics |= {"mse": reception.mse, "nmse": reception.nmse, **extras}
         else:
             metrics[f"{stream}_mse"] = reception.mse

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from otaflsim.core.errors import InputError
+from otaflsim.core.errors import InputError, warn
 from otaflsim.core.family import Family
 from otaflsim.core.settings import BadKey, explain
-from otaflsim.links.base import Link
+from otaflsim.links.link import Link
 
 SCHEMES = Family(  # type: ignore[type-var]
     "scheme",
@@ -33,13 +33,16 @@ SCHEMES = Family(  # type: ignore[type-var]
 def make_link(table: Mapping[str, Any] | Link | None = None) -> Link:
     """The link that a ``[link]`` table describes; by default, ``analog`` over Rayleigh fading."""
     try:
-        return build_link({} if table is None else table)
+        link = build_link({} if table is None else table)
     except ValidationError as error:
         raise explain(error, "link") from None
     except BadKey as error:
         raise InputError(f"link.{error.key}: {error}") from None
     except InputError as error:
         raise InputError(f"link: {error}") from None
+    for message in link.unused_keys():
+        warn(message)
+    return link
 
 
 def build_link(value: object) -> Link:

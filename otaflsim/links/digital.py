@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Iterator
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -14,14 +13,19 @@ from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey
 from otaflsim.core.transfer import to_device_of
-from otaflsim.links import fading
-from otaflsim.links.base import Decibels, Link
-from otaflsim.links.reception import Reception
-from otaflsim.links.uplink import SIDE_BITS, RunningSum, Slot, Uplink
+from otaflsim.links import costs
+from otaflsim.links.fading import Fading, is_flat_rayleigh
+from otaflsim.links.link import Link, unused_mu_h
+from otaflsim.links.noise import Decibels
+from otaflsim.links.state import LinkState
+from otaflsim.links.transmission import Transmission
+from otaflsim.links.transport import Arrival, RunningSum, Transport
 from otaflsim.theory import digital as theory
 
 _BINS = 1024
 _RANGE_VALUES = 2
+_LONGEST_UPLOAD = 2**53
+"""Channel uses: 19 years at the default bandwidth, and the most that a float counts exactly."""
 
 
 class Digital(Link):
@@ -38,7 +42,7 @@ class Digital(Link):
     bits: int = Field(8, ge=1, le=32)
     """Bits per entry, rounded stochastically between the client's least and greatest."""
     rate: float | None = Field(None, gt=0, le=100)
-    """Bits per channel use; a client whose channel cannot bear it is in outage. By default,
+    """Bits per channel use; a client whose channel cannot support it is in outage. By default,
     each client sends as fast as its channel allows."""
     ber: float | None = Field(None, gt=0, lt=0.04)
     """The error rate that uncoded QAM is sized for, which costs SNR; the errors themselves are
@@ -56,55 +60,78 @@ class Digital(Link):
     def _usable_snr(self) -> float:
         return 10 ** (self.snr_db / 10) / (1 if self.ber is None else theory.snr_gap(self.ber))
 
-    def _uplink(self, slot: Slot) -> Uplink:
-        return _DigitalUplink(self, slot)
+    def make_transport(self, transmission: Transmission, state: LinkState) -> Transport:
+        return _Packets(self, self._usable_snr, transmission)
 
-    def _predicted_mse(self, updates: np.ndarray) -> float | None:
+    def payload_uses(self, size: int) -> float:
+        return size * self.bits / (self.rate or math.log1p(self._usable_snr) / math.log(2))
+
+    def unused_keys(self) -> Iterator[str]:
+        if self.channel.is_scaled:
+            yield unused_mu_h(self.scheme)
+
+    def expected_mse(self, updates: np.ndarray) -> float | None:
         if self.rate is None:
             return theory.digital_mse(updates, self.bits)
-        if not fading.is_flat_rayleigh(self.channel, self.grid(population=len(updates))):
+        if not is_flat_rayleigh(self.channel, self.grid(population=len(updates))):
             return None
         outage = theory.rayleigh_outage(self.rate, self._usable_snr)
         return theory.digital_mse(updates, self.bits, outage)
 
 
-class _DigitalUplink(Uplink):
-    def __init__(self, link: Digital, slot: Slot) -> None:
-        super().__init__(slot)
-        self._link = link
-        self._fading = fading.draw(link.channel, link.grid(slot.round, slot.population), slot)
+class _Packets(Transport):
+    """Each client's packet arrives whole, at up to log₂(1 + snr·|H|²) bits a use, or not at all."""
+
+    def __init__(self, link: Digital, snr: float, transmission: Transmission) -> None:
+        super().__init__(transmission)
+        self._link, self._sum = link, RunningSum()
+        grid = link.grid(transmission.round, transmission.population)
+        self._fading = Fading(link.channel, transmission.key, transmission.clients, grid)
         taps = self._fading.taps
         gain = frequency_response(taps.gains[:, 0], taps.first_lag, _BINS).abs().square()
-        capacity = torch.log1p(link._usable_snr * gain).mean(-1) / math.log(2)
+        capacity = torch.log1p(snr * gain).mean(-1) / math.log(2)
+        # A client whose upload would never end is in outage, and stays silent.
+        capacity = torch.where(capacity * _LONGEST_UPLOAD > self._bits(0), capacity, 0)
         self._rates = capacity if link.rate is None else torch.full_like(capacity, link.rate)
         self._arrives = ((capacity >= self._rates) & (capacity > 0)).tolist()
-        self._arrived = set(compress(slot.clients, self._arrives))
-        self._sum = RunningSum()
+        self._arrived = sum(self._arrives)
 
-    def weights(self, clients: Sequence[int]) -> list[float]:
-        return [(client in self._arrived) / max(len(self._arrived), 1) for client in clients]
+    @property
+    def divisor(self) -> int:
+        return super().divisor if self.transmission.error_feedback else max(self._arrived, 1)
 
-    def _send(self, rows: list[int], upload: torch.Tensor) -> None:
-        for row, values in zip(rows, upload.detach(), strict=True):
-            key = self.slot.stream_key("rounding", self.slot.clients[row])
-            decoded = _quantise(values, self._link.bits, key) * self._arrives[row]
-            self._keep([row], decoded[None])
-            self._sum.add(decoded)
+    def weight(self, row: int) -> float:
+        return self._arrives[row] / max(self._arrived, 1)
 
-    def _receive(self, side_values: int) -> Reception:
-        link, clients, arrived = self._link, len(self.slot.clients), len(self._arrived)
-        bits = self.slot.d * link.bits + (_RANGE_VALUES + side_values) * SIDE_BITS
-        each = torch.where(self._rates > 0, bits / self._rates, 0).ceil()
-        uses = int(each.sum() if link.access == "tdma" else clients * each.max())
-        pilots = link._sounded(self.slot, clients) * self._fading.taps.gains.shape[-1]
-        return self._judge(
-            self._sum.value / max(arrived, 1),
-            snr_db=link.snr_db,
-            channel_uses=uses,
-            airtime_seconds=(uses + pilots) / link.bandwidth_hz,
-            energy=(float(each.sum()) + pilots) / link.bandwidth_hz,
-            extras={"outage": 1 - arrived / clients, **self._fading.extras},
+    def carried(self, rows: list[int], values: torch.Tensor) -> torch.Tensor:
+        return values * to_device_of(values, [self._arrives[row] for row in rows])[:, None]
+
+    def send(self, rows: list[int], values: torch.Tensor) -> torch.Tensor:
+        decoded = torch.empty_like(values)
+        for index, (row, own) in enumerate(zip(rows, values.detach(), strict=True)):
+            key = self.transmission.stream_key("rounding", self.transmission.clients[row])
+            packet = _quantise(own, self._link.bits, key) * self._arrives[row]
+            decoded[index] = packet
+            self._sum.add(packet)
+        return decoded
+
+    def receive(self, side_values: int) -> Arrival:
+        clients = len(self._arrives)
+        each = torch.where(self._rates > 0, self._bits(side_values) / self._rates, 0).ceil()
+        uses = int(each.sum() if self._link.access == "tdma" else clients * each.max())
+        pilots = costs.pilots(self.transmission, self._fading.length, "each")
+        return Arrival(
+            self._sum.value / self.divisor,
+            self._link.snr_db,
+            costs.Charge(uses, uses, each) + pilots,
+            self._fading.gain,
+            sent=torch.tensor(self._arrives, dtype=torch.float64),
+            extras={"outage": 1 - self._arrived / clients, **self._fading.extras},
         )
+
+    def _bits(self, side_values: int) -> int:
+        exact = (_RANGE_VALUES + side_values) * costs.SIDE_BITS
+        return self.transmission.size * self._link.bits + exact
 
 
 def _quantise(values: torch.Tensor, bits: int, key: Key) -> torch.Tensor:

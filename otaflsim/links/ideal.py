@@ -9,17 +9,20 @@ from typing import Any, ClassVar
 from pydantic import model_validator
 
 from otaflsim.core.lazy import np, torch
-from otaflsim.links.base import Link
-from otaflsim.links.reception import Reception
+from otaflsim.links.costs import Charge
+from otaflsim.links.link import Link
+from otaflsim.links.open_round import Signalling
 from otaflsim.links.schemes.analog import Analog
-from otaflsim.links.uplink import RunningSum, Slot, Uplink
+from otaflsim.links.state import LinkState
+from otaflsim.links.transmission import Transmission
+from otaflsim.links.transport import Arrival, RunningSum, Transport
 
 
 class Ideal(Link):
     """The exact mean, as a reference.
 
     It checks the keys of ``analog`` and leaves them unused, so that one override turns a radio
-    into its paired reference. Scheduling and the downlink still apply.
+    into its paired reference. Scheduling, compression, error feedback and the downlink still apply.
     """
 
     separable: ClassVar[bool] = True
@@ -38,29 +41,29 @@ class Ideal(Link):
     def accepted_keys(cls) -> set[str]:
         return super().accepted_keys() | Analog.accepted_keys()
 
-    def _uplink(self, slot: Slot) -> Uplink:
-        return _IdealUplink(slot, self.bandwidth_hz)
+    def make_transport(self, transmission: Transmission, state: LinkState) -> Transport:
+        return _ExactMean(transmission)
 
-    def _predicted_mse(self, updates: np.ndarray) -> float:
+    def payload_uses(self, size: int) -> float:
+        return math.ceil(size / 2)
+
+    def expected_mse(self, updates: np.ndarray) -> float:
         return 0.0
 
+    def signalling_costs(self) -> Signalling:
+        return Signalling(0, 0, self.bandwidth_hz)
 
-class _IdealUplink(Uplink):
-    def __init__(self, slot: Slot, bandwidth_hz: float) -> None:
-        super().__init__(slot)
-        self._bandwidth_hz = bandwidth_hz
+
+class _ExactMean(Transport):
+    def __init__(self, transmission: Transmission) -> None:
+        super().__init__(transmission)
         self._sum = RunningSum()
 
-    def _send(self, rows: list[int], upload: torch.Tensor) -> None:
-        self._sum.add(upload.sum(0))
-        self._keep(rows, upload)
+    def send(self, rows: list[int], values: torch.Tensor) -> torch.Tensor:
+        self._sum.add(values.sum(0))
+        return values
 
-    def _receive(self, side_values: int) -> Reception:
-        uses = math.ceil((self.slot.d + side_values) / 2)
-        return self._judge(
-            self._sum.value / len(self.slot.clients),
-            snr_db=math.inf,
-            channel_uses=uses,
-            airtime_seconds=uses / self._bandwidth_hz,
-            energy=0.0,
-        )
+    def receive(self, side_values: int) -> Arrival:
+        uses = math.ceil((self.transmission.size + side_values) / 2)
+        ones = torch.ones(self.divisor, dtype=torch.float64)
+        return Arrival(self._sum.value / self.divisor, math.inf, Charge(uses, uses), ones, ones)

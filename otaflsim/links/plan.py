@@ -22,6 +22,12 @@ class Csi:
     """K."""
     rms: float
     """√E|H|² of the channel before it was scaled."""
+    ids: torch.Tensor | None = None
+    """[N]: the id of the client in each row."""
+    round: int = 0
+    """Counted from 0."""
+    error_feedback: bool = False
+    """Whether clients send later what they do not send now. The combiner is then for all N."""
 
 
 @dataclass(frozen=True)

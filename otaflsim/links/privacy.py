@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 from pydantic import Field
 
-from otaflsim.channels.superposition import norms
+from otaflsim.core.errors import warn
 from otaflsim.core.lazy import torch
 from otaflsim.core.settings import Settings
+from otaflsim.links.costs import PRIVACY_COST
+from otaflsim.links.scaling import PowerScale
+from otaflsim.theory.privacy import gaussian_cost, gaussian_epsilon
 
 
 class Privacy(Settings):
@@ -17,6 +22,19 @@ class Privacy(Settings):
     delta: float = Field(1e-5, gt=0, lt=1)
     """The δ at which ε is stated."""
 
-    def clip(self, upload: torch.Tensor) -> torch.Tensor:
-        """Each row of ``upload`` [n, d], no longer than ``clip_norm``."""
-        return upload * (self.clip_norm / norms(upload).clamp_min(self.clip_norm))[:, None]
+    def scale(self, size: int) -> PowerScale:
+        """The scale that puts an upload of ``size`` entries and the longest norm at the budget."""
+        return PowerScale(self.clip_norm / math.sqrt(size))
+
+    def account(
+        self, response: torch.Tensor, precoder: torch.Tensor, noise_rms: float, side_values: int
+    ) -> dict[str, float]:
+        """The Rényi cost Δ²/(2σ²) of the client and bin that all antennas together receive best."""
+        if side_values:
+            warn("link.privacy: side values are sent exactly, and ε does not cover them")
+        gain = (response.abs().square().sum(1).sqrt() * precoder.detach().abs()).max()
+        return {PRIVACY_COST: gaussian_cost(float(gain) * self.clip_norm, noise_rms / math.sqrt(2))}
+
+    def epsilon(self, cost: float) -> float:
+        """The ε of rounds whose costs add up to ``cost``."""
+        return gaussian_epsilon(cost, self.delta)

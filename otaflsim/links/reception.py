@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from otaflsim.links.state import LinkState
 from otaflsim.waveforms import Frame
 
 
@@ -39,7 +40,7 @@ class Reception:
     estimate: Any
     """[d], of the same type, dtype and device as the updates."""
     mse: float
-    """Mean squared error per entry, against the exact mean."""
+    """Mean squared error per entry, against the exact mean of those chosen; NaN if nobody was."""
     nmse: float
     """``mse`` over the mean square of the exact mean."""
     snr_db: float
@@ -56,3 +57,8 @@ class Reception:
     """Filled by ``capture=True``."""
     individual: Any = None
     """Each client's upload as decoded, [N, d]. Filled by ``separate=True``."""
+    per_client: dict[str, Any] = field(default_factory=dict)
+    """[N] for each of: ``chosen``, by the scheduler; ``energy`` in joules; ``snr_db``, with this
+    round's fading, and NaN if not chosen; ``sent``, the share of its symbols that a client sent."""
+    state: LinkState = field(default_factory=LinkState)
+    """What to give the next round as ``state``."""

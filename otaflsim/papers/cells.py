@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.settings import Table, suggest
-from otaflsim.experiments import tables
+from otaflsim.experiments import overrides
 from otaflsim.experiments.store.identity import INCIDENTAL
-from otaflsim.experiments.sweeps.points import refuse_clash
+from otaflsim.experiments.sweeps.axes import refuse_clash
 from otaflsim.papers.kinds import Outcome, Recipe
 from otaflsim.papers.request import Request, matching
 
@@ -79,8 +79,8 @@ class Cells(Recipe):
                         {k: v for k, v in table.items() if not k.startswith("algorithm.")}
                         for table in (base, quick)
                     )
-                config = per_cell.adapt(tables.override(base, change), quick)
-                config = tables.override(
+                config = per_cell.adapt(overrides.override(base, change), quick)
+                config = overrides.override(
                     config, _without(self.tuning(config), set(request.changes))
                 )
                 cells[f"{row}, {column}"] = Cell(row, column, config)

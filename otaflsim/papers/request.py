@@ -13,9 +13,9 @@ from otaflsim.core.settings import Table
 from otaflsim.data import DATASETS
 from otaflsim.data.catalog import canonical
 from otaflsim.data.config import format_of
-from otaflsim.experiments import tables
+from otaflsim.experiments import overrides
 from otaflsim.experiments.store.identity import digest
-from otaflsim.experiments.sweeps.points import apply_assignments
+from otaflsim.experiments.sweeps.axes import apply_assignments
 
 if TYPE_CHECKING:
     from otaflsim.experiments.sweeps.sweeping import Sweep
@@ -43,12 +43,12 @@ class Request:
         changes.pop("data.path", None)
         local = self._copy_of(flat["data.name"]) or self.stand_in
         if self.quick:
-            flat = tables.override(flat, quick | ({} if local else _OFFLINE))
+            flat = overrides.override(flat, quick | ({} if local else _OFFLINE))
         if local:
             # Unnamed arrays may be any data. Anything else is checked as a copy of the data set.
             is_any = local == self.stand_in and format_of(local) != "files"
             flat = {key: v for key, v in flat.items() if not (is_any and key == "data.name")}
-            flat = tables.override(flat, {"data.path": str(local)})
+            flat = overrides.override(flat, {"data.path": str(local)})
         return apply_assignments(flat, changes)
 
     @property

@@ -28,8 +28,12 @@ def rayleigh_outage(rate: float, snr: float) -> float:
 
 def digital_mse(updates: np.ndarray, bits: int, outage: float = 0.0) -> float:
     """Per entry, of the mean of the stochastically rounded ``updates`` [N, d] that arrive."""
-    low = updates.min(axis=1, keepdims=True)
-    step = np.ptp(updates, axis=1, keepdims=True) / (2**bits - 1)
-    fraction = (updates - low) / np.where(step > 0, step, 1) % 1
-    rounding = float((step**2 * fraction * (1 - fraction)).mean())
+    rounding = float(np.mean([_rounding_variance(row, bits) for row in updates]))
     return subset_mse(updates, 1 - outage, own_noise=rounding)
+
+
+def _rounding_variance(values: np.ndarray, bits: int) -> float:
+    """Δ²·f·(1 − f), averaged over the values, which lie a fraction f of a step Δ above a level."""
+    step = np.ptp(values) / (2**bits - 1)
+    fraction = (values - values.min()) / (step or 1) % 1
+    return float((step**2 * fraction * (1 - fraction)).mean())

@@ -10,11 +10,11 @@ import pandas as pd
 import torch
 
 from otaflsim.channels.base import Channel, Grid, Taps
-from otaflsim.channels.impairments import Impairments
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.settings import Settings
 from otaflsim.links import Csi, Link, Plan, Reception, Scheme, Signals
+from otaflsim.links.impairments import Impairments
 from otaflsim.links.plan import checked
 from otaflsim.waveforms import Frame
 
@@ -179,11 +179,6 @@ def planning(link: Scheme, seed: int, clients: int) -> tuple[Csi, Plan]:
 def without_noise(link: Scheme) -> Scheme:
     """The same link with no noise to speak of, by whichever key sets it."""
     return changed(link, sigma_g=0.0) if link.snr_db is None else changed(link, snr_db=300.0)
-
-
-def is_linear(link: Scheme) -> bool:
-    """Whether the scheme sends and reads the entries as they are."""
-    return type(link).encode is Scheme.encode and type(link).decode is Scheme.decode
 
 
 def thinned(points: pd.DataFrame) -> pd.DataFrame:

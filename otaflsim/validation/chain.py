@@ -12,7 +12,6 @@ from otaflsim.core.keys import Key
 from otaflsim.validation.bench import (
     Bench,
     changed,
-    is_linear,
     parts,
     planning,
     response,
@@ -116,7 +115,7 @@ def _check_bins(bench: Bench) -> Iterator[Check]:
     def filtered(bins: torch.Tensor) -> torch.Tensor:
         return frame.despread((plan.combiner[:, None] * bins).sum(0) / rms, link.uses(d))
 
-    keys = [uplink.slot.stream_key("encode", client) for client in range(clients)]
+    keys = [uplink.transmission.stream_key("encode", client) for client in range(clients)]
     sent = frame.spread(link.encode(updates, keys)) * plan.precoder[:, None]
     wanted = filtered(torch.einsum("nak,nbk->abk", torch.from_numpy(gains), sent))
     heard, noise = (filtered(frame.demodulate(part)) for part in (signals.rx, signals.noise))
@@ -129,7 +128,7 @@ def _check_bins(bench: Bench) -> Iterator[Check]:
 
 
 def _check_fidelity(bench: Bench) -> Iterator[Check]:
-    if bench.link.channel.varies or not is_linear(bench.plain):
+    if bench.link.channel.varies or not bench.plain.codes_linearly:
         reason = (
             "symbol fidelity has no Doppler"
             if bench.link.channel.varies

@@ -43,8 +43,7 @@ def check_error(bench: Bench) -> Iterator[Check]:
 
     updates = bench.updates[:, :: math.ceil(len(exact) / _ENTRIES)]
     updates = updates if updates.any() else bench.updates
-    # Everyone sends here, so there is nobody to schedule.
-    link = changed(bench.link, scheduling="uniform")
+    link = bench.link
     key, values = _noise_levels(link, updates)
     if key is None:
         yield _measure(bench, link, updates, MSE, _DOUBLINGS)[0]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from otaflsim.channels.impairments import Impairments
 from otaflsim.links import Scheme, make_link
+from otaflsim.links.impairments import Impairments
 from otaflsim.validation.bench import Bench, changed, parts, planning
 from otaflsim.validation.checks import Check, mean_of, same, skipped
 from otaflsim.waveforms import Frame, to_samples

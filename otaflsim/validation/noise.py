@@ -11,7 +11,7 @@ from scipy import stats
 from otaflsim.channels.noise import complex_normal
 from otaflsim.core.keys import Key
 from otaflsim.links import Scheme
-from otaflsim.validation.bench import Bench, changed, is_linear, parts, planning
+from otaflsim.validation.bench import Bench, changed, parts, planning
 from otaflsim.validation.checks import (
     FALSE_ALARM,
     UNHEARD,
@@ -54,7 +54,7 @@ def check_noise(bench: Bench) -> Iterator[Check]:
     bench.tables["noise_qq"] = pd.DataFrame({"normal": expected, "measured": measured})
     yield _check_white(bench, noise / math.sqrt(2))
 
-    if is_linear(link):
+    if link.codes_linearly:
         yield _check_estimate(bench, updates, deviation)
     else:
         yield from skipped("the scheme is not linear", ESTIMATE_NOISE)

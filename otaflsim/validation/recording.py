@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from otaflsim.core.errors import InputError
 from otaflsim.core.files import replacing
 from otaflsim.experiments import memory
 from otaflsim.experiments.config import Config
@@ -16,11 +17,15 @@ from otaflsim.validation import Report, validate
 def first_round_updates(config: Config) -> torch.Tensor:
     """The uploads [participants, d] of the config's first round, on the CPU."""
     trainer = Experiment.prepare(config).trainer()
-    clients = trainer.schedule(0)
+    server = trainer.start()
+    with trainer.workers.torch_configured():
+        clients = trainer.open_round(server, 0)[0].senders
+    if not clients:
+        raise InputError("link.scheduling: chose nobody in the first round; validate without it")
     held = 2 * len(clients) * trainer.engine.weights().nbytes  # in chunks, and then joined
     memory.require({("clients_per_round", "record the updates of fewer clients"): held})
     with trainer.workers.torch_configured():
-        uploads = trainer.uploads(trainer.algorithm.start(trainer.task), clients, 0)
+        uploads = trainer.uploads(server, clients, 0)
         return torch.cat([upload.update.cpu() for _, upload in uploads])
 
 

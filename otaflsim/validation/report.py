@@ -15,11 +15,12 @@ import torch
 from otaflsim.core.errors import InputError, SimulationWarning
 from otaflsim.core.files import write_text
 from otaflsim.core.keys import Key
+from otaflsim.core.settings import added_key
 from otaflsim.links import Link, Scheme, make_link
-from otaflsim.links.base import as_rows
+from otaflsim.links.arrays import as_rows
 from otaflsim.links.ideal import Ideal
 from otaflsim.validation import bank, chain, error, fading, gain, impairments, noise
-from otaflsim.validation.bench import Bench
+from otaflsim.validation.bench import Bench, changed
 from otaflsim.validation.checks import UNDECIDED, Check, skipped
 
 MAX_CLIENTS = 1000
@@ -28,6 +29,7 @@ _RUN = 2048  # entries in one block of the default length
 _MOST_RUNS = 8
 _MOST_VALUES = 2**20
 _SYNTHETIC_RMS = 0.01
+_AROUND_THE_RADIO = {"compressor": None, "error_feedback": False, "scaling": "loudest"}
 _PASS, _FAIL, _NOT_APPLYING = "pass", "FAIL", "does not apply"
 
 
@@ -87,13 +89,14 @@ def validate(
     """
     if out is not None and Path(out).exists() and not Path(out).is_dir():
         raise InputError(f"{out} is a file; give a folder for the report")
-    bench = Bench(make_link(link), _carried(updates, clients, seed), seed)
+    radio, left_out = _radio_alone(make_link(link))
+    bench = Bench(radio, _carried(updates, clients, seed), seed)
     with warnings.catch_warnings(), torch.no_grad():
         # The link warns once, as configured. Its hundreds of variants below would only repeat that.
         bench.link.aggregate(bench.updates[:, :1], seed=seed)
         warnings.simplefilter("ignore", SimulationWarning)
         bench = bench.audible()
-        table = pd.DataFrame(_checks(bench)).astype({"passed": "boolean"})
+        table = pd.DataFrame([*_checks(bench), *left_out]).astype({"passed": "boolean"})
     table["result"] = _results(table)
     if out is not None:
         from otaflsim.figures.validation import draw_all
@@ -101,6 +104,14 @@ def validate(
         draw_all(bench.tables, Path(out))
         write_text(Path(out) / "checks.csv", table.to_csv(index=False, lineterminator="\n"))
     return Report(table)
+
+
+def _radio_alone(link: Link) -> tuple[Link, list[Check]]:
+    """The link in which everyone sends everything, and a row for each key that this leaves out."""
+    on = {k: off for k, off in _AROUND_THE_RADIO.items() if added_key(link, k) not in (None, off)}
+    on |= {} if link.scheduling == "uniform" else {"scheduling": "uniform"}
+    reason = "switched off here, as the checks are of the radio with everyone sending everything"
+    return changed(link, **on), skipped(reason, *(f"link.{key}" for key in on))
 
 
 def _checks(bench: Bench) -> Iterator[Check]:

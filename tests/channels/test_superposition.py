@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from otaflsim.channels import backend
-from otaflsim.channels.superposition import frequency_response, norms, superpose, superpose_varying
+from otaflsim.channels.superposition import frequency_response, superpose, superpose_varying
+from otaflsim.core.norms import norms
 
 
 def normal(*shape):

@@ -41,7 +41,7 @@ def trainer(name="fomaml", clients=4, device="cpu", **keys):
 
 
 def two_rounds(trainer):
-    server = trainer.algorithm.start(trainer.task)
+    server = trainer.start()
     for round in range(2):
         server, _ = trainer.step(server, round)
     return server["weights"].cpu(), trainer.evaluate(server, 2)
@@ -72,6 +72,21 @@ def test_a_link_waits_for_no_single_client(gpu, link):
     # A bias before a norm has a gradient of pure rounding, whose sign a vote would send.
     keys = {"link": link | {"downlink": {"snr_db": 30}}, "model": "mlp"}
     assert 0 < waits(gpu, "fedsgd", 2, **keys) == waits(gpu, "fedsgd", 4, **keys)
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        {"compressor": "projection", "scaling": "first-round", "scheduling": "best-norm"},
+        {"scheme": "inversion", "compressor": "rand-k", "scheduling": "energy-queue"},
+        {"scheme": "digital", "compressor": "top-k", "scheduling": "round-robin"},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.*scaled for an average")
+def test_a_link_with_state_gives_the_cpus_result_on_a_device(gpu, link):
+    keys = {"link": link | {"error_feedback": True}, "model": "mlp", "clients_per_round": 2}
+    assert waits(gpu, "fedsgd", 4, **keys) > 0
 
 
 def test_the_pretend_gpu_notices_reads_copies_and_host_tensors(gpu):

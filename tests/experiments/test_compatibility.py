@@ -32,7 +32,8 @@ def steps(monkeypatch):
 
 
 def assert_close(first, second):
-    """Another processor rounds otherwise."""
+    """Another processor rounds otherwise. Format 1 did not count who took part."""
+    second = second.drop(columns=["participation", "fairness"], errors="ignore")
     tables = (table.drop(columns="train_seconds") for table in (first, second))
     pd.testing.assert_frame_equal(*tables, rtol=1e-5, atol=0)
 

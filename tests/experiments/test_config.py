@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import tomllib
+import warnings
 
 import pytest
 import tomli_w
@@ -9,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otaflsim import Config, InputError
-from otaflsim.experiments import tables
+from otaflsim.experiments import overrides, tables
 from otaflsim.experiments.config import parse_run
 from otaflsim.learning.algorithms import ALGORITHMS
 from otaflsim.links import SCHEMES
 
 
 def resolve(base, *assignments):
-    flat = tables.override(tables.read(base), tables.parse_assignments(assignments))
+    flat = overrides.override(tables.read(base), tables.parse_assignments(assignments))
     return tables.read(parse_run(flat))
 
 
@@ -32,7 +33,8 @@ def resolve(base, *assignments):
 def test_a_resolved_config_survives_toml(scheme, names):
     names["link.channel.name"] = names["link.channel.name"].replace("raytraced", "tdl")
     algorithm = ALGORITHMS.resolve(names["algorithm.name"])
-    scheme = "digital" if algorithm.needs_each_upload else scheme
+    is_apart = algorithm.needs_each_upload or names["link.compressor.name"] == "top-k"
+    scheme = "digital" if is_apart else scheme
     if "optimizer" not in algorithm.model_fields:
         del names["algorithm.optimizer.name"]
     if scheme == "digital":
@@ -175,3 +177,37 @@ def test_a_new_algorithm_gets_its_own_optimizer_unless_one_was_chosen():
     assert resolve(Config(), "algorithm.name=metavers")["algorithm.optimizer.name"] == "adam"
     chosen = {"algorithm": {"optimizer": "adota"}}
     assert resolve(chosen, "algorithm.name=metavers")["algorithm.optimizer.name"] == "adota"
+
+
+def assigned(base, *assignments):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        flat = overrides.assign(tables.read(base), tables.parse_assignments(assignments))
+    return parse_run(flat), [str(warning.message).partition(":")[0] for warning in caught]
+
+
+@pytest.mark.parametrize(
+    ("base", "assignments", "warned"),
+    [
+        ({"link.sigma_g": 0.1}, ["link.scheme=cotaf"], ["link.sigma_g"]),
+        (Config(), ["link.scheme=digital"], ["link.sigma_g"]),
+        (Config(), ["link.scheme=digital", "link.snr_db=3"], []),
+        ({"link.sigma_g": 0.1}, ["link.scheme=ideal"], []),
+        ({"link.privacy": {}}, ["link.scheme=digital"], ["link.privacy"]),
+        ({"link.impairments.cfo": 0.1}, ["link.scheme=digital"], ["link.impairments.cfo"]),
+        ({"link.privacy": False}, ["link.scheme=digital"], []),
+        ({"algorithm.alpha": 0.5}, ["algorithm.name=fedavg"], ["algorithm.alpha"]),
+        (Config(), ["algorithm.name=metavers", "link.channel=tdl"], []),
+        ({"link.compressor.fraction": 0.5}, ["link.compressor=false"], []),
+    ],
+)
+def test_a_setting_that_a_new_choice_drops_is_warned_about(base, assignments, warned):
+    assert assigned(base, *assignments)[1] == warned
+
+
+@pytest.mark.parametrize("old", ["link.compressor", "link.compressor.name"])
+@pytest.mark.parametrize("new", ["link.compressor", "link.compressor.name"])
+def test_either_spelling_of_a_name_replaces_the_other(old, new):
+    base = {old: "projection", "link.compressor.fraction": 0.2, "link.compressor.iterations": 5}
+    config, warned = assigned(base, f"{new}=rand-k")
+    assert config.link.compressor.to_table() == {"name": "rand-k", "fraction": 0.2}
+    assert warned == ["link.compressor.iterations"]

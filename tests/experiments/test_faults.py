@@ -32,6 +32,16 @@ METAVERS = {
     "algorithm": {"name": "metavers", "shots": 2, "warmup_rounds": 3, "margin_window": 4},
     "data__validation_fraction": 0.2,
 }
+REMEMBERING = {
+    "link": {
+        "scheme": "inversion",
+        "scheduling": "energy-queue",
+        "compressor": {"name": "rand-k", "fraction": 0.3},
+        "error_feedback": True,
+        "scaling": "first-round",
+    },
+    "clients_per_round": 3,
+}
 SEEDS = {"sweep": {"seed": [0, 1]}}
 
 
@@ -76,7 +86,7 @@ def content(folder):
     for path in (p for p in Path(folder).rglob("*") if p.is_file() and p.name != ".lock"):
         value = None
         if path.suffix == ".csv":
-            value = pd.read_csv(path).drop(columns="train_seconds").to_csv()
+            value = pd.read_csv(path).drop(columns="train_seconds", errors="ignore").to_csv()
         elif path.suffix == ".safetensors":
             tensors = load_tensors(path, torch.device("cpu"))[0]
             value = {k: v.tolist() for k, v in tensors.items() if k != "history"}
@@ -99,9 +109,10 @@ def count_steps(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("changes", "kills"), [(DITTO, 12), (METAVERS, 4), ({"link__channel__correlation": 0.9}, 4)]
+    ("changes", "kills"),
+    [(DITTO, 12), (METAVERS, 4), ({"link__channel__correlation": 0.9}, 4), (REMEMBERING, 8)],
 )
-def test_twenty_kills_at_random_moments_each_resume_to_the_unbroken_result(
+def test_kills_at_random_moments_each_resume_to_the_unbroken_result(
     tiny, start, tmp_path, changes, kills
 ):
     config, rng, unfinished = tiny(rounds=16, eval_every=3, **changes), random.Random(8), 0
@@ -118,6 +129,24 @@ def test_twenty_kills_at_random_moments_each_resume_to_the_unbroken_result(
         otaflsim.run(config, out)
         assert content(out) == content(tmp_path / "whole")
     assert unfinished >= kills / 2
+
+
+def test_a_links_state_survives_kills_at_any_chunk_size(tiny, start, tmp_path):
+    config = tiny(rounds=40, eval_every=3, dtype="float64", **REMEMBERING)
+    whole, rng, out = otaflsim.run(config), random.Random(3), tmp_path / "killed"
+    for chunk_size, reached in ((1, 3), (2, 12), (6, 21)):
+        process = start(otaflsim.run, config | {"chunk_size": chunk_size}, out)
+        while process.is_alive() and Folder(out).manifest().get("round", -1) < reached:
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 0.02))
+        process.kill()
+        process.join()
+        assert process.exitcode in (-signal.SIGKILL, 0)
+    resumed = otaflsim.run(config | {"chunk_size": 3}, out)
+    tables = (result.metrics.drop(columns="train_seconds") for result in (resumed, whole))
+    pd.testing.assert_frame_equal(*tables, rtol=1e-9, atol=0)
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
+    assert whole.metrics["participation"].nunique() > 2
 
 
 @pytest.mark.parametrize("sweep", [{}, SEEDS], ids=["run", "sweep"])

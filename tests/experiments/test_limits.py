@@ -180,8 +180,8 @@ def test_what_an_algorithm_never_builds_is_not_counted(algorithm):
 def test_recorded_updates_are_sized_without_being_loaded(tmp_path, monkeypatch):
     np.save(tmp_path / "u.npy", np.ones((3, 1000), np.float32))
     monkeypatch.delattr(Updates, "values")
-    needs = memory.of_link_study(LinkStudy(updates={"path": tmp_path / "u.npy"}, link="ideal"))
-    assert sum(needs.values()) == 3000 * 24
+    needs = LinkStudy(updates={"path": tmp_path / "u.npy"}, link="ideal").memory_need()
+    assert sum(needs.values()) == 3000 * 20
 
 
 def test_updates_built_in_place_follow_their_formula_exactly():
@@ -206,7 +206,7 @@ def test_validate_refuses_more_gradients_than_it_can_hold(cli):
 
 def test_real_use_fits_in_two_gibibytes():
     link = otaflsim.make_link({"channel": "tdl"})
-    memory.require(memory.of_link(link, 1000, 1000, 11_000_000, torch.float32))
+    memory.require(link.memory_need(1000, 1000, 11_000_000, torch.float32))
     resnet = prepare({"model.name": "resnet18"}, images(500, 4))
     assert sum(weights.numel() for weights in resnet.module.parameters()) > 11_000_000
     assert len(prepare({}, images(5000, 2, side=16)).federation.train) == 5000

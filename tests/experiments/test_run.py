@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 import otaflsim
 from otaflsim import InputError, SimulationWarning
 from otaflsim.experiments.store.folder import Folder
-from otaflsim.experiments.store.history import History
+from otaflsim.experiments.trainer import Trainer
 
 METAVERS = {
     "algorithm": {"name": "metavers", "shots": 2, "warmup_rounds": 3, "margin_window": 4},
@@ -36,6 +36,7 @@ def test_it_learns_and_its_folder_reruns_it(tiny, tmp_path):
     assert_same(otaflsim.run(tmp_path / "config.toml"), result)
 
 
+@pytest.mark.filterwarnings("ignore:algorithm.margin_window")
 @pytest.mark.parametrize("changes", [{"link__channel__correlation": 0.9}, METAVERS])
 def test_extending_equals_an_unbroken_run(tiny, tmp_path, changes):
     for rounds in (3, 4, 9, 9):
@@ -129,21 +130,21 @@ def test_privacy_accumulates_over_rounds(tiny):
     assert metrics["privacy_epsilon"][3] == otaflsim.make_link(link).epsilon(cost[3])
 
 
-@pytest.mark.parametrize(
-    ("unadapted", "norms", "flags"),
-    [
-        ([0.02, 0.2, 0.3, 0.03, 0.2], [1, 2, 9, 30], [0, 0, 0, 1, 1]),
-        ([0.02, 0.2, 0.3, 0.03, 0.2], [1, 1, 1, 1], [0] * 5),
-        ([0.02, 0.2, 0.3, 0.4, 0.5], [1, 2, 9, 30], [0] * 5),
-    ],
-)
-def test_runaway_needs_both_signs(unadapted, norms, flags):
-    history = History()
-    for accuracy, norm in zip(unadapted, [None, *norms], strict=True):
-        if norm:
-            history.add_round({"grad_norm": norm})
-        history.add_row({"accuracy_unadapted": accuracy}, regular=True, chance=0.02)
-    assert history.table()["runaway"].tolist() == flags
+def test_a_runaway_is_flagged_across_a_resume(tiny, tmp_path, monkeypatch):
+    unadapted, step = [0.25, 0.8, 0.9, 0.26, 0.8], Trainer.step
+
+    def evaluate(self, server, round):
+        return {"accuracy": 0.9, "accuracy_unadapted": unadapted[round]}
+
+    def growing(self, server, round):
+        return step(self, server, round)[0], {"grad_norm": 3.0**round}
+
+    monkeypatch.setattr(Trainer, "evaluate", evaluate)
+    monkeypatch.setattr(Trainer, "step", growing)
+    otaflsim.run(tiny(rounds=2, eval_every=1), tmp_path)
+    with pytest.warns(SimulationWarning, match="runaway by round 3.*algorithm.alpha") as warned:
+        metrics = otaflsim.run(tiny(rounds=4, eval_every=1), tmp_path).metrics
+    assert metrics["runaway"].tolist() == [0, 0, 0, 1, 1] and len(warned) == 1
 
 
 def test_a_run_resumes_on_cuda(cuda, tiny, tmp_path):

@@ -36,6 +36,7 @@ def plan(table, response, noise):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:link.channel.mu_h")
 def test_the_predicted_mse_is_met(table, d, updates, assert_mean):
     link, rows = make_link({**table, **QUICK}), updates(5, d)
     rounds = range(300 if d > 1 else 900)

@@ -170,4 +170,4 @@ def test_sending_never_reads_the_device(scheme, setting, echoes):
     link = small(scheme, impairments=EVERY_IMPAIRMENT if setting == "impaired" else {}, **keys)
     uplink = link.open(Key(0), [0, 1], 40, round=0, population=2)
     uplink.add([0, 1], torch.empty(2, 40, device="meta"))
-    assert uplink._air.samples(0).is_meta
+    assert uplink._transport._mixer.samples(0).is_meta

@@ -35,6 +35,7 @@ def test_rounding_is_unbiased_and_lands_on_the_levels(assert_mean):
     assert_mean(decoded[:, 2:], 0.4)
 
 
+@pytest.mark.filterwarnings("ignore:link.channel.mu_h")
 def test_outage_is_as_frequent_as_predicted(assert_mean):
     link = digital(rate=3, snr_db=10, channel={"mu_h": 5})
     outages = [link.aggregate(np.ones((200, 1)), round=r).extras["outage"] for r in range(20)]

@@ -116,6 +116,7 @@ def test_median_clipping_tames_interference(updates):
     assert tamed.mse < wild.mse
 
 
+@pytest.mark.filterwarnings("ignore:link.waveform.oversampling")
 def test_a_short_prefix_interferes_and_says_so(echoes, updates):
     table = {"sigma_g": 0, "channel": echoes, "waveform": {"block": 16, "oversampling": 1}}
     short, rows = {**table, "waveform": {**table["waveform"], "prefix": 1}}, updates(3, 96)

@@ -7,9 +7,9 @@ import pytest
 import torch
 from scipy import special
 
-from otaflsim.channels import flat, impairments
+from otaflsim.channels import flat
 from otaflsim.core.errors import InputError, SimulationWarning
-from otaflsim.links import SCHEMES, Plan, Scheme, air, make_link, radio
+from otaflsim.links import SCHEMES, Plan, Scheme, impairments, make_link, mixers, noise
 from otaflsim.links.schemes.analog import Analog
 from otaflsim.validation import checks, fading, gain, validate
 from otaflsim.validation.bench import Bench
@@ -83,18 +83,18 @@ def test_one_faulty_waveform_late_in_the_block_fails():
 @pytest.mark.parametrize("decibels", [3, -3, 0.5])
 @pytest.mark.parametrize("link", [{}, {"scheme": "obda", "channel": MULTIPATH}])
 def test_noise_of_the_wrong_power_fails(monkeypatch, link, decibels):
-    true = radio.gaussian
-    monkeypatch.setattr(radio, "gaussian", lambda *args: true(*args) * 10 ** (decibels / 20))
+    true = noise.gaussian
+    monkeypatch.setattr(noise, "gaussian", lambda *args: true(*args) * 10 ** (decibels / 20))
     assert "Noise on the samples" in failures(link)
 
 
 def test_wrong_noise_at_symbol_fidelity_alone_fails(monkeypatch):
-    true = radio.gaussian
+    true = noise.gaussian
 
     def louder_on_bins(key, shape):
         return true(key, shape) * (math.sqrt(2) if len(shape) == 2 else 1)
 
-    monkeypatch.setattr(radio, "gaussian", louder_on_bins)
+    monkeypatch.setattr(noise, "gaussian", louder_on_bins)
     failed = failures({"fidelity": "symbol"})
     assert "Noise in the estimate" in failed
     assert any(name.startswith("MSE") for name in failed)
@@ -108,14 +108,16 @@ def test_wrong_noise_at_symbol_fidelity_alone_fails(monkeypatch):
     ],
 )
 def test_noise_of_the_wrong_kind_fails(monkeypatch, check, fault):
-    true = radio.gaussian
-    monkeypatch.setattr(radio, "gaussian", lambda *args: fault(true(*args)))
+    true = noise.gaussian
+    monkeypatch.setattr(noise, "gaussian", lambda *args: fault(true(*args)))
     assert check in failures({})
 
 
 def test_taps_applied_late_fail(monkeypatch):
-    true = air.superpose
-    monkeypatch.setattr(air, "superpose", lambda x, h, lag, spacing: true(x, h, lag + 1, spacing))
+    true = mixers.superpose
+    monkeypatch.setattr(
+        mixers, "superpose", lambda x, h, lag, spacing: true(x, h, lag + 1, spacing)
+    )
     assert {"Superposition", "Matched-filter output", "Fast path"} <= failures({})
 
 
@@ -265,3 +267,14 @@ def test_the_interval_holds_its_rate_on_skewed_samples(monkeypatch):
     trials = np.random.default_rng(1).chisquare(1, size=(2000, 100))
     alarms = sum(not checks.mean_near("", samples, 1.0, "").passed for samples in trials)
     assert alarms <= 20 + 4 * math.sqrt(20)
+
+
+def test_the_stages_around_the_radio_are_said_to_be_left_out():
+    stages = {"compressor": "rand-k", "error_feedback": True, "scheduling": "energy-queue"}
+    plain, staged = (
+        validate({"scheme": "ideal", **keys}, clients=4).table for keys in ({}, stages)
+    )
+    pd.testing.assert_frame_equal(staged[: len(plain)], plain)
+    extra = staged[len(plain) :]
+    assert list(extra["check"]) == [f"link.{key}" for key in stages]
+    assert set(extra["result"]) == {"does not apply"}

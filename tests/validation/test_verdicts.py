@@ -38,7 +38,7 @@ def scale_estimate(monkeypatch):
             uplink = true(link, *args, **options)
             close = uplink.close
             if when(link, options.get("capture")):
-                uplink.close = lambda: replace(r := close(), estimate=factor * r.estimate)
+                uplink.close = lambda *a: replace(r := close(*a), estimate=factor * r.estimate)
             return uplink
 
         monkeypatch.setattr(Link, "open", faulty)

@@ -28,6 +28,7 @@ MANIFEST = "manifest.json"
 CONFIG = "config.toml"
 METRICS = "metrics.csv"
 RESULTS = "results.csv"
+PARTICIPATION = "participation.csv"
 PRIVATE = "private"
 
 _STATUSES = ("running", "done", "diverged", "failed")

@@ -1,10 +1,12 @@
 """The rows of ``metrics.csv``, kept so that a resumed or extended run equals an unbroken one."""
 
 import json
-import math
 from dataclasses import dataclass, field, fields
 
 import pandas as pd
+
+from otaflsim.experiments import participation
+from otaflsim.links import costs
 
 Row = dict[str, float]
 
@@ -41,19 +43,25 @@ class History:
         self.round += 1
         self.closing = None
         for name, value in measured.items():
-            if name in (*CUMULATIVE, "privacy_cost"):
+            if name in (*CUMULATIVE, *costs.CUMULATIVE):
                 self.totals[name] = self.totals.get(name, 0) + value
             else:
                 total, count = self.recent.get(name, (0.0, 0))
                 self.recent[name] = (total + value, count + 1)
 
-    def add_row(self, evaluated: Row, *, regular: bool, chance: float) -> None:
-        """Record an evaluation of the present round. ``chance`` is a blind guess's accuracy."""
-        means = {name: total / count for name, (total, count) in self.recent.items()}
-        row = {"round": self.round, **evaluated, **means, **self.totals}
+    @property
+    def means(self) -> Row:
+        """Of each per-round measurement since the last regular row."""
+        return {name: total / count for name, (total, count) in self.recent.items()}
+
+    def next_row(self, evaluated: Row) -> Row:
+        """The row of the present round, given its evaluation."""
+        row = {"round": self.round, **evaluated, **self.means, **self.totals}
         if _VALIDATION in row:
             row["accuracy_selected"] = self._best_with(row)["accuracy"]
-        row["runaway"] = int(_has_run_away(self.rows, row, chance))
+        return row
+
+    def add_row(self, row: Row, *, regular: bool) -> None:
         if regular:
             self._append(row)
             self.recent = {}
@@ -82,7 +90,8 @@ class History:
     def table(self) -> pd.DataFrame:
         """The rows, with the standard columns first and always present."""
         frame = pd.DataFrame([*self.rows, self.closing] if self.closing else self.rows)
-        return frame.reindex(columns=list(dict.fromkeys([*_LEADING, *CUMULATIVE, *frame.columns])))
+        found = sorted(frame.columns, key=participation.COLUMNS.__contains__)
+        return frame.reindex(columns=list(dict.fromkeys([*_LEADING, *CUMULATIVE, *found])))
 
     def _best_with(self, row: Row) -> Row:
         return row if not self._best or row[_VALIDATION] > self._best[_VALIDATION] else self._best
@@ -96,13 +105,3 @@ class History:
                 self._since_best += 1
                 self._drops += row[_VALIDATION] < self.rows[-1][_VALIDATION]
         self.rows.append(row)
-
-
-def _has_run_away(earlier: list[Row], row: Row, chance: float) -> bool:
-    """Whether the unadapted model has fallen back to chance while the gradient norm has grown."""
-    if len(earlier) < 2 or not {"accuracy_unadapted", "grad_norm"} <= row.keys():
-        return False
-    best_gain = max(past["accuracy_unadapted"] for past in earlier) - chance
-    lowest_norm = min(past.get("grad_norm", math.inf) for past in earlier)
-    has_fallen = best_gain > chance and row["accuracy_unadapted"] - chance < best_gain / 4
-    return bool(earlier[-1]["runaway"]) or (has_fallen and row["grad_norm"] > 3 * lowest_norm)

@@ -23,7 +23,6 @@ from otaflsim.core.errors import InputError
 from otaflsim.core.files import replacing
 from otaflsim.core.keys import Key
 from otaflsim.experiments import tables
-from otaflsim.experiments.config import Config
 from otaflsim.experiments.hardware import cores, place
 from otaflsim.experiments.store.checkpoint import CHECKPOINT
 from otaflsim.experiments.store.folder import CONFIG, MANIFEST, PRIVATE, Folder
@@ -120,11 +119,11 @@ class _Courier:
         return self._client.submit(*call, workers=[worker], allow_other_workers=True, pure=False)
 
     def _federation(self, job: Job, worker: str) -> "Future | None":
-        config, name = job.point.config, data_of(job.point)
-        if not isinstance(config, Config):
+        source, name = job.point.work.data, data_of(job.point)
+        if source is None:
             return None
         if name not in self._sent:
-            federation = _packed(data.load(config.data, Key(config.seed)))
+            federation = _packed(data.load(source, Key(job.point.config.seed)))
             # As a task, the data outlives any worker. Scattered, it would die with its holders.
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")

@@ -7,22 +7,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
-import pandas as pd
-
 from otaflsim.core.errors import InputError, SimulationWarning
-from otaflsim.core.keys import Key
 from otaflsim.core.settings import Table
 from otaflsim.data import Federation
-from otaflsim.experiments.checks import check_link
-from otaflsim.experiments.config import Config
-from otaflsim.experiments.experiment import Experiment
-from otaflsim.experiments.hardware import Workers
-from otaflsim.experiments.link_study import LinkStudy
-from otaflsim.experiments.running import check_rounds, train
+from otaflsim.experiments.running import check_rounds
 from otaflsim.experiments.store.folder import METRICS, Folder
-from otaflsim.experiments.store.identity import CONTENT, UNKNOWN, changed_files, identify
+from otaflsim.experiments.store.identity import CONTENT, UNKNOWN
 from otaflsim.experiments.store.names import name_folders
 from otaflsim.experiments.sweeps.points import Point, at_point
+from otaflsim.experiments.sweeps.work import Site
 
 
 @dataclass(frozen=True)
@@ -63,22 +56,7 @@ class Monitor(Protocol):
 
 def data_of(point: Point) -> str:
     """A text that is equal for points which train on the same partition."""
-    return f"{point.config.seed:20} {getattr(point.config, 'data', '')!r}"
-
-
-def _check(point: Point, federation: Federation | None) -> tuple[Table, Federation | None]:
-    """A point's identity and data, once nothing is found that would stop it from running."""
-    config = point.config
-    try:
-        if isinstance(config, LinkStudy):
-            clients = config.updates.clients or len(config.updates.values(Key(config.seed)))
-            check_link(config.link, clients)
-            identity = identify(config, config.to_table(), config.link, clients)
-            return identity | {"rounds": config.rounds}, None
-        experiment = Experiment.prepare(config, federation=federation)
-    except InputError as error:
-        raise at_point(error, point) from None
-    return experiment.identity, experiment.federation
+    return f"{point.config.seed:20} {point.work.data!r}"
 
 
 def plan(points: list[Point], store: Path) -> list[Job]:
@@ -87,7 +65,10 @@ def plan(points: list[Point], store: Path) -> list[Job]:
     for _, group in groupby(sorted(points, key=data_of), key=data_of):
         federation = None
         for point in group:
-            identities[id(point)], federation = _check(point, federation)
+            try:
+                identities[id(point)], federation = point.work.check(federation)
+            except InputError as error:
+                raise at_point(error, point) from None
     runs = [(identities[id(point)], point.config) for point in points]
     jobs = []
     for point, (identity, _), path in zip(points, runs, name_folders(store, runs), strict=True):
@@ -119,38 +100,11 @@ def execute(
 
     ``placement`` holds the ``threads`` and the ``device`` for a config that leaves them open.
     """
-    config = job.point.config
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", SimulationWarning)
         try:
-            if isinstance(config, LinkStudy):
-                _measure(job, config)
-            else:
-                experiment = Experiment.prepare(_placed(config, placement), federation=federation)
-                if changed_files(job.identity, experiment.identity):
-                    raise InputError("a file of this point changed during the sweep; run it again")
-                train(
-                    experiment,
-                    job.folder.path,
-                    lambda past: advanced(past.round),
-                    wait=True,
-                    identity=job.identity,
-                )
+            site = Site(job.folder, job.identity, placement, federation, advanced, job.record)
+            job.point.work.execute(site)
         except Exception as error:  # a plug-in can raise anything, and the other points go on
             job.record("failed", f"{type(error).__name__}: {error}")
     return list(dict.fromkeys(str(warning.message) for warning in caught))
-
-
-def _placed(config: Config, placement: Table) -> Config:
-    threads = config.threads or placement.get("threads")
-    is_open = config.device in ("auto", "cuda")
-    device = placement.get("device", config.device) if is_open else config.device
-    return config.model_copy(update={"threads": threads, "device": device})
-
-
-def _measure(job: Job, study: LinkStudy) -> None:
-    with job.folder.locked(wait=True), Workers(1, side_by_side=False).torch_configured():
-        job.record("running")
-        job.folder.write_config(study.to_table())
-        job.folder.write_table(METRICS, pd.DataFrame([study.measure()]))
-        job.record("done")

@@ -16,9 +16,7 @@ import torch
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.settings import Table
-from otaflsim.experiments import memory
 from otaflsim.experiments.hardware import choose_device, choose_threads, cores, place
-from otaflsim.experiments.link_study import LinkStudy
 from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.sweeps.jobs import Job, Monitor, execute
 from otaflsim.experiments.sweeps.points import at_point
@@ -28,14 +26,13 @@ from otaflsim.experiments.sweeps.portable import PortableJob
 def check_machine(jobs: list[Job], workers: int) -> None:
     """Refuse a device that is missing, more threads than cores, and updates that do not fit."""
     for point in (job.point for job in jobs):
-        if isinstance(point.config, LinkStudy):
-            try:
-                memory.require(memory.of_link_study(point.config))
-            except InputError as error:
-                raise at_point(error, point) from None
-    for device in {getattr(job.point.config, "device", "cpu") for job in jobs}:
+        try:
+            point.work.check_machine()
+        except InputError as error:
+            raise at_point(error, point) from None
+    for device in {job.point.work.device for job in jobs}:
         choose_device(device)
-    threads = max(getattr(job.point.config, "threads", None) or 1 for job in jobs)
+    threads = max(job.point.work.threads for job in jobs)
     if workers * choose_threads(threads) > cores():
         raise InputError(
             f"workers: {workers} workers with {threads} thread(s) each need more than the "

@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.settings import Table
-from otaflsim.experiments import tables
+from otaflsim.experiments import overrides, tables
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.link_study import LinkStudy
+from otaflsim.experiments.sweeps.axes import axes_of, cases_of, refuse_clash, swept_keys
+from otaflsim.experiments.sweeps.work import LinkOnly, Training, Work
 
 MAX_POINTS = 100_000
 
@@ -20,9 +21,13 @@ class Point:
     """The case's label; empty without cases."""
     changes: Table
     """What the case and the axes set, by dotted key."""
-    config: Config | LinkStudy
+    work: Work
     description: str = ""
     """The label and the values of the axes, for messages."""
+
+    @property
+    def config(self) -> Config | LinkStudy:
+        return self.work.config
 
     def __str__(self) -> str:
         return self.description
@@ -31,12 +36,12 @@ class Point:
 def expand(flat: Table) -> list[Point]:
     """The validated points of a flat config. With an ``[updates]`` table they do not train."""
     base = {key: value for key, value in flat.items() if key.partition(".")[0] != "sweep"}
-    axes, cases = _axes(flat), _cases(flat)
+    axes, cases = axes_of(flat), cases_of(flat)
     count = len(cases) * math.prod(map(len, axes))
     if count > MAX_POINTS:
         raise InputError(f"sweep: has {count:,} points, over the limit of {MAX_POINTS:,}; split it")
     is_link_only = any(key.partition(".")[0] == "updates" for key in base.keys() | swept_keys(flat))
-    kind = LinkStudy if is_link_only else Config
+    kind = LinkOnly if is_link_only else Training
     points: dict[str, Point] = {}
     for (label, case), values in itertools.product(cases, itertools.product(*axes)):
         changes = dict(case)
@@ -46,69 +51,20 @@ def expand(flat: Table) -> list[Point]:
         shown = [f"{key}={value}" for key, value in changes.items() if key not in case]
         description = ", ".join(filter(None, [label, *shown]))
         try:
-            config = kind.parse(tables.nest(tables.override(base, changes)))
+            work = kind.parse(tables.nest(overrides.override(base, changes)))
         except InputError as error:
             raise at_point(error, description) from None
-        point = Point(label, changes, config, description)
-        if points.setdefault(f"{label} {config!r} {_numbers(changes)}", point) is not point:
+        point = Point(label, changes, work, description)
+        if points.setdefault(f"{label} {work.config!r} {_numbers(changes)}", point) is not point:
             raise InputError(f"sweep: has the point {point} twice; remove the repeated value")
     _warn_of_dropped_keys(base, list(points.values()))
     _warn_of_fixed_noise(list(points.values()))
     return list(points.values())
 
 
-def swept_keys(flat: Table) -> set[str]:
-    """The keys that an axis or a case sets."""
-    settings = [*itertools.chain(*_axes(flat)), *(case for _, case in _cases(flat))]
-    return {key for setting in settings for key in setting}
-
-
-def apply_assignments(flat: Table, changes: Table) -> Table:
-    """`tables.override` for a sweep, refusing a change that every point would override."""
-    result = tables.override(flat, changes)
-    on_axes = {key: None for axis in _axes(result) for value in axis for key in value}
-    in_all_cases = set.intersection(*(set(case) for _, case in _cases(result)))
-    remedy = "the sweep sets it at every point; change the axis, as in --set sweep.seed=[0,1]"
-    refuse_clash(changes, on_axes | dict.fromkeys(in_all_cases), remedy)
-    return result
-
-
-def refuse_clash(changes: Table, taken: Table, problem: str) -> None:
-    for key in changes:
-        if key in taken or tables.EXCLUSIVE_KEYS.get(key) in taken:
-            raise InputError(f"{key}: {problem}")
-
-
 def at_point(error: InputError, point: object) -> InputError:
     """``error``, saying which point it concerns."""
     return InputError(f"{error} (at the point {point})") if str(point) else error
-
-
-def _axes(flat: Table) -> list[list[Table]]:
-    axes = []
-    for key, values in flat.items():
-        if key == "sweep" and values != {}:
-            raise InputError("sweep: should be a table of axes, as in [sweep] seed = [0, 1]")
-        if key.startswith("sweep.") and key != "sweep.cases":
-            if not (isinstance(values, list | tuple) and values):
-                raise InputError(f"{key}: an axis is a list of values, as in [0.1, 1]")
-            axes.append([tables.flatten({key.removeprefix("sweep."): value}) for value in values])
-    return axes
-
-
-def _cases(flat: Table) -> list[tuple[str, Table]]:
-    if "sweep.cases" not in flat:
-        return [("", {})]
-    listed = flat["sweep.cases"]
-    if not (listed and isinstance(listed, list) and all(isinstance(c, Mapping) for c in listed)):
-        raise InputError("sweep.cases: should be a list of tables, each under [[sweep.cases]]")
-    cases: dict[str, Table] = {}
-    for number, case in enumerate(map(tables.flatten, listed), start=1):
-        label = str(case.pop("label", "")).strip()
-        if not label or label in cases:
-            raise InputError(f"sweep.cases: case {number} needs a label that no other case has")
-        cases[label] = case
-    return list(cases.items())
 
 
 def _numbers(changes: Table) -> list[float]:
@@ -120,9 +76,9 @@ def _warn_of_dropped_keys(base: Table, points: list[Point]) -> None:
     unused = set(base)
     unmatched = []
     for point in points:
-        kept = tables.override(base, point.changes)
+        kept = overrides.override(base, point.changes)
         unused -= kept.keys()
-        if "link.sigma_g" in base and not tables.EXCLUSIVE_KEYS.keys() & kept.keys():
+        if "link.sigma_g" in base and not overrides.EXCLUSIVE_KEYS.keys() & kept.keys():
             unmatched.append(point)
     if unmatched:
         warn(

@@ -128,7 +128,9 @@ class Sweep:
             config = job.point.config
             values = job.point.changes | tables.read(config)
             head = {"point": job.folder.path.name, "label": job.point.label, "seed": config.seed}
-            head |= {key: _cell(values.get(key)) for key in keys} | {"status": job.status()}
+            for key in keys:
+                head[key] = _cell(values.get(key, values.get(tables.other_spelling(key))))
+            head["status"] = job.status()
             rows += [head | row for row in job.folder.metrics().to_dict("records") or [{}]]
         results = pd.DataFrame(rows)
         # `plot` warns of these points' energy, and no column need show their noise.

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey
-from otaflsim.links.base import Decibels
 from otaflsim.links.fading import is_rayleigh
+from otaflsim.links.noise import Decibels, FixedNoise, NoiseLevel
 from otaflsim.links.plan import Csi, Plan, align
 from otaflsim.links.scheme import Scheme
 from otaflsim.theory import aggregation
@@ -21,6 +20,8 @@ _DEFAULT_SIGMA_G = 1e-3
 
 class Analog(Scheme):
     """Clients correct only their phase, so the server gets (1/N) Σ |H_n|·x_n + ξ."""
+
+    scaled_for_average_gain: ClassVar[bool] = True
 
     snr_db: Decibels | None = None  # type: ignore[assignment]
     """Sets the noise relative to the loudest client, in place of ``sigma_g``."""
@@ -38,25 +39,17 @@ class Analog(Scheme):
         return self.channel.mu_h if self.debias else 1.0
 
     @property
-    def _noise_power(self) -> float:
-        return 0.0 if self.snr_db is None else super()._noise_power
+    def antenna_noise(self) -> NoiseLevel:
+        return super().antenna_noise if self.sigma_g is None else FixedNoise(self.sigma_g)
 
-    @property
-    def _divides_by_average(self) -> bool:
-        return True
-
-    def _fixed_noise(self, clients: int, rms: float) -> float | None:
-        return None if self.sigma_g is None else math.sqrt(2) * clients * self.sigma_g / rms
-
-    def _closed_form(self, updates: np.ndarray) -> float | None:
+    def closed_form_mse(self, updates: np.ndarray) -> float | None:
         moments = self.channel.moments(Key(0), self.grid(population=len(updates)))
         error = self.impairments.csi_error
         if error and not is_rayleigh(moments):
             return None
         gain = aggregation.aligned_gain(moments.mean, moments.power, error)
         gain = gain.with_phase_error(self.impairments.phase).scaled(1 / self._divisor)
-        noise = aggregation.noise_variance(updates, self._noise_power) * moments.power
-        noise = noise / len(updates) ** 2 if self.sigma_g is None else self.sigma_g**2
+        noise = self.antenna_noise.in_mean(updates, moments.power)
         return aggregation.fading_mse(updates, gain, noise / self._divisor**2)
 
     @model_validator(mode="after")

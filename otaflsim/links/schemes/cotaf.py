@@ -1,4 +1,4 @@
-"""COTAF under fading."""
+"""COTAF under fading, after Sery, Shlezinger, Cohen and Eldar (2021)."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 
 from pydantic import Field
 
-from otaflsim.core.lazy import np
+from otaflsim.core.lazy import np, torch
 from otaflsim.links.fading import is_flat_rayleigh
 from otaflsim.links.plan import Csi, Plan
 from otaflsim.links.scheme import Scheme
@@ -17,7 +17,8 @@ from otaflsim.theory import aggregation
 class Cotaf(Scheme):
     """Clients above a threshold invert down to it, and the server averages those it heard.
 
-    The precoding factor that follows the size of the updates is the shared scale.
+    The precoding factor that follows the size of the updates is the shared scale. Under error
+    feedback the server divides by N.
     """
 
     threshold: float = Field(0.1, gt=0, le=10)
@@ -27,12 +28,13 @@ class Cotaf(Scheme):
         response, amplitude = csi.response[:, 0], math.sqrt(self.threshold)
         active = above(response.abs().square(), self.threshold)
         heard = active.double().sum(0, keepdim=True)
-        combiner = (heard > 0) / (heard.clamp_min(1) * amplitude)
+        divisor = torch.full_like(heard, len(active)) if csi.error_feedback else heard.clamp_min(1)
+        combiner = (heard > 0) / (divisor * amplitude)
         return Plan(invert(response, active, amplitude), combiner, truncated(active))
 
-    def _closed_form(self, updates: np.ndarray) -> float | None:
+    def closed_form_mse(self, updates: np.ndarray) -> float | None:
         impaired = self.impairments.csi_error or self.impairments.phase
         if impaired or not is_flat_rayleigh(self.channel, self.grid(population=len(updates))):
             return None
-        noise = aggregation.noise_variance(updates, self._noise_power) / self.threshold
+        noise = aggregation.noise_variance(updates, self.antenna_noise.power) / self.threshold
         return aggregation.subset_mse(updates, math.exp(-self.threshold), shared_noise=noise)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -23,7 +23,10 @@ class Inversion(Scheme):
     """Clients invert their gain, and stay silent on bins that have faded too far.
 
     The server divides by N times the long-term share of bins in use, which leaves no bias.
+    Under error feedback the silent entries come later, and it divides by N alone.
     """
+
+    scaled_for_average_gain: ClassVar[bool] = True
 
     threshold: float = Field(0.1, gt=0, le=10)
     """A client is silent where |H|² is below this fraction of its own mean."""
@@ -34,14 +37,11 @@ class Inversion(Scheme):
         response = csi.response[:, 0]
         active = above(response.abs().square() / csi.mean_power[:, None], self.threshold)
         share, received = self._statistics()
+        share = 1 if csi.error_feedback else share
         # Under path loss the farthest client sets the level that all must arrive at.
         amplitude = math.sqrt(received * float(csi.mean_power.min()))
         combiner = torch.full((1, 1), 1 / (len(response) * share * amplitude), dtype=torch.float64)
         return Plan(invert(response, active, amplitude), combiner, truncated(active))
-
-    @property
-    def _divides_by_average(self) -> bool:
-        return True
 
     def _statistics(self) -> tuple[float, float]:
         """The long-term share of bins in use, and the power at which a client arrives."""
@@ -50,13 +50,13 @@ class Inversion(Scheme):
         )
         return share, 1 / cost if self.budget == "average" else self.threshold
 
-    def _closed_form(self, updates: np.ndarray) -> float | None:
+    def closed_form_mse(self, updates: np.ndarray) -> float | None:
         if not is_rayleigh(self.channel.moments(Key(0), self.grid(population=len(updates)))):
             return None
         share, received = self._statistics()
         gain = aggregation.inverted_gain(self.threshold, self.impairments.csi_error)
         gain = gain.with_phase_error(self.impairments.phase).scaled(1 / share)
-        noise = aggregation.noise_variance(updates, self._noise_power)
+        noise = aggregation.noise_variance(updates, self.antenna_noise.power)
         return aggregation.fading_mse(updates, gain, noise / received / (share * len(updates)) ** 2)
 
 

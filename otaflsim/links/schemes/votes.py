@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.transfer import to_device_of
+from otaflsim.links.costs import Knowledge
 from otaflsim.links.plan import Csi, Plan, pack, unpack
 from otaflsim.links.scheme import Scheme
 from otaflsim.links.schemes.inversion import Inversion
@@ -17,15 +18,13 @@ from otaflsim.links.schemes.inversion import Inversion
 class _Vote(Scheme):
     """The estimate is the winning sign times the mean |x|. An entry of exactly zero abstains."""
 
+    scaled_for_average_gain: ClassVar[bool] = False
+
     def level(self, upload: torch.Tensor) -> torch.Tensor:
         return torch.stack([row.abs().mean() for row in upload])
 
     def scale(self, levels: torch.Tensor) -> torch.Tensor:
         return levels.new_ones(())
-
-    @property
-    def _divides_by_average(self) -> bool:
-        return False
 
 
 class Obda(_Vote, Inversion):
@@ -39,9 +38,9 @@ class Obda(_Vote, Inversion):
 
 
 class FskVote(_Vote):
-    """Each sign picks one of two symbols, and the louder wins; no channel knowledge is needed."""
+    """Each sign picks one of two symbols, and the one with more energy wins, without any CSI."""
 
-    knows: ClassVar[Literal["each", "sum", "nothing"]] = "nothing"
+    knows: ClassVar[Knowledge] = "nothing"
 
     def plan(self, csi: Csi) -> Plan:
         return Plan(torch.ones(len(csi.response), 1), torch.ones(1, 1))

@@ -1,0 +1,32 @@
+"""Euclidean norms that hold over the whole range of a floating-point type."""
+
+from __future__ import annotations
+
+from otaflsim.core.lazy import torch
+
+_LONGEST_SUM = 2**18
+
+
+def norms(rows: torch.Tensor) -> torch.Tensor:
+    """The Euclidean norm [n] of each real or complex row [n, ...], even if its squares overflow."""
+    values = (torch.view_as_real(rows) if rows.is_complex() else rows).flatten(1)
+    if not values.is_cpu:  # looking at the result would make the host wait
+        return torch.linalg.vector_norm(values, dim=1, dtype=torch.float64).to(values.dtype)
+    lengths = _in_pieces(values)
+    is_safe = lengths.isfinite() & (lengths > torch.finfo(values.dtype).tiny ** 0.25)
+    if is_safe.all() or not values.shape[1]:
+        return lengths
+    peaks = values.detach().abs().amax(1)
+    peaks = torch.where(is_safe | (peaks == 0), 1, peaks)
+    return _in_pieces(values / peaks[:, None]) * peaks
+
+
+def limit_norms(rows: torch.Tensor, longest: float) -> torch.Tensor:
+    """``rows`` [n, d], with each one that is longer than ``longest`` scaled down to it."""
+    return rows * (longest / norms(rows).clamp_min(longest))[:, None]
+
+
+def _in_pieces(values: torch.Tensor) -> torch.Tensor:
+    # In one piece, a float32 norm of ten million values comes out 0.04% short.
+    pieces = [torch.linalg.vector_norm(piece, dim=1) for piece in values.split(_LONGEST_SUM, 1)]
+    return torch.linalg.vector_norm(torch.stack(pieces), dim=0)

@@ -1,0 +1,55 @@
+"""Plug-ins that change themselves between rounds, whose changes no checkpoint holds."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from otaflsim.core.content import Opaque, fingerprint
+from otaflsim.core.errors import warn
+from otaflsim.core.settings import Settings
+
+
+class MutationWatch:
+    """Compares the plug-ins after rounds 1, 2, 4, 8, ..., so a cache of round 1 is no change."""
+
+    def __init__(self, config: Settings) -> None:
+        self._plug_ins = dict(_plug_ins(config, ""))
+        self._rounds = 0
+        self._seen: dict[str, dict[str, str]] = {}
+
+    def after_round(self, *, is_last: bool = False) -> None:
+        """Warn, once for each plug-in."""
+        self._rounds += 1
+        if self._rounds.bit_count() > 1 and not is_last:
+            return
+        for key, plug_in in list(self._plug_ins.items()):
+            now = _contents(plug_in)
+            before = self._seen.setdefault(key, now)
+            if changed := sorted(
+                name for name in now | before if now.get(name) != before.get(name)
+            ):
+                del self._plug_ins[key]
+                warn(
+                    f"{key}: {type(plug_in).__name__} changes {', '.join(changed)} between rounds, "
+                    "which no checkpoint holds, so a resumed run or a reused worker gives other "
+                    "numbers; keep it in the state of a Scheduler or an Algorithm, or use "
+                    "link.error_feedback"
+                )
+
+
+def _plug_ins(settings: Settings, key: str) -> Iterator[tuple[str, Settings]]:
+    if not type(settings).__module__.startswith("otaflsim."):
+        yield key, settings
+    for name, value in vars(settings).items():
+        if isinstance(value, Settings):
+            yield from _plug_ins(value, f"{key}.{name}".lstrip("."))
+
+
+def _contents(plug_in: Settings) -> dict[str, str]:
+    parts = vars(plug_in) | (plug_in.__pydantic_private__ or {})
+    parts["its class or its module's variables"] = type(plug_in)
+    contents = {}
+    for name, value in parts.items():
+        if not isinstance(value, Settings):
+            with suppress(Opaque):
+                contents[name] = fingerprint(value)
+    return contents

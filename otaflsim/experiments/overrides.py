@@ -1,0 +1,127 @@
+"""Changes to a flat config, from ``--set``, a case or an axis, and what they displace."""
+
+from otaflsim.core.errors import warn
+from otaflsim.core.settings import Table
+from otaflsim.data import data_keys
+from otaflsim.experiments.tables import FAMILIES, flatten, other_spelling
+from otaflsim.learning.algorithms import ALGORITHMS
+from otaflsim.links import build_link, link_keys
+
+EXCLUSIVE_KEYS = {"link.sigma_g": "link.snr_db", "link.snr_db": "link.sigma_g"}
+# Keys that choose which other keys their table takes, and that table.
+_PART_SELECTORS = {"link.scheme": "link"} | {
+    key: table for table in FAMILIES for key in (f"{table}.name", other_spelling(f"{table}.name"))
+}
+_DATA_SELECTORS = ("data.name", "data.path", "data.loader", "data.partition", "data.novel_classes")
+_SELECTORS = _PART_SELECTORS | dict.fromkeys(_DATA_SELECTORS, "data")
+
+
+def override(flat: Table, changes: Table) -> Table:
+    """``flat`` with ``changes``, less the inherited keys that the changes leave no place for."""
+    stale = {EXCLUSIVE_KEYS[key] for key in changes if key in EXCLUSIVE_KEYS}
+    stale |= {key for key, value in changes.items() if _replaces_table(value)}
+    stale |= {key for key in flat if _is_off(flat[key]) and any(_lies_in(c, key) for c in changes)}
+    if "algorithm.name" in changes and _has_default_optimizer(flat):
+        stale.add("algorithm.optimizer")
+    respelt = {other_spelling(key) for key in changes} - changes.keys()
+    inherited = {key: value for key, value in flat.items() if key not in respelt}
+    for table in {_SELECTORS[key] for key in changes.keys() & _SELECTORS}:
+        if table == "data":
+            stale |= _replaced_source(flat, changes)
+        kept = {key: value for key, value in inherited.items() if key not in stale}
+        dropped = _keys_of(table, flat) - _keys_of(table, kept | changes)
+        stale |= {f"{table}.{key}" for key in dropped}
+    kept = {k: v for k, v in inherited.items() if not any(_lies_in(k, old) for old in stale)}
+    return kept | changes
+
+
+def assign(flat: Table, changes: Table) -> Table:
+    """`override`, with a warning for each setting that a newly chosen part does not take."""
+    result = override(flat, changes)
+    for selector in sorted(changes.keys() & _PART_SELECTORS):
+        table, choice = _PART_SELECTORS[selector], changes[selector]
+        gone = _keys_of(table, flat) - _keys_of(table, result)
+        lost = [key for key in flat if any(_lies_in(key, f"{table}.{name}") for name in gone)]
+        if _replaces_table(choice) or not _keys_of(table, result):
+            continue
+        if "link.sigma_g" in lost and "link.snr_db" not in result:
+            warn(
+                f"link.sigma_g: only analog takes it, so {choice} has its default snr_db instead; "
+                "set link.snr_db"
+            )
+        usual = _defaults(table, flat) if lost else {}
+        lost = [k for k in lost if k not in EXCLUSIVE_KEYS and flat[k] != usual.get(k, False)]
+        if lost:
+            warn(
+                f"{', '.join(lost)}: dropped, as {choice} does not take it; remove it from the config"
+            )
+    return result
+
+
+def _lies_in(key: str, table: str) -> bool:
+    return f"{key}.".startswith(f"{table}.")
+
+
+def _is_off(value: object) -> bool:
+    return value is None or value is False
+
+
+def _replaces_table(value: object) -> bool:
+    """Whether a value switches a table off, or on with all its defaults."""
+    return _is_off(value) or (isinstance(value, dict) and not value)
+
+
+def _replaced_source(flat: Table, changes: Table) -> set[str]:
+    """A new source of data replaces the old, but a path beside a data set's name is its copy."""
+    if changes.keys() & {"data.name", "data.loader"}:
+        same = str(changes.get("data.name")).lower() == str(flat.get("data.name")).lower()
+        is_same_set = same and "data.loader" not in changes
+        return set() if is_same_set else {"data.name", "data.path", "data.loader"}
+    if "data.path" in changes:
+        offline = str(flat.get("data.name")).lower() == "mnist5k"
+        return {"data.loader", "data.name"} if offline else {"data.loader"}
+    return set()
+
+
+def _has_default_optimizer(flat: Table) -> bool:
+    """Whether a resolved config only spells out its algorithm's own optimiser."""
+    given = {key: value for key, value in flat.items() if key.startswith("algorithm.optimizer.")}
+    if not given:
+        return False
+    try:
+        usual = flatten({"algorithm": ALGORITHMS.build(flat.get("algorithm.name", {}))})
+    except ValueError:
+        return False
+    return given == {key: v for key, v in usual.items() if key.startswith("algorithm.optimizer.")}
+
+
+def _keys_of(table: str, flat: Table) -> set[str]:
+    """The keys that ``table`` takes, given what ``flat`` chooses for it."""
+    prefix = f"{table}."
+    entries = {key.removeprefix(prefix): v for key, v in flat.items() if key.startswith(prefix)}
+    try:
+        if table == "data":
+            return data_keys(entries)
+        if table == "link":
+            return link_keys(str(entries.get("scheme", "analog")))
+        family = FAMILIES[table]
+        chosen = family.resolve(_choice(table, flat))
+    except ValueError:
+        return set()  # validation names the unknown choice
+    return {name.lower() for name in chosen.model_fields}
+
+
+def _choice(table: str, flat: Table) -> str:
+    """The name of the part that ``flat`` chooses for one of the `FAMILIES`."""
+    name = flat.get(f"{table}.name") or flat.get(table)
+    return str(name or next(iter(FAMILIES[table].builtin)))
+
+
+def _defaults(table: str, flat: Table) -> Table:
+    """The default of each key of that part, which a run folder's config spells out."""
+    try:
+        if table == "link":
+            return flatten({table: build_link(flat.get("link.scheme", {}))})
+        return flatten({table: FAMILIES[table].build(_choice(table, flat))})
+    except ValueError:  # it has a key without a default
+        return {}

@@ -1,0 +1,57 @@
+"""The axes and the cases of a ``[sweep]`` table, as changes to its base config."""
+
+import itertools
+from collections.abc import Mapping
+
+from otaflsim.core.errors import InputError
+from otaflsim.core.settings import Table
+from otaflsim.experiments import overrides, tables
+
+
+def swept_keys(flat: Table) -> set[str]:
+    """The keys that an axis or a case sets."""
+    settings = [*itertools.chain(*axes_of(flat)), *(case for _, case in cases_of(flat))]
+    return {key for setting in settings for key in setting}
+
+
+def apply_assignments(flat: Table, changes: Table) -> Table:
+    """`overrides.assign` for a sweep, refusing a change that every point would override."""
+    result = overrides.assign(flat, changes)
+    on_axes = {key: None for axis in axes_of(result) for value in axis for key in value}
+    in_all_cases = set.intersection(*(set(case) for _, case in cases_of(result)))
+    remedy = "the sweep sets it at every point; change the axis, as in --set sweep.seed=[0,1]"
+    refuse_clash(changes, on_axes | dict.fromkeys(in_all_cases), remedy)
+    return result
+
+
+def refuse_clash(changes: Table, taken: Table, problem: str) -> None:
+    for key in changes:
+        if key in taken or overrides.EXCLUSIVE_KEYS.get(key) in taken:
+            raise InputError(f"{key}: {problem}")
+
+
+def axes_of(flat: Table) -> list[list[Table]]:
+    axes = []
+    for key, values in flat.items():
+        if key == "sweep" and values != {}:
+            raise InputError("sweep: should be a table of axes, as in [sweep] seed = [0, 1]")
+        if key.startswith("sweep.") and key != "sweep.cases":
+            if not (isinstance(values, list | tuple) and values):
+                raise InputError(f"{key}: an axis is a list of values, as in [0.1, 1]")
+            axes.append([tables.flatten({key.removeprefix("sweep."): value}) for value in values])
+    return axes
+
+
+def cases_of(flat: Table) -> list[tuple[str, Table]]:
+    if "sweep.cases" not in flat:
+        return [("", {})]
+    listed = flat["sweep.cases"]
+    if not (listed and isinstance(listed, list) and all(isinstance(c, Mapping) for c in listed)):
+        raise InputError("sweep.cases: should be a list of tables, each under [[sweep.cases]]")
+    cases: dict[str, Table] = {}
+    for number, case in enumerate(map(tables.flatten, listed), start=1):
+        label = str(case.pop("label", "")).strip()
+        if not label or label in cases:
+            raise InputError(f"sweep.cases: case {number} needs a label that no other case has")
+        cases[label] = case
+    return list(cases.items())

@@ -1,0 +1,144 @@
+"""The two kinds of work that a point can be: training, or measuring a link alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import pandas as pd
+
+from otaflsim.core.errors import Diverged, InputError
+from otaflsim.core.settings import Table
+from otaflsim.data import DataConfig, Federation
+from otaflsim.experiments import memory, participation
+from otaflsim.experiments.checks import check_link
+from otaflsim.experiments.config import Config
+from otaflsim.experiments.experiment import Experiment
+from otaflsim.experiments.hardware import Workers
+from otaflsim.experiments.link_study import LinkStudy
+from otaflsim.experiments.running import train
+from otaflsim.experiments.store.folder import METRICS, Folder
+from otaflsim.experiments.store.identity import changed_files, identify
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a point is executed."""
+
+    folder: Folder
+    identity: Table
+    placement: Table
+    """The ``threads`` and the ``device`` for a config that leaves them open."""
+    federation: Federation | None
+    """The point's data, if that is loaded already."""
+    advanced: Callable[[int], None]
+    """Told the number of rounds done."""
+    record: Callable[[str, str], None]
+    """Writes a status and a message to the manifest."""
+
+
+class Work(ABC):
+    """What a sweep needs to know of a point. The defaults are those of work without data."""
+
+    config: Config | LinkStudy
+
+    @classmethod
+    @abstractmethod
+    def parse(cls, table: Table) -> Self: ...
+
+    @abstractmethod
+    def check(self, federation: Federation | None) -> tuple[Table, Federation | None]:
+        """The identity and the data, once nothing is found that would stop it from running."""
+
+    @abstractmethod
+    def execute(self, site: Site) -> None:
+        """Work to the end, and record that in the folder."""
+
+    @property
+    def data(self) -> DataConfig | None:
+        return None
+
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    @property
+    def threads(self) -> int:
+        """The fewest that it needs."""
+        return 1
+
+    def check_machine(self) -> None:  # noqa: B027
+        """Refuse what `check` left open because the point might have run on another machine."""
+
+
+@dataclass(frozen=True)
+class Training(Work):
+    config: Config
+
+    @classmethod
+    def parse(cls, table: Table) -> Self:
+        return cls(Config.parse(table))
+
+    def check(self, federation: Federation | None) -> tuple[Table, Federation | None]:
+        experiment = Experiment.prepare(self.config, federation=federation)
+        return experiment.identity, experiment.federation
+
+    def execute(self, site: Site) -> None:
+        threads = self.config.threads or site.placement.get("threads")
+        is_open = self.device in ("auto", "cuda")
+        device = site.placement.get("device", self.device) if is_open else self.device
+        placed = self.config.model_copy(update={"threads": threads, "device": device})
+        experiment = Experiment.prepare(placed, federation=site.federation)
+        if changed_files(site.identity, experiment.identity):
+            raise InputError("a file of this point changed during the sweep; run it again")
+        train(
+            experiment,
+            site.folder.path,
+            lambda past: site.advanced(past.round),
+            wait=True,
+            identity=site.identity,
+        )
+
+    @property
+    def data(self) -> DataConfig:
+        return self.config.data
+
+    @property
+    def device(self) -> str:
+        return self.config.device
+
+    @property
+    def threads(self) -> int:
+        return self.config.threads or 1
+
+
+@dataclass(frozen=True)
+class LinkOnly(Work):
+    config: LinkStudy
+
+    @classmethod
+    def parse(cls, table: Table) -> Self:
+        return cls(LinkStudy.parse(table))
+
+    def check(self, federation: Federation | None) -> tuple[Table, Federation | None]:
+        study, (clients, _) = self.config, self.config.updates.shape()
+        count = participation.places(study.clients_per_round, clients)
+        study.updates.check_range(study.dtype)
+        participation.warn_of_idle_scheduler(study.link, count, clients)
+        check_link(study.link, clients, count)
+        identity = identify(study, study.to_table(), study.link, clients)
+        return identity | {"rounds": study.rounds}, None
+
+    def execute(self, site: Site) -> None:
+        with site.folder.locked(wait=True), Workers(1, side_by_side=False).torch_configured():
+            site.record("running", "")
+            site.folder.write_config(self.config.to_table())
+            try:
+                row, status, message = self.config.measure(), "done", ""
+            except Diverged as error:
+                row, status, message = {"mse": float("nan")}, "diverged", str(error)
+            site.folder.write_table(METRICS, pd.DataFrame([row]))
+            site.record(status, message)
+
+    def check_machine(self) -> None:
+        memory.require(self.config.memory_need())

@@ -1,0 +1,5 @@
+"""What a radio's hardware does to its samples."""
+
+from otaflsim.frontends.base import FrontEnd
+
+__all__ = ["FrontEnd"]

@@ -1,0 +1,20 @@
+"""A clock that is early or late."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from otaflsim.core.lazy import torch
+from otaflsim.frontends.base import FrontEnd
+
+
+@dataclass(frozen=True)
+class Delay(FrontEnd):
+    """y[t] = x[t − τ], for a whole number of samples."""
+
+    samples: list[int]
+    """Each client's τ, which may be negative."""
+
+    def __call__(self, samples: torch.Tensor, rows: list[int]) -> torch.Tensor:
+        pairs = zip(samples, (self.samples[row] for row in rows), strict=True)
+        return torch.stack([torch.nn.functional.pad(signal, (by, -by)) for signal, by in pairs])

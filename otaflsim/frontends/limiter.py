@@ -1,0 +1,26 @@
+"""An ideal envelope limiter."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from otaflsim.core.lazy import torch
+from otaflsim.core.norms import norms
+from otaflsim.frontends.base import FrontEnd
+
+
+@dataclass(frozen=True)
+class Limiter(FrontEnd):
+    """y = x·min(1, A/|x|), where A lies ``level_db`` above the rms of the client's own signal."""
+
+    linear: ClassVar[bool] = False
+
+    level_db: float
+
+    def __call__(self, samples: torch.Tensor, rows: list[int]) -> torch.Tensor:
+        limit = norms(samples)[:, None] * 10 ** (self.level_db / 20) / math.sqrt(samples.shape[-1])
+        # A signal too faint to divide by has nothing to clip.
+        relative = samples * (1 / torch.where(limit > torch.finfo(limit.dtype).tiny, limit, 1))
+        return samples * (relative.real.square() + relative.imag.square()).clamp_min(1).rsqrt()

@@ -1,0 +1,33 @@
+"""Updates as a caller gives them, and receptions in the same kind of array."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from otaflsim.core.errors import InputError
+from otaflsim.core.lazy import np, torch
+from otaflsim.links.reception import Reception
+
+
+def as_rows(updates: Any) -> torch.Tensor:
+    """``updates`` as a tensor [N, d]."""
+    if not isinstance(updates, torch.Tensor):
+        updates = torch.from_numpy(np.require(updates, requirements=["C", "W"]))
+    if updates.ndim != 2 or 0 in updates.shape:
+        raise InputError(
+            f"updates: expected shape [clients, d], got {list(updates.shape)}; "
+            "flatten each client's update into one row"
+        )
+    return updates
+
+
+def as_arrays(reception: Reception) -> Reception:
+    """``reception`` with numpy arrays in place of its tensors."""
+    signals = reception.signals
+    if signals is not None:
+        names = ("tx", "rx", "noise", "gains")
+        signals = replace(signals, **{n: getattr(signals, n).numpy(force=True) for n in names})
+    per_client = {name: values.numpy() for name, values in reception.per_client.items()}
+    estimate = reception.estimate.numpy(force=True)
+    return replace(reception, estimate=estimate, signals=signals, per_client=per_client)

@@ -1,0 +1,72 @@
+"""The seam for sending fewer values than an upload has."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from functools import lru_cache
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from otaflsim.core.family import Component
+from otaflsim.core.keys import Key
+from otaflsim.core.lazy import np, torch
+from otaflsim.links.transmission import Round
+
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+
+class Compressor(Component):
+    """Clients compress, the link averages what they send, and the server recovers from that mean.
+
+    It keeps nothing. What the clients and the server must agree on is drawn from ``round.key``.
+    """
+
+    has_own_indices: ClassVar[bool] = False
+    """Whether each client picks its own positions, so that uploads cannot be added in the air.
+
+    The server then calls `delivered` for each client in place of `recover`, and `index_bits` are
+    charged.
+    """
+
+    working_copies: ClassVar[int] = 1
+    """How many arrays of the size of ``x`` `compress` holds at once, for the memory estimate."""
+
+    @abstractmethod
+    def size(self, d: int) -> int:
+        """How many real values stand for d entries."""
+
+    @abstractmethod
+    def compress(self, x: torch.Tensor, round: Round) -> torch.Tensor:
+        """Uploads [n, d] to values [n, size]. Row i is ``round.clients[i]``'s."""
+
+    @abstractmethod
+    def recover(self, y: torch.Tensor, round: Round, noise: float) -> torch.Tensor:
+        """The mean of the values [size] to an estimate [d]. ``noise`` is a variance per value."""
+
+    def delivered(self, values: torch.Tensor, x: torch.Tensor, round: Round) -> torch.Tensor:
+        """What clients count as sent [n, d] of ``x``, if ``values`` [n, size] got through.
+
+        Error feedback keeps the rest. By default it is what `recover` makes of each row.
+        """
+        return torch.stack([self.recover(row, round, 0.0) for row in values])
+
+    def index_bits(self, d: int) -> int:
+        """The bits in which a client with its own indices says where its values belong."""
+        return 0
+
+
+def share_of(d: int, fraction: float) -> int:
+    """That fraction of d entries, to the nearest whole number and at least one."""
+    return max(1, round(fraction * d))
+
+
+def largest(x: torch.Tensor, k: int) -> torch.Tensor:
+    """The positions [n, k] of the largest magnitudes in each row of ``x``, in ascending order."""
+    return x.detach().abs().topk(k, sorted=False).indices.sort().values
+
+
+@lru_cache(maxsize=2)
+def random_subset(key: Key, d: int, k: int) -> np.ndarray:
+    """k of d positions, in ascending order. Every chunk of a round asks for the same ones."""
+    return np.sort(key.numpy().choice(d, k, replace=False, shuffle=False))

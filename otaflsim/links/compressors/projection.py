@@ -1,0 +1,99 @@
+"""Compressed sensing of sparsified uploads, after Amiri and Gündüz's A-DSGD (arXiv 1901.00844)."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from otaflsim.core.lazy import torch
+from otaflsim.core.norms import norms
+from otaflsim.core.settings import BadKey
+from otaflsim.core.transfer import to_device_of
+from otaflsim.links.compressors.base import Compressor, Fraction, largest, random_subset, share_of
+from otaflsim.links.transmission import Round
+from otaflsim.theory.compression import amp_transition
+
+
+class Projection(Compressor):
+    """Clients send A·top_k(x) for a shared A of m rows, and the server recovers the mean by AMP.
+
+    A is random signs, the Hartley transform and m random rows of it, scaled to columns of about
+    unit norm. It is new each round, and is applied by FFT.
+    """
+
+    working_copies: ClassVar[int] = 5
+
+    fraction: Fraction = 0.04
+    """k/d."""
+    measurements: Fraction = 0.4
+    """m/d."""
+    iterations: int = Field(30, ge=1, le=10_000)
+    """Steps of approximate message passing (AMP)."""
+
+    @model_validator(mode="after")
+    def _measures_enough(self) -> Self:
+        if self.fraction > self.measurements:
+            raise BadKey("fraction", "keeps more entries than there are measurements; lower it")
+        return self
+
+    def size(self, d: int) -> int:
+        return share_of(d, self.measurements)
+
+    def compress(self, x: torch.Tensor, round: Round) -> torch.Tensor:
+        return _Sensing(round, self.size(round.d), x).apply(self._sparse(x))
+
+    def recover(self, y: torch.Tensor, round: Round, noise: float) -> torch.Tensor:
+        """Orthogonal AMP (Ma and Ping, 2017), the form of AMP for a matrix with orthogonal rows.
+
+        From p = 0: z = y − Ap, r = p + Aᵀz, x = soft(r, λτ), and p ← (x − a·r)/(1 − a). Here a is
+        the share of x that is not zero, and τ² = (1 − δ)·‖z‖²/m + δ·noise, with δ = m/d.
+        """
+        m, sensing = len(y), _Sensing(round, len(y), y)
+        if m == round.d:
+            return sensing.adjoint(y)
+        delta, sigma = m / round.d, y.new_full([1], math.sqrt(noise))
+        threshold, prior = amp_transition(delta).threshold, y.new_zeros(round.d)
+        for _ in range(self.iterations):
+            z = y - sensing.apply(prior)
+            noisy = prior + sensing.adjoint(z)
+            tau = torch.hypot(norms(z[None]) * math.sqrt((1 - delta) / m), sigma * math.sqrt(delta))
+            x = noisy.sign() * (noisy.abs() - threshold * tau.maximum(sigma)).clamp_min(0)
+            active = (x != 0).sum().clamp_max(round.d - 1).to(y) / round.d
+            prior = (x - active * noisy) / (1 - active)
+        return x
+
+    def delivered(self, values: torch.Tensor, x: torch.Tensor, round: Round) -> torch.Tensor:
+        """The sparse upload, times the share of its measurements' energy that was sent.
+
+        A client cannot know the error of the server's recovery, which depends on the others.
+        """
+        sparse = self._sparse(x)
+        whole = norms(_Sensing(round, values.shape[1], x).apply(sparse))
+        return sparse * (norms(values) / torch.where(whole > 0, whole, 1)).square()[:, None]
+
+    def _sparse(self, x: torch.Tensor) -> torch.Tensor:
+        kept = largest(x, share_of(x.shape[1], self.fraction))
+        return torch.zeros_like(x).scatter(1, kept, x.gather(1, kept))
+
+
+class _Sensing:
+    """The round's matrix A [m, d]."""
+
+    def __init__(self, round: Round, m: int, like: torch.Tensor) -> None:
+        flips = round.key.child("signs").numpy().integers(0, 2, round.d, bool)
+        self._signs = (to_device_of(like, flips) * 2 - 1) * math.sqrt(round.d / m)
+        self._rows = to_device_of(like, random_subset(round.key, round.d, m), torch.int64)
+
+    def apply(self, x: torch.Tensor) -> torch.Tensor:
+        return _hartley(x * self._signs).index_select(-1, self._rows)
+
+    def adjoint(self, z: torch.Tensor) -> torch.Tensor:
+        return _hartley(torch.zeros_like(self._signs).index_copy(-1, self._rows, z)) * self._signs
+
+
+def _hartley(x: torch.Tensor) -> torch.Tensor:
+    """A real orthogonal transform of any length, which is its own inverse."""
+    spectrum = torch.fft.fft(x, norm="ortho")
+    return spectrum.real - spectrum.imag

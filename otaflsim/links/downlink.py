@@ -1,0 +1,30 @@
+"""The server's broadcast."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from otaflsim.core.keys import Key
+from otaflsim.core.lazy import np, torch
+from otaflsim.core.norms import norms
+from otaflsim.core.settings import Settings
+from otaflsim.core.transfer import to_device_of
+from otaflsim.links.noise import Decibels
+
+
+class Downlink(Settings):
+    """The server's broadcast."""
+
+    snr_db: Decibels | None = None
+    """The mean square of the values over each client's noise per entry. By default, no noise."""
+
+    def received(self, key: Key, clients: Sequence[int], values: torch.Tensor) -> torch.Tensor:
+        """``values`` [d] or [n, d], with each client's own Gaussian noise if there is any."""
+        if self.snr_db is None:
+            return values
+        d = values.shape[-1]
+        rngs = (key.child(client).numpy() for client in clients)
+        noise = np.stack([rng.standard_normal(d, dtype=np.float32) for rng in rngs])
+        rms = norms(values.reshape(-1, d))[:, None] / math.sqrt(d)
+        return values + to_device_of(values, noise) * rms / 10 ** (self.snr_db / 20)

@@ -1,0 +1,361 @@
+"""What every link offers: scheduling, a downlink and an uplink."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from otaflsim.channels.base import CHANNELS, Channel, Grid
+from otaflsim.core.errors import InputError
+from otaflsim.core.keys import Key
+from otaflsim.core.lazy import np, torch
+from otaflsim.core.needs import Needs
+from otaflsim.core.settings import ADDED, BadKey, Settings, added_key, nothing_if_off, suggest
+from otaflsim.links.arrays import as_arrays, as_rows
+from otaflsim.links.compression import Compression
+from otaflsim.links.compressors import COMPRESSORS, Compressor
+from otaflsim.links.costs import USES_PER_SIDE_VALUE
+from otaflsim.links.downlink import Downlink
+from otaflsim.links.fading import Fading
+from otaflsim.links.open_round import OpenRound, Signalling
+from otaflsim.links.reception import Reception
+from otaflsim.links.schedule import Schedule
+from otaflsim.links.schedulers import SCHEDULERS, Scheduler
+from otaflsim.links.state import LinkState
+from otaflsim.links.transmission import MAIN_STREAM, Round, Transmission, check_round
+from otaflsim.links.transport import Transport
+from otaflsim.links.uplink import Uplink
+
+_FEEDBACK_COPIES = 3  # x + e, what arrived of it, and the next e
+
+
+def _scheduling(value: object) -> str | Scheduler:
+    """A built-in scheduler that has no keys stays a name, as format 1 has it."""
+    scheduler = SCHEDULERS.build(value)
+    is_bare = scheduler.name in SCHEDULERS.builtin and type(scheduler).model_fields.keys() == {
+        "name"
+    }
+    return scheduler.name if is_bare else scheduler
+
+
+def _compressor(value: object) -> Compressor | None:
+    return None if value is None else COMPRESSORS.build(value)
+
+
+class Link(Settings):
+    """Carries the clients' uploads to the server. What it remembers is in a `LinkState`."""
+
+    separable: ClassVar[bool] = False
+    """Whether the server can tell the uploads apart."""
+
+    scheme: str = ""
+    """The name that selects this link."""
+    bandwidth_hz: float = Field(15.36e6, gt=0)
+    """Complex channel uses per second."""
+    channel: Annotated[Channel, BeforeValidator(CHANNELS.build)] = Field(
+        default_factory=lambda: CHANNELS.build({})
+    )
+    """The fading model."""
+    scheduling: Annotated[str | Scheduler, BeforeValidator(_scheduling)] = "uniform"
+    """Who takes part when not all do."""
+    downlink: Annotated[Downlink, BeforeValidator(nothing_if_off)] = Field(default_factory=Downlink)
+    """The server's broadcast."""
+    compressor: Annotated[Compressor | None, BeforeValidator(_compressor), ADDED] = None
+    """Send fewer values than an upload has."""
+    error_feedback: Annotated[bool, ADDED] = False
+    """Clients add to their next upload what compression, truncation or outage dropped."""
+
+    def aggregate(
+        self,
+        updates: Any,
+        *,
+        seed: int = 0,
+        round: int = 0,
+        clients: Sequence[int] | None = None,
+        population: int | None = None,
+        capture: bool = False,
+        state: LinkState | None = None,
+        count: int | None = None,
+    ) -> Reception:
+        """Estimate the mean of the rows of ``updates`` [N, d], a tensor or an array.
+
+        ``seed``, ``round`` and a row's id in ``clients`` (by default its position) fix its
+        fading, so advance ``round`` with each call. Ids lie below ``population``. The scheduler
+        picks up to ``count`` rows, by default all. ``state`` is the last round's
+        `Reception.state`, which a link that remembers anything needs after round 0.
+        """
+        rows = as_rows(updates)
+        ids = list(range(len(rows))) if clients is None else [int(client) for client in clients]
+        if len(ids) != len(rows):
+            raise InputError(f"clients: {len(ids)} ids for {len(rows)} rows; give one for each")
+        population = max(ids) + 1 if population is None else population
+        check_round(ids, rows.shape[1], round, population)
+        if count is not None and not 1 <= count <= len(ids):
+            raise InputError(f"count: must be from 1 to the {len(ids)} rows, got {count}")
+        state = self._state_for(round, state, is_needed=self.has_state)
+        if self.has_state and state.round > round:
+            raise InputError(f"round: this state follows round {state.round - 1}; advance round")
+
+        current = self.open_round(
+            Key(seed), round, population, count or len(ids), rows.shape[1], state, among=ids
+        )
+        row_of = {client: row for row, client in enumerate(ids)}
+
+        def of(chosen: list[int]) -> torch.Tensor:
+            return rows if chosen == ids else rows[[row_of[client] for client in chosen]]
+
+        if current.needs_reports:
+            current.report(current.candidates, of(current.candidates))
+        if current.senders:
+            current.add(current.senders, of(current.senders), capture=capture)
+        receptions = current.close()
+        reception = replace(
+            receptions[MAIN_STREAM],
+            per_client=current.per_client(ids, receptions),
+            state=current.state,
+        )
+        if not current.senders:
+            reception = replace(reception, estimate=rows.new_zeros(rows.shape[1]))
+        return reception if isinstance(updates, torch.Tensor) else as_arrays(reception)
+
+    def start(self) -> LinkState:
+        """The state of a link that has not sent yet."""
+        return LinkState()
+
+    def open(
+        self,
+        key: Key,
+        clients: Sequence[int],
+        d: int,
+        *,
+        round: int,
+        population: int,
+        stream: str = MAIN_STREAM,
+        separate: bool = False,
+        capture: bool = False,
+        state: LinkState | None = None,
+    ) -> Uplink:
+        """Begin a round in which ``clients`` each send ``d`` values. ``key`` is ``Key(seed)``.
+
+        Another ``stream`` of the round has the same fading, its own noise and scale, and needs
+        no pilots of its own. It is not compressed, and has no error feedback.
+        """
+        if separate and not self.separable:
+            raise InputError(
+                f"link.scheme: {self.scheme} delivers only the sum of the uploads; "
+                "use ideal or digital to receive each one"
+            )
+        if capture and not self.makes_samples:
+            raise InputError(
+                "capture: this link makes no samples; "
+                'use an over-the-air scheme with link.fidelity = "waveform"'
+            )
+        ids, is_main = tuple(int(client) for client in clients), stream == MAIN_STREAM
+        check_round(ids, d, round, population)
+        state = self._state_for(round, state, is_needed=self.uplink_has_state)
+        feedback = is_main and self._feeds_back
+        shared = key.child("link", round, stream, "compressor")
+        this = Round(round, shared, ids, population, len(ids), d, feedback, self._joules(d))
+        compression = Compression(self._compressors if is_main else [], this, state.clients)
+        sounded = is_main and self.chosen_scheduler.sounds_everyone(len(ids), population)
+        transmission = Transmission(
+            key, ids, compression.size, round, population, stream, capture, feedback, sounded
+        )
+        transport = self.make_transport(transmission, state)
+        return Uplink(compression, transport, state, d, self.bandwidth_hz, separate=separate)
+
+    def schedule(self, key: Key, *, round: int, population: int, count: int) -> list[int]:
+        """The clients that take part in a round, in ascending order: at most ``count``."""
+        scheduler = self.chosen_scheduler
+        if scheduler.reads_reports or not scheduler.stateless:
+            raise InputError(
+                f"link.scheduling: {scheduler.name} needs the uploads or a state; "
+                "give all the rows to aggregate(..., count=, state=), which schedules them"
+            )
+        return self._schedule(
+            key, round, range(population), population, count, 0, LinkState()
+        ).senders()
+
+    def broadcast(
+        self, key: Key, clients: Sequence[int], values: torch.Tensor, *, round: int
+    ) -> torch.Tensor:
+        """``values`` [d] or [n, d] as ``clients`` receive them: unchanged, or [n, d] with noise."""
+        return self.downlink.received(key.child("downlink", round), clients, values)
+
+    def predicted_mse(self, updates: Any) -> float | None:
+        """The MSE per entry for ``updates`` [N, d], averaged over fading and noise.
+
+        None where no closed form is known. Clients are taken to be scheduled uniformly.
+        """
+        if self.scheduling != "uniform" or self._compressors or self.has_state:
+            return None
+        return self.expected_mse(as_rows(updates).detach().double().cpu().numpy())
+
+    def epsilon(self, privacy_cost: float) -> float:
+        """The ε of rounds whose ``extras["privacy_cost"]`` add up to this; infinite if none."""
+        return math.inf
+
+    # What the rest of otaflsim asks of a link.
+
+    def open_round(
+        self,
+        key: Key,
+        round: int,
+        population: int,
+        count: int | None,
+        d: int,
+        state: LinkState,
+        among: Sequence[int] | None = None,
+    ) -> OpenRound:
+        """A round for up to ``count`` of the population, or of those ``among`` it.
+
+        Without a ``count`` all take part, whatever the scheduler would choose.
+        """
+        clients = range(population) if among is None else among
+        schedule = self._schedule(key, round, clients, population, count, d, state)
+        count = schedule.round.count
+        # A plug-in may override `schedule` and `open`, with the arguments that they had in 0.1.0.
+        senders = None
+        if among is None and isinstance(self.scheduling, str):
+            senders = partial(self.schedule, key, round=round, population=population, count=count)
+        kept: dict[str, Any] = {"state": state} if self.uplink_has_state else {}
+        open_uplink = partial(self.open, key, round=round, population=population, **kept)
+        return OpenRound(schedule, open_uplink, self.signalling_costs, state, senders)
+
+    @property
+    def chosen_scheduler(self) -> Scheduler:
+        return _named(self.scheduling) if isinstance(self.scheduling, str) else self.scheduling
+
+    def grid(self, round: int = 0, population: int = 1) -> Grid:
+        """What this link asks its channel for."""
+        return Grid(self.bandwidth_hz, population=population, round=round)
+
+    def compressed_size(self, d: int) -> int:
+        """The real values that go on the air for an upload of d entries."""
+        for stage in self._compressors:
+            d = stage.size(d)
+        return d
+
+    @classmethod
+    def accepted_keys(cls) -> set[str]:
+        """The keys that this link's table may hold."""
+        return set(cls.model_fields)
+
+    # What each kind of link declares.
+
+    @abstractmethod
+    def make_transport(self, transmission: Transmission, state: LinkState) -> Transport:
+        """The physical layer of one transmission."""
+
+    @abstractmethod
+    def payload_uses(self, size: int) -> float:
+        """The channel uses that carry so many values, over a channel of mean gain."""
+
+    def expected_mse(self, updates: np.ndarray) -> float | None:
+        """`predicted_mse`, where all clients send all their entries."""
+        return None
+
+    def signalling_costs(self) -> Signalling:
+        taps = self.channel.draw(Key(0), [0], self.grid()).gains.shape[-1]
+        return Signalling(taps, USES_PER_SIDE_VALUE, self.bandwidth_hz)
+
+    def memory_need(self, population: int, sending: int, d: int, dtype: torch.dtype) -> Needs:
+        """The bytes of a round in which ``sending`` clients each send ``d`` values."""
+        return {}
+
+    def chunk_bytes(self, clients: int, d: int, dtype: torch.dtype) -> int:
+        """What compression and error feedback hold while so many clients are added together."""
+        copies = sum(stage.working_copies for stage in self._compressors)
+        return (copies + _FEEDBACK_COPIES * self._feeds_back) * clients * d * dtype.itemsize
+
+    def unused_keys(self) -> Iterator[str]:
+        """A warning for each key that is set and changes nothing."""
+        return iter(())
+
+    @property
+    def makes_samples(self) -> bool:
+        return False
+
+    @property
+    def uplink_has_state(self) -> bool:
+        """Whether the link remembers anything besides what its scheduler does."""
+        return self._feeds_back
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a round depends on earlier ones."""
+        return self.uplink_has_state or not self.chosen_scheduler.stateless
+
+    @property
+    def _feeds_back(self) -> bool:
+        return bool(added_key(self, "error_feedback"))
+
+    @property
+    def _compressors(self) -> list[Compressor]:
+        return list(filter(None, [added_key(self, "compressor")]))
+
+    def _joules(self, d: int) -> float:
+        return self.payload_uses(self.compressed_size(d)) / self.bandwidth_hz if d else 0.0
+
+    def _schedule(
+        self,
+        key: Key,
+        round: int,
+        clients: Sequence[int],
+        population: int,
+        count: int | None,
+        d: int,
+        state: LinkState,
+    ) -> Schedule:
+        shared, places = key.child("schedule", round), len(clients) if count is None else count
+        feedback, joules = self._feeds_back, self._joules(d)
+        this = Round(round, shared, tuple(clients), population, places, d, feedback, joules)
+        draw = partial(Fading, self.channel, key, grid=self.grid(round, population))
+        return Schedule(self.chosen_scheduler, this, draw, state, takes_everyone=count is None)
+
+    def _state_for(self, round: int, state: LinkState | None, *, is_needed: bool) -> LinkState:
+        if state is None and round > 0 and is_needed:
+            raise InputError(
+                "state: this link remembers earlier rounds; pass the last reception.state, or "
+                "link.start() to begin afresh"
+            )
+        if not isinstance(state, LinkState | None):
+            raise InputError(f"state: expected a reception.state, got a {type(state).__name__}")
+        return state or LinkState()
+
+    @model_validator(mode="after")
+    def _refuse_indices_in_a_sum(self) -> Self:
+        for stage in self._compressors:
+            if stage.has_own_indices and not self.separable:
+                raise BadKey(
+                    "compressor",
+                    f"under {stage.name} each client has its own positions, which a sum in the air "
+                    "loses; use rand-k or projection, or the digital scheme",
+                )
+        return self
+
+    @classmethod
+    def _unknown_key(cls, key: str, table: Mapping[str, object]) -> str:
+        owner = table.get("scheme") or cls.__name__
+        if key.lower() == "sigma_g":
+            return f"only analog takes it; give {owner} an snr_db"
+        return f"not a key of {owner}; {suggest(key, cls.accepted_keys())}"
+
+
+def unused_mu_h(scheme: str) -> str:
+    """The warning for a link that sees only H/√E|H|²."""
+    return (
+        f"link.channel.mu_h: {scheme or 'this scheme'} normalises the channel's gain away, so it "
+        "has no effect; remove it, and set the received power by link.snr_db"
+    )
+
+
+@cache
+def _named(name: str) -> Scheduler:
+    return SCHEDULERS.build(name)

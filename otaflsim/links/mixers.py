@@ -1,0 +1,143 @@
+"""From the clients' symbols to what reaches the antennas, by three routes that agree.
+
+`SampleMixer` is the physical one: each client's waveform through its own taps. Where the channel
+is one gain per bin, `BinMixer` adds the clients first and synthesises their sum; where that gain
+is the same on every bin, `FlatMixer` adds them even before the bank.
+
+Each `add` returns the root of the energy that its clients radiated, the prefix aside.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from otaflsim.channels.base import Taps
+from otaflsim.channels.superposition import mix, superpose, superpose_varying
+from otaflsim.core.lazy import torch
+from otaflsim.core.norms import norms
+from otaflsim.frontends import FrontEnd
+from otaflsim.links.fading import Motion
+from otaflsim.links.plan import pack
+from otaflsim.links.transport import RunningSum
+from otaflsim.waveforms import Frame
+
+
+class BinMixer:
+    """Y[a, k] = Σ_n H[n, a, k]·precoder[n, k]·X[n, k], on each bin k of each block."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        response: torch.Tensor,
+        precoder: torch.Tensor,
+        delay: torch.Tensor | None = None,
+    ) -> None:
+        """H is [N, antennas, K or 1], the precoder [N, K or 1], and ``delay`` [N] in samples."""
+        self._frame, self._response, self._precoder, self._delay = frame, response, precoder, delay
+        self._sum = RunningSum()
+
+    def working_size(self, symbols: int) -> int:
+        """How many complex numbers a client's symbols become on this route."""
+        return self._frame.blocks(symbols) * self._frame.bins
+
+    def add(self, rows: list[int], symbols: torch.Tensor) -> torch.Tensor:
+        """Send the ``symbols`` [n, uses] of the clients at ``rows``."""
+        bins = self._precoded(rows, symbols)
+        self._sum.add(mix(bins, self._response[rows].to(bins)))
+        return _root_energy(bins)
+
+    def bins(self, antenna: int) -> torch.Tensor:
+        """What one antenna receives, without noise: [blocks, K]."""
+        return self._sum.value[antenna]
+
+    def samples(self, antenna: int) -> torch.Tensor:
+        """The same as a waveform, which is exact wherever the receiver looks."""
+        return self._frame.modulate(self.bins(antenna))
+
+    def _precoded(self, rows: list[int], symbols: torch.Tensor) -> torch.Tensor:
+        bins, weights = self._frame.spread(symbols), self._precoder[rows]
+        if self._delay is not None:
+            turns = self._delay[rows, None] * self._frame.frequencies()
+            weights = weights * torch.exp(-2j * math.pi * turns)
+        return bins * weights.to(bins)[:, None]
+
+
+class FlatMixer(BinMixer):
+    """The same sum, taken over the symbols."""
+
+    def add(self, rows: list[int], symbols: torch.Tensor) -> torch.Tensor:
+        self._sum.add(self._gains(rows).to(symbols) @ symbols)
+        return self._amplitudes(rows, _root_energy(symbols))
+
+    def add_packed(self, rows: list[int], upload: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
+        """As `add` for ``pack(upload)``, in one real product. ``rms`` [n] is each row's."""
+        gains = self._gains(rows)
+        in_phase, quadrature = pack(torch.cat([gains.real, gains.imag]).to(upload) @ upload).chunk(
+            2
+        )
+        self._sum.add(torch.add(in_phase, quadrature, alpha=1j))
+        return self._amplitudes(rows, rms.detach().double() * math.sqrt(upload.shape[1]))
+
+    def bins(self, antenna: int) -> torch.Tensor:
+        return self._frame.spread(self._sum.value[antenna])
+
+    def _gains(self, rows: list[int]) -> torch.Tensor:
+        return (self._response[rows, :, 0] * self._precoder[rows]).T
+
+    def _amplitudes(self, rows: list[int], lengths: torch.Tensor) -> torch.Tensor:
+        return self._precoder[rows, 0].detach().abs().to(lengths) * lengths
+
+
+class SampleMixer(BinMixer):
+    """y[a, t] = Σ_n Σ_l taps[n, a, l]·x[n, t − l], where x is what each front end puts out."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        taps: Taps,
+        precoder: torch.Tensor,
+        delay: torch.Tensor | None,
+        front_ends: Sequence[FrontEnd],
+        motion: Motion | None,
+        *,
+        capture: bool,
+    ) -> None:
+        super().__init__(frame, taps.gains, precoder, delay)
+        self._taps, self._front_ends, self._motion, self._capture = (
+            taps,
+            front_ends,
+            motion,
+            capture,
+        )
+        self.captured: dict[int, torch.Tensor] = {}
+        """Each row's waveform, with ``capture``."""
+
+    def working_size(self, symbols: int) -> int:
+        return self._frame.blocks(symbols) * self._frame.length * self._frame.bank.oversampling
+
+    def add(self, rows: list[int], symbols: torch.Tensor) -> torch.Tensor:
+        bins = self._precoded(rows, symbols)
+        samples, radiated = self._frame.modulate(bins), _root_energy(bins)
+        for stage in self._front_ends:
+            before, samples = samples, stage(samples, rows)
+            if not stage.linear:
+                entered = _root_energy(before)
+                radiated = radiated * (_root_energy(samples) / torch.where(entered > 0, entered, 1))
+        if self._capture:
+            self.captured.update(zip(rows, samples, strict=True))
+
+        lags = self._taps.first_lag, self._frame.bank.oversampling
+        if self._motion is None:
+            self._sum.add(superpose(samples, self._taps.gains[rows].to(samples), *lags))
+        else:
+            gains = self._motion.taps(rows).to(samples)
+            self._sum.add(superpose_varying(samples, gains, *lags, self._motion.step))
+        return radiated
+
+    def samples(self, antenna: int) -> torch.Tensor:
+        return self._sum.value[antenna]
+
+
+def _root_energy(signals: torch.Tensor) -> torch.Tensor:
+    return norms(signals.detach()).double()

@@ -1,0 +1,149 @@
+"""A whole round: who computes, who sends, their streams, and what the link then remembers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from otaflsim.core.lazy import torch
+from otaflsim.core.norms import norms
+from otaflsim.links.reception import Reception
+from otaflsim.links.schedule import Schedule
+from otaflsim.links.state import LinkState
+from otaflsim.links.transmission import MAIN_STREAM
+from otaflsim.links.uplink import Uplink
+
+
+@dataclass(frozen=True)
+class Signalling:
+    """What a scheduler's knowledge costs each client who provides it, in channel uses."""
+
+    pilot: int
+    report: int
+    bandwidth_hz: float
+
+
+class OpenRound:
+    """In order: `report` all `candidates` if it `needs_reports`, `add` all `senders`, `close`.
+
+    Without reports only the senders compute, in one pass.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        open_uplink: Callable[..., Uplink],
+        signalling: Callable[[], Signalling],
+        state: LinkState,
+        senders: Callable[[], Sequence[int]] | None,
+    ) -> None:
+        """``senders`` takes the place of the schedule's choice."""
+        self._schedule, self._open, self._signalling = schedule, open_uplink, signalling
+        self._senders = senders
+        self.state = state
+        """After `close`, the link's next state."""
+        self.needs_reports = schedule.needs_reports
+        self._norms: dict[int, torch.Tensor] = {}
+        self._uplinks: dict[str, Uplink] = {}
+
+    @property
+    def candidates(self) -> list[int]:
+        return self._schedule.candidates
+
+    def report(self, clients: Sequence[int], upload: torch.Tensor) -> None:
+        """Tell the scheduler of the candidates' uploads [n, d]."""
+        upload = upload.detach().to(torch.promote_types(upload.dtype, torch.float32))
+        self._norms.update(zip(clients, norms(upload), strict=True))
+
+    @cached_property
+    def senders(self) -> list[int]:
+        if self._senders:
+            return [int(client) for client in self._senders()]
+        reported = [self._norms[client] for client in self.candidates if self.needs_reports]
+        return self._schedule.senders(torch.stack(reported).tolist() if reported else None)
+
+    def add(
+        self,
+        clients: Sequence[int],
+        upload: torch.Tensor,
+        stream: str = MAIN_STREAM,
+        **options: bool,
+    ) -> None:
+        """Send ``upload`` [n, d] on a stream. ``options`` are those of `Link.open`."""
+        if stream not in self._uplinks:
+            arguments = self.senders, upload.shape[1]
+            self._uplinks[stream] = self._open(*arguments, stream=stream, **options)
+        self._uplinks[stream].add(clients, upload)
+
+    def weights(self, clients: Sequence[int]) -> list[float]:
+        """What each of ``clients`` counts in a mean of values that travel with the main stream."""
+        if MAIN_STREAM in self._uplinks:
+            return self._uplinks[MAIN_STREAM].weights(clients)
+        return [1 / len(self.senders)] * len(clients)
+
+    def close(self, side_values: int = 0) -> dict[str, Reception]:
+        """Each stream's reception. The main one's costs include those of scheduling."""
+        receptions = {
+            stream: uplink.close(side_values if stream == MAIN_STREAM else 0)
+            for stream, uplink in self._uplinks.items()
+        }
+        before, round = self.state, self._schedule.round
+        server = dict(before.server)
+        for reception in receptions.values():
+            server |= {k: v for k, v in reception.state.server.items() if k not in before.server}
+        main = receptions.get(MAIN_STREAM) if round.error_feedback else None
+        self.state = LinkState(server, (main.state if main else before).clients, round.index + 1)
+
+        if not self.senders:
+            receptions[MAIN_STREAM] = self._silence()
+        if MAIN_STREAM in receptions and self._norms:
+            receptions[MAIN_STREAM] = self._with_reports(receptions[MAIN_STREAM])
+        if not self._schedule.scheduler.stateless:
+            spent = self.per_client(range(round.population), receptions)["energy"]
+            self.state = self._schedule.remember(self.senders, spent, self.state)
+        return receptions
+
+    def per_client(
+        self, clients: Sequence[int], receptions: dict[str, Reception]
+    ) -> dict[str, torch.Tensor]:
+        """`Reception.per_client` for any ``clients``, counting all streams and reports."""
+        blank = torch.zeros(len(clients), dtype=torch.float64)
+        values = {"energy": blank.clone(), "snr_db": blank + math.nan, "sent": blank.clone()}
+        row_of = {client: row for row, client in enumerate(clients)}
+        rows = [row_of[client] for client in self.senders]
+        values["chosen"] = blank.bool()
+        values["chosen"][rows] = True
+        if MAIN_STREAM not in receptions:
+            return values
+        if self._schedule.sounds_everyone:
+            values["energy"] += self._costs.pilot / self._costs.bandwidth_hz
+        for name, own in receptions[MAIN_STREAM].per_client.items():
+            values[name][rows] = own
+        for stream in receptions.keys() - {MAIN_STREAM}:
+            values["energy"][rows] += receptions[stream].per_client["energy"]
+        if self._norms:
+            reporters = [row_of[client] for client in self._norms]
+            values["energy"][reporters] += self._costs.report / self._costs.bandwidth_hz
+        return values
+
+    @cached_property
+    def _costs(self) -> Signalling:
+        return self._signalling()
+
+    def _silence(self) -> Reception:
+        """A round in which nobody sends has no estimate and no error, but it had its pilots."""
+        sounded = self._schedule.round.population if self._schedule.sounds_everyone else 0
+        seconds = sounded * self._costs.pilot / self._costs.bandwidth_hz
+        return Reception(None, math.nan, math.nan, math.nan, 0, seconds, seconds)
+
+    def _with_reports(self, reception: Reception) -> Reception:
+        uses = len(self._norms) * self._costs.report
+        seconds = uses / self._costs.bandwidth_hz
+        return replace(
+            reception,
+            channel_uses=reception.channel_uses + uses,
+            airtime_seconds=reception.airtime_seconds + seconds,
+            energy=reception.energy + seconds,
+        )

@@ -1,0 +1,121 @@
+"""A scheduler at work in one round: its questions asked, and its answers checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from otaflsim.channels.base import MAX_POPULATION
+from otaflsim.core.errors import InputError
+from otaflsim.core.lazy import torch
+from otaflsim.links.fading import Fading
+from otaflsim.links.schedulers import Scheduler, SchedulerCsi
+from otaflsim.links.state import LinkState
+from otaflsim.links.transmission import Round
+
+_OWNER = "scheduler"
+
+
+class Schedule:
+    """Chooses among ``round.clients``. ``draw`` gives the channels of any of them."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        round: Round,
+        draw: Callable[[Sequence[int]], Fading],
+        state: LinkState,
+        *,
+        takes_everyone: bool = False,
+    ) -> None:
+        self.scheduler, self.round, self._draw, self._state = scheduler, round, draw, state
+        if not 1 <= round.count <= len(round.clients):
+            limits = f"from 1 to {len(round.clients)}, got {round.count}"
+            raise InputError(f"clients_per_round: must be {limits}")
+        self.sounds_everyone = scheduler.sounds_everyone(round.count, round.population)
+        if round.population > MAX_POPULATION and (self.sounds_everyone or not scheduler.stateless):
+            raise InputError(
+                f"link.scheduling: {scheduler.name} deals with every id below "
+                f"{round.population:,}; number the clients from 0"
+            )
+        is_full = scheduler.fills_count and round.count == len(round.clients)
+        self._has_choice = not (takes_everyone or is_full)
+        if self._has_choice:
+            scheduler.check_count(round.count)
+        self.needs_reports = scheduler.reads_reports and self._has_choice
+
+    @cached_property
+    def candidates(self) -> list[int]:
+        """Who computes, in the order of ``round.clients``."""
+        if not self._has_choice:
+            return list(self.round.clients)
+        csi = self._csi(self.round.clients)
+        choice = self.scheduler.candidates(self.round, csi, self._own_state())
+        return _ids(choice, "candidates", self.round.clients, csi)
+
+    def senders(self, norms: Sequence[float] | None = None) -> list[int]:
+        """Who sends, in that order. ``norms`` are the candidates', if it `needs_reports`."""
+        if not (self._has_choice and self.candidates):
+            return self.candidates
+        reports = _Reports(
+            {} if norms is None else {"norm": torch.tensor(norms, dtype=torch.float64)}
+        )
+        round, csi = replace(self.round, clients=tuple(self.candidates)), self._csi(self.candidates)
+        choice = self.scheduler.select(round, csi, reports, self._own_state())
+        chosen = _ids(choice, "select", self.candidates, csi)
+        if len(chosen) > round.count:
+            raise InputError(
+                f"link.scheduling: chose {len(chosen)} clients, and round.count is {round.count}; "
+                "choose no more, or raise clients_per_round"
+            )
+        return chosen
+
+    def remember(self, senders: Sequence[int], spent: torch.Tensor, state: LinkState) -> LinkState:
+        """``state`` with the scheduler's next one. ``spent`` [population] is in joules."""
+        round = replace(self.round, clients=tuple(senders))
+        entries = self.scheduler.update(round, spent, self._own_state())
+        return state.replacing(_OWNER, _tensors(entries, "update"))
+
+    def _own_state(self) -> dict[str, torch.Tensor]:
+        return self._state.of(_OWNER) or _tensors(
+            self.scheduler.start(self.round.population), "start"
+        )
+
+    def _csi(self, clients: Sequence[int]) -> SchedulerCsi:
+        draw = partial(self._draw, clients)
+        return SchedulerCsi(self.round.index, clients, draw, is_sounded=self.sounds_everyone)
+
+
+class _Reports(dict[str, Any]):
+    def __missing__(self, name: str) -> None:
+        remedy = 'there is only "norm"' if self else "put reads_reports = True in its class"
+        raise InputError(f"link.scheduling: reads the report {name!r}, which nobody sent; {remedy}")
+
+
+def _ids(choice: Any, method: str, clients: Sequence[int], csi: SchedulerCsi) -> list[int]:
+    by_id = dict(zip(csi.ids.tolist(), clients, strict=True)) | {
+        client: client for client in clients
+    }
+    try:
+        items = choice.tolist() if hasattr(choice, "tolist") else list(choice)
+        items = [item.item() if hasattr(item, "item") else item for item in items]
+        if items and all(isinstance(item, bool) for item in items):
+            items = [client for client, taken in zip(clients, items, strict=True) if taken]
+        place = {client: row for row, client in enumerate(clients)}
+        chosen = sorted((by_id[item] for item in items), key=place.__getitem__)
+    except (TypeError, KeyError, ValueError):
+        chosen = None
+    if chosen is None or len(set(chosen)) < len(chosen):
+        raise InputError(
+            f"link.scheduling: {method} gave {str(choice)[:60]!r}; give different ids out of "
+            "csi.ids, or a mask over them"
+        )
+    return chosen
+
+
+def _tensors(state: Any, method: str) -> dict[str, torch.Tensor]:
+    if not (isinstance(state, dict) and all(torch.is_tensor(each) for each in state.values())):
+        raise InputError(f"link.scheduling: {method} must return a dict of tensors; mend it")
+    return {str(name): tensor.detach() for name, tensor in state.items()}

@@ -1,0 +1,110 @@
+"""The seam for choosing who computes and who sends."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, ClassVar, TypeAlias
+
+from otaflsim.core.declarations import still_holds
+from otaflsim.core.errors import InputError
+from otaflsim.core.family import Component
+from otaflsim.core.lazy import np, torch
+from otaflsim.links.fading import Fading
+from otaflsim.links.state import Tensors
+from otaflsim.links.transmission import Round, id_tensor
+
+Choice: TypeAlias = "Sequence[int] | torch.Tensor | np.ndarray"
+
+
+class SchedulerCsi:
+    """What the server knows of n clients. Tensors are [n], on the CPU, with E|H|² = 1.
+
+    Attributes:
+        ids: the clients' ids.
+        round: the zero-based round.
+    """
+
+    def __init__(
+        self, round: int, clients: Sequence[int], draw: Callable[[], Fading], *, is_sounded: bool
+    ) -> None:
+        self.ids, self.round = id_tensor(clients), round
+        self._fading, self._is_sounded = cache(draw), is_sounded
+
+    @property
+    def mean_power(self) -> torch.Tensor:
+        """Each client's long-term E|H|², which is 1 without path loss."""
+        return self._fading().taps.mean_power
+
+    @property
+    def gain(self) -> torch.Tensor:
+        """This round's exact |H|², averaged over the band and the antennas. It takes pilots."""
+        if not self._is_sounded:
+            raise InputError(
+                "link.scheduling: reads csi.gain, but no pilots were sent; "
+                "put reads_channels = True in its class, and they are charged"
+            )
+        return self._fading().gain
+
+
+class Scheduler(Component):
+    """Picks up to ``round.count`` clients, or nobody. A choice is ids, or a mask over `csi.ids`.
+
+    All that it remembers is in ``state``, a dict of CPU tensors, so it resumes with no code of its
+    own.
+    """
+
+    reads_channels: ClassVar[bool] = False
+    """Whether it reads ``csi.gain``. Every client then sends a pilot in each round."""
+    reads_reports: ClassVar[bool] = False
+    """Whether `select` reads ``reports``. Every candidate then computes, and sends its norm."""
+    fills_count: ClassVar[bool] = False
+    """Whether it always picks ``round.count``, and so need not be asked when that is everyone."""
+    favours_strong_channels: ClassVar[bool] = False
+    """Whether its clients have more than the average gain, for which some schemes are scaled."""
+    stateless: ClassVar[bool] = True
+    """False for a class that defines `start` or `update`."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if not still_holds(cls, "stateless", ["start", "update"]):
+            cls.stateless = False
+        if not still_holds(cls, "fills_count", ["candidates", "select", "update"]):
+            cls.fills_count = False
+
+    def start(self, population: int) -> Tensors:
+        """The state before the first round."""
+        return {}
+
+    @abstractmethod
+    def candidates(self, round: Round, csi: SchedulerCsi, state: Tensors) -> Choice:
+        """Who computes an upload."""
+
+    def select(
+        self, round: Round, csi: SchedulerCsi, reports: Mapping[str, torch.Tensor], state: Tensors
+    ) -> Choice:
+        """Who sends; by default all the candidates, whom ``csi`` now describes.
+
+        ``reports["norm"]`` [n] holds the Euclidean norms of their uploads.
+        """
+        return csi.ids
+
+    def update(self, round: Round, spent: torch.Tensor, state: Tensors) -> Tensors:
+        """The next state. ``round.clients`` sent, and each client radiated ``spent[id]`` joules."""
+        return state
+
+    def check_count(self, count: int) -> None:
+        """Raise `InputError` if a key does not suit rounds with ``count`` places."""
+
+    def sounds_everyone(self, count: int, population: int) -> bool:
+        """Whether all clients send pilots in a round that has ``count`` places."""
+        return self.reads_channels and not (self.fills_count and count >= population)
+
+
+def best(scores: torch.Tensor, count: int, round: Round, csi: SchedulerCsi) -> torch.Tensor:
+    """The ids with the ``count`` highest ``scores`` [n], from the highest. Ties fall at random."""
+    order = round.key.numpy().permutation(len(scores))
+    # Scores that differ by rounding alone are ties, as the gains of a constant channel are.
+    ranks = np.argsort(-scores.float().numpy()[order], kind="stable")
+    return csi.ids[torch.from_numpy(order[ranks[:count]])]

@@ -1,0 +1,20 @@
+"""Scheduling at random."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from otaflsim.core.lazy import torch
+from otaflsim.links.schedulers.base import Choice, Scheduler, SchedulerCsi
+from otaflsim.links.state import Tensors
+from otaflsim.links.transmission import Round
+
+
+class Uniform(Scheduler):
+    """K clients at random, the same ones on every link."""
+
+    fills_count: ClassVar[bool] = True
+
+    def candidates(self, round: Round, csi: SchedulerCsi, state: Tensors) -> Choice:
+        order = round.key.numpy().permutation(len(csi.ids))
+        return csi.ids[torch.from_numpy(order[: round.count])]
