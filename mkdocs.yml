@@ -21,6 +21,7 @@ nav:
       - Python API: api.md
       - Signal conventions: signals.md
       - Links: links.md
+      - Scheduling, compression and scaling: scheduling.md
       - Channels: channels.md
       - Models and algorithms: learning.md
       - Baselines: baselines.md
@@ -33,6 +34,7 @@ nav:
       - Performance: performance.md
   - Project:
       - Architecture and contributing: architecture.md
+      - Upgrading: upgrading.md
       - Credits: credits.md
 
 validation:
