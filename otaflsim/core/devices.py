@@ -44,12 +44,15 @@ def full_precision() -> Iterator[None]:
 
 @contextmanager
 def as_typed() -> Iterator[None]:
-    """`full_precision`, and no autocast either, for work inside a user's training loop."""
-    with (
-        full_precision(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-    ):
+    """Matrix products in their operands' precision, even within a user's autocast."""
+    backends: Any = torch.backends
+    chosen = {backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision}
+    with ExitStack() as stack:
+        # Switching takes as long as sending a small chunk, so it is done only where needed.
+        if not chosen <= {"none", "ieee"}:
+            stack.enter_context(full_precision())
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
         yield
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from otaflsim.core.lazy import torch
 
 _LONGEST_SUM = 2**18
@@ -13,9 +15,10 @@ def norms(rows: torch.Tensor) -> torch.Tensor:
     if not values.is_cpu:  # looking at the result would make the host wait
         return torch.linalg.vector_norm(values, dim=1, dtype=torch.float64).to(values.dtype)
     lengths = _in_pieces(values)
-    is_safe = lengths.isfinite() & (lengths > torch.finfo(values.dtype).tiny ** 0.25)
-    if is_safe.all() or not values.shape[1]:
+    least = torch.finfo(values.dtype).tiny ** 0.25
+    if all(least < length < math.inf for length in lengths.tolist()) or not values.shape[1]:
         return lengths
+    is_safe = lengths.isfinite() & (lengths > least)
     peaks = values.detach().abs().amax(1)
     peaks = torch.where(is_safe | (peaks == 0), 1, peaks)
     return _in_pieces(values / peaks[:, None]) * peaks
@@ -27,6 +30,8 @@ def limit_norms(rows: torch.Tensor, longest: float) -> torch.Tensor:
 
 
 def _in_pieces(values: torch.Tensor) -> torch.Tensor:
+    if values.shape[1] <= _LONGEST_SUM:
+        return torch.linalg.vector_norm(values, dim=1)
     # In one piece, a float32 norm of ten million values comes out 0.04% short.
     pieces = [torch.linalg.vector_norm(piece, dim=1) for piece in values.split(_LONGEST_SUM, 1)]
     return torch.linalg.vector_norm(torch.stack(pieces), dim=0)

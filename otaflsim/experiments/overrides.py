@@ -52,9 +52,7 @@ def assign(flat: Table, changes: Table) -> Table:
         usual = _defaults(table, flat) if lost else {}
         lost = [k for k in lost if k not in EXCLUSIVE_KEYS and flat[k] != usual.get(k, False)]
         if lost:
-            warn(
-                f"{', '.join(lost)}: dropped, as {choice} does not take it; remove it from the config"
-            )
+            warn(f"{', '.join(lost)}: dropped, as {choice} does not take it; remove it")
     return result
 
 

@@ -66,21 +66,28 @@ class BinMixer:
 class FlatMixer(BinMixer):
     """The same sum, taken over the symbols."""
 
+    _parts: torch.Tensor | None = None
+    """[2·antennas, d]: the sums of `add_packed`, weighted by Re and by Im of the gains."""
+
     def add(self, rows: list[int], symbols: torch.Tensor) -> torch.Tensor:
         self._sum.add(self._gains(rows).to(symbols) @ symbols)
         return self._amplitudes(rows, _root_energy(symbols))
 
     def add_packed(self, rows: list[int], upload: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
-        """As `add` for ``pack(upload)``, in one real product. ``rms`` [n] is each row's."""
+        """`add` for ``pack(upload)``, as one real product. ``rms`` [n] is each row's."""
         gains = self._gains(rows)
-        in_phase, quadrature = pack(torch.cat([gains.real, gains.imag]).to(upload) @ upload).chunk(
-            2
-        )
-        self._sum.add(torch.add(in_phase, quadrature, alpha=1j))
+        weights = torch.cat([gains.real, gains.imag]).to(upload)
+        if self._parts is None:
+            self._parts = weights @ upload
+        else:
+            self._parts.addmm_(weights.to(self._parts), upload.to(self._parts))
         return self._amplitudes(rows, rms.detach().double() * math.sqrt(upload.shape[1]))
 
     def bins(self, antenna: int) -> torch.Tensor:
-        return self._frame.spread(self._sum.value[antenna])
+        if self._parts is None:
+            return self._frame.spread(self._sum.value[antenna])
+        in_phase, quadrature = pack(self._parts[antenna :: len(self._parts) // 2])
+        return self._frame.spread(torch.add(in_phase, quadrature, alpha=1j))
 
     def _gains(self, rows: list[int]) -> torch.Tensor:
         return (self._response[rows, :, 0] * self._precoder[rows]).T

@@ -109,6 +109,9 @@ class OpenRound:
         self, clients: Sequence[int], receptions: dict[str, Reception]
     ) -> dict[str, torch.Tensor]:
         """`Reception.per_client` for any ``clients``, counting all streams and reports."""
+        is_plain = receptions.keys() == {MAIN_STREAM} and not self._norms
+        if is_plain and not self._schedule.sounds_everyone and clients == self.senders:
+            return receptions[MAIN_STREAM].per_client
         blank = torch.zeros(len(clients), dtype=torch.float64)
         values = {"energy": blank.clone(), "snr_db": blank + math.nan, "sent": blank.clone()}
         row_of = {client: row for row, client in enumerate(clients)}

@@ -77,6 +77,13 @@ class RunningSum:
         else:
             self._value += term
 
+    def add_rows(self, rows: torch.Tensor) -> None:
+        """Add the sum of ``rows`` [n, d], which need no gradient, without forming it."""
+        if self._value is None:
+            self._value = rows.sum(0)
+        else:
+            self._value.addmv_(rows.to(self._value).T, self._value.new_ones(len(rows)))
+
     @property
     def value(self) -> torch.Tensor:
         assert self._value is not None

@@ -53,7 +53,7 @@ class Uplink:
         self._waiting -= set(ids)
         self._dtype, rows = upload.dtype, [self._rows[client] for client in ids]
         upload = upload.to(torch.promote_types(upload.dtype, torch.float32))
-        self._exact.add(upload.detach().sum(0))
+        self._exact.add_rows(upload.detach())
 
         compression = self._compression
         chunk = compression.compress(ids, upload)

@@ -99,3 +99,13 @@ def test_gradients_reach_the_updates(keys, echoes, updates):
             return uplink.close().estimate
 
         assert torch.autograd.gradcheck(estimate, updates(3, 5).requires_grad_(), fast_mode=True)
+
+
+def test_gradients_reach_updates_that_were_sent_in_chunks(updates):
+    def estimate(rows):
+        uplink = make_link().open(Key(0), range(3), 5, round=0, population=3)
+        for client in range(3):
+            uplink.add([client], rows[client, None])
+        return uplink.close().estimate
+
+    assert torch.autograd.gradcheck(estimate, updates(3, 5).requires_grad_(), fast_mode=True)
