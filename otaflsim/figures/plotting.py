@@ -126,9 +126,11 @@ def _checked(path: Path) -> Path:
         raise InputError(f"--out {path}: name a file that ends in {', '.join(suffixes)}")
     if any(parent.is_file() for parent in path.parents):
         raise InputError(f"--out {path}: one of its folders is a file; choose another place")
-    beside = path.with_suffix(".csv")
-    if beside.exists() and not _is_figure(beside):
-        raise InputError(f"--out {path}: its numbers would replace {beside}; choose another name")
+    data_path = path.with_suffix(".csv")
+    if data_path.exists() and not _is_figure(data_path):
+        raise InputError(
+            f"--out {path}: its numbers would replace {data_path}; choose another name"
+        )
     return path
 
 

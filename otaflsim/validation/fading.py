@@ -98,13 +98,13 @@ def _check_budget(bench: Bench) -> Iterator[Check]:
         for trial in range(len(powers), factor * trials):
             plan = planning(link, bench.trial_seed("budget", trial), bench.clients)[1]
             powers.append(plan.precoder.abs().square().mean(-1).numpy())
-        check = _judge_budget(np.concatenate(powers) * symbol_power)
+        check = _budget_verdict(np.concatenate(powers) * symbol_power)
         if not check.is_undecided:
             break
     yield check
 
 
-def _judge_budget(powers: np.ndarray) -> Check:
+def _budget_verdict(powers: np.ndarray) -> Check:
     """A heavy tail widens the interval as fast as it lifts the mean, so capped means are tried too.
 
     Capping only lowers a mean: if a capped one is above the budget, so is the true one.

@@ -44,7 +44,7 @@ def check_gain(bench: Bench) -> Iterator[Check]:
             f"{gains.mean():.3g} times the mean, with an NMSE of {errors.mean():.3g} without noise "
             f"or impairments, and of {configured:.3g} in one round as configured"
         )
-        if check := _judge(gains, shares.mean(), channel.mu_h, note):
+        if check := _gain_verdict(gains, shares.mean(), channel.mu_h, note):
             yield check
             return
         if trials >= _MOST_TRIALS:
@@ -61,7 +61,7 @@ def _round(link: Scheme, probes: np.ndarray, seed: int) -> tuple[float, float, f
     return reception.estimate @ mean / (mean @ mean), reception.nmse, share
 
 
-def _judge(gains: np.ndarray, share: float, mu_h: float, note: str) -> Check | None:
+def _gain_verdict(gains: np.ndarray, share: float, mu_h: float, note: str) -> Check | None:
     """None if the gain is out of bounds, but by no more than its sampling error."""
     gain = gains.mean()
     # Clients that correct only their phase arrive at μ_h, so take that if it is nearer in ratio.

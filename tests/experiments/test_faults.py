@@ -102,6 +102,15 @@ def before_each_write(monkeypatch, action):
     monkeypatch.setattr(os, "fsync", lambda _: action(next(count)))
 
 
+def kill_after(process, out, reached, rng):
+    while process.is_alive() and Folder(out).manifest().get("round", -1) < reached:
+        time.sleep(0.001)
+    time.sleep(rng.uniform(0, 0.02))
+    process.kill()
+    process.join()
+    assert process.exitcode in (-signal.SIGKILL, 0)
+
+
 def count_steps(monkeypatch):
     steps, step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *call: steps.append(call[-1]) or step(*call))
@@ -119,12 +128,7 @@ def test_kills_at_random_moments_each_resume_to_the_unbroken_result(
     otaflsim.run(config, tmp_path / "whole")
     for out in (tmp_path / str(index) for index in range(kills)):
         process, reached = start(otaflsim.run, config, out), rng.randrange(12)
-        while process.is_alive() and Folder(out).manifest().get("round", -1) < reached:
-            time.sleep(0.001)
-        time.sleep(rng.uniform(0, 0.02))
-        process.kill()
-        process.join()
-        assert process.exitcode in (-signal.SIGKILL, 0)
+        kill_after(process, out, reached, rng)
         unfinished += Folder(out).manifest()["status"] == "running"
         otaflsim.run(config, out)
         assert content(out) == content(tmp_path / "whole")
@@ -136,12 +140,7 @@ def test_a_links_state_survives_kills_at_any_chunk_size(tiny, start, tmp_path):
     whole, rng, out = otaflsim.run(config), random.Random(3), tmp_path / "killed"
     for chunk_size, reached in ((1, 3), (2, 12), (6, 21)):
         process = start(otaflsim.run, config | {"chunk_size": chunk_size}, out)
-        while process.is_alive() and Folder(out).manifest().get("round", -1) < reached:
-            time.sleep(0.001)
-        time.sleep(rng.uniform(0, 0.02))
-        process.kill()
-        process.join()
-        assert process.exitcode in (-signal.SIGKILL, 0)
+        kill_after(process, out, reached, rng)
     resumed = otaflsim.run(config | {"chunk_size": 3}, out)
     tables = (result.metrics.drop(columns="train_seconds") for result in (resumed, whole))
     pd.testing.assert_frame_equal(*tables, rtol=1e-9, atol=0)

@@ -184,11 +184,11 @@ def test_zero_forcing_is_above_the_budget_and_truncating_it_is_not(channel):
 
 def test_heavy_tails_neither_hide_an_excess_nor_feign_one():
     gains = np.random.default_rng(2).exponential(size=(50, 1024))
-    assert not any(c.passed or c.is_undecided for c in map(fading._judge_budget, 1 / gains))
+    assert not any(c.passed or c.is_undecided for c in map(fading._budget_verdict, 1 / gains))
     # Inversion above a threshold t spends E1(t) on average.
     for threshold, doubted in ((0.1, False), (1e-5, True), (7, True)):
         powers = (gains > threshold) / gains / special.exp1(threshold)
-        rows = [fading._judge_budget(row) for row in powers]
+        rows = [fading._budget_verdict(row) for row in powers]
         assert all(row.passed or row.is_undecided for row in rows)
         assert any(row.is_undecided for row in rows) == doubted
 
