@@ -104,7 +104,8 @@ def load_reference(reference: str) -> Any:
         module = importlib.import_module(source) if path is None else _import_file(path)
     except Exception as error:  # a user's module can raise anything
         problem = f"{type(error).__name__}: {error}"
-        raise InputError(f"importing {source} failed ({problem}); mend or install it") from error
+        remedy = "mend or install it, or put the folder of what it imports on PYTHONPATH"
+        raise InputError(f"importing {source} failed ({problem}); {remedy}") from error
     if not hasattr(module, attribute):
         own = [
             name

@@ -24,11 +24,6 @@ def norms(rows: torch.Tensor) -> torch.Tensor:
     return _in_pieces(values / peaks[:, None]) * peaks
 
 
-def limit_norms(rows: torch.Tensor, longest: float) -> torch.Tensor:
-    """``rows`` [n, d], with each one that is longer than ``longest`` scaled down to it."""
-    return rows * (longest / norms(rows).clamp_min(longest))[:, None]
-
-
 def _in_pieces(values: torch.Tensor) -> torch.Tensor:
     if values.shape[1] <= _LONGEST_SUM:
         return torch.linalg.vector_norm(values, dim=1)

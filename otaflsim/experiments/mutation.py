@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from otaflsim.core.content import Opaque, fingerprint
 from otaflsim.core.errors import warn
+from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import Settings
 
 
@@ -15,12 +16,14 @@ class MutationWatch:
         self._plug_ins = dict(_plug_ins(config, ""))
         self._rounds = 0
         self._seen: dict[str, dict[str, str]] = {}
+        self._generators = ""
 
     def after_round(self, *, is_last: bool = False) -> None:
         """Warn, once for each plug-in."""
         self._rounds += 1
         if self._rounds.bit_count() > 1 and not is_last:
             return
+        self._check_generators()
         for key, plug_in in list(self._plug_ins.items()):
             now = _contents(plug_in)
             before = self._seen.setdefault(key, now)
@@ -34,6 +37,20 @@ class MutationWatch:
                     "numbers; keep it in the state of a Scheduler or an Algorithm, or use "
                     "link.error_feedback"
                 )
+
+    def _check_generators(self) -> None:
+        """otaflsim itself leaves the global generators as they were."""
+        if not self._plug_ins:
+            return
+        now = fingerprint([torch.get_rng_state(), np.random.get_state()])
+        if self._generators not in ("", now):
+            warn(
+                f"{', '.join(self._plug_ins)}: a plug-in draws from torch's or numpy's global "
+                "generator, which neither the seed nor a checkpoint fixes; draw from the key that "
+                "it is given, as in round.key.numpy()"
+            )
+            self._plug_ins = {}
+        self._generators = now
 
 
 def _plug_ins(settings: Settings, key: str) -> Iterator[tuple[str, Settings]]:

@@ -21,6 +21,7 @@ from otaflsim.experiments.progress import Bar
 from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
 from otaflsim.experiments.store.folder import METRICS, PARTICIPATION, PRIVATE, Folder, versions
 from otaflsim.experiments.store.history import History
+from otaflsim.experiments.store.link_state import of_algorithm
 from otaflsim.experiments.trainer import ROUNDS_SENT
 from otaflsim.learning.runaway import RunawayWatch, runaway_warning
 from otaflsim.links import costs
@@ -176,6 +177,8 @@ class _Session:
         except Diverged as error:
             status = "diverged"
             message = f"diverged in round {under_way}: {error}; {error.remedy or self._remedy()}"
+        if history.round and not self.state.server.get(ROUNDS_SENT, torch.ones(1)).any():
+            warn("link.scheduling: picked nobody in any round, so nothing was learnt; loosen it")
         self._finish(status, message)
         return Result(history.table(), self._model(), status, message)
 
@@ -244,7 +247,7 @@ class _Session:
     def _model(self) -> torch.nn.Module:
         is_current = self.state.history.selected_round in (None, self.state.history.round)
         chosen = self.state.server if is_current else self.state.selected
-        module = self.trainer.algorithm.model(chosen, self.trainer.task)
+        module = self.trainer.algorithm.model(of_algorithm(chosen), self.trainer.task)
         return module.to(next(self.experiment.module.parameters()).device)
 
     def _save(self, status: str = "running", message: str = "") -> None:

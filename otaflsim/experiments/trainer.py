@@ -17,7 +17,7 @@ from otaflsim.experiments import participation
 from otaflsim.experiments.chunks import Chunks
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.hardware import Workers, choose_threads
-from otaflsim.experiments.store.link_state import LinkStore
+from otaflsim.experiments.store.link_state import BOOKKEEPING, LinkStore, of_algorithm
 from otaflsim.experiments.store.private import PrivateStore
 from otaflsim.learning import evaluation
 from otaflsim.learning.algorithms import Received, Upload
@@ -31,7 +31,7 @@ from otaflsim.links.transmission import MAIN_STREAM
 
 Metrics = dict[str, float]
 
-ROUNDS_SENT = "participation/rounds"
+ROUNDS_SENT = f"{BOOKKEEPING}rounds_sent"
 """The entry of the server's state that counts each client's rounds, if some sit out."""
 _NOVEL_BATCH = 500
 _LINK_REMEDY = 'the updates were, so check the scheme in deep fades, or try dtype = "float64"'
@@ -47,9 +47,11 @@ class Trainer:
         self, config: Config, data: Federation, module: torch.nn.Module, private: Path | None
     ) -> None:
         """``data`` and ``module`` share a device and a precision. ``private`` is a folder."""
-        self.private, self._link_store = PrivateStore(private), LinkStore(private, len(data.train))
+        self.algorithm, residual = config.algorithm, config.algorithm.uploads_residuals
+        self.link = config.link.for_residuals() if residual else config.link
+        self.private = PrivateStore(private)
+        self._link_store = LinkStore(private, len(data.train), forgets=residual)
         self.stores = self.private, self._link_store.files
-        self.algorithm, self.link = config.algorithm, config.link
         self.key = Key(config.seed)
         self.engine = Engine(module, compiled=config.compiled)
         self.task = Task(self.engine, data.train, data.classes, self.key)
@@ -99,6 +101,7 @@ class Trainer:
         self, server: State, clients: Sequence[int], round: int, *, keep: bool = True
     ) -> Iterable[tuple[Sequence[int], Upload]]:
         """The local work of ``clients``, a chunk at a time. ``keep`` saves their private state."""
+        server = of_algorithm(server)
 
         def work(chunk: Sequence[int]) -> tuple[Sequence[int], Upload]:
             cohort = self._cohort(server, chunk, round, training=True)
@@ -124,17 +127,19 @@ class Trainer:
 
     def evaluate(self, server: State, round: int) -> Metrics:
         """Accuracies after ``round`` rounds. Every client takes part, over a perfect downlink."""
+        rounds_sent, server = server.get(ROUNDS_SENT), of_algorithm(server)
         if self._novel:
             accuracies = self._evaluate_novel(server, self._novel)
         else:
             work = partial(self._evaluate_clients, server, round)
             accuracies = self._test_chunks.retrying(work, self._population)
-        if ROUNDS_SENT in server:
-            accuracies["fairness"] = participation.fairness(server[ROUNDS_SENT])
+        if rounds_sent is not None:
+            accuracies["fairness"] = participation.fairness(rounds_sent)
         return accuracies | self.algorithm.report(server)
 
     def embed(self, server: State, samples: Samples) -> Samples:
         """The shared model's outputs for ``samples``, with their labels."""
+        server = of_algorithm(server)
 
         def work(x: torch.Tensor) -> torch.Tensor:
             cohort = self._cohort(server, [0], 0, training=False)
@@ -169,8 +174,8 @@ class Trainer:
         if senders:
             metrics |= _diagnostics(receptions)
         if senders and any(current.weights(senders)):
-            server = self._update(server, senders, round, side, receptions)
-        _require_finite("the server's state", LinkStore.others(server).values())
+            server = server | self._update(of_algorithm(server), senders, round, side, receptions)
+        _require_finite("the server's state", of_algorithm(server).values())
 
         if ROUNDS_SENT in server:
             rounds = server[ROUNDS_SENT]

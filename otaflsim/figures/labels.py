@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from otaflsim.core.family import reference_file
 from otaflsim.figures.cells import number
 
 Escape = Callable[[object], str]
@@ -55,6 +56,9 @@ _NAMING = {
     "source": "Source",
     "scheme": "Scheme",
     "algorithm.name": "Algorithm",
+    "link.scheduling": "Scheduler",
+    "scheduling.name": "Scheduler",
+    "compressor.name": "Compressor",
     "channel.name": "Channel",
     "waveform.name": "Waveform",
     "model.name": "Model",
@@ -86,6 +90,8 @@ def value_text(key: str, value: str, escape: Escape) -> str:
     parsed = None if key in ("label", "source", "experiment", "seed") else number(value)
     if not value:
         return "not set"
+    if key not in ("label", "source", "experiment") and (file := reference_file(value)):
+        return escape(f"{file.name}:{value.rpartition(':')[2]}")
     least = 1 if key.endswith("sigma_g") else 1e-3
     if parsed is None or not (0 < abs(parsed) < least or 1e6 <= abs(parsed) < float("inf")):
         return escape(value)

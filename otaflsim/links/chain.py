@@ -41,6 +41,7 @@ class Chain(Transport):
         self._uses = self._scheme.uses(transmission.size)
         self._levels: dict[int, torch.Tensor] = {}
         self._radiated: dict[int, torch.Tensor] = {}
+        self._shares: list[torch.Tensor] = []
 
         # Sound the channels. H is the DFT of the taps that the signals will really meet.
         self._fading = Fading(radio.channel, transmission.key, transmission.clients, radio.grid)
@@ -60,14 +61,15 @@ class Chain(Transport):
             self._fading.rms,
             id_tensor(transmission.clients),
             transmission.round,
-            transmission.error_feedback,
+            transmission.error_feedback and self._scheme.defers_silent_bins,
         )
         self._plan = checked(self._scheme.plan(csi), csi)
         self._mixer = self._route(is_covered)
 
     def send(self, rows: list[int], values: torch.Tensor) -> None:
         """Eq. 9: values become symbols, which the mixer puts on the bank's waveforms and adds."""
-        values = self._radio.scale.limit(values)
+        values, shares = self._radio.scale.limit(values)
+        self._shares += shares
         levels = self._scheme.level(values)
         self._levels.update(zip(rows, levels, strict=True))
         if self._scheme.sends_linearly and isinstance(self._mixer, FlatMixer):
@@ -93,7 +95,7 @@ class Chain(Transport):
             estimate = stage(estimate)
 
         budget_rms, noise_rms = torch.stack([scale, sigma]).detach().tolist()
-        extras = self._plan.extras | self._fading.extras
+        extras = self._plan.extras | self._fading.extras | radio.scale.extras(self._shares)
         for account in radio.accounts:
             extras |= account(self._response, self._plan.precoder, noise_rms, side_values)
         combined_rms = noise_rms * float(
@@ -111,9 +113,12 @@ class Chain(Transport):
         )
 
     def carried(self, rows: list[int], values: torch.Tensor) -> torch.Tensor:
-        """Without what fell on bins where the client stayed silent."""
+        """As the scale limited them, and without what fell on bins where the client was silent."""
+        values, _ = self._radio.scale.limit(values)
+        if not self._scheme.defers_silent_bins:
+            return values
         active = (self._plan.precoder[rows] != 0).double()
-        if active.all() or active.shape[1] == 1 or not self._scheme.sends_linearly:
+        if active.all() or active.shape[1] == 1:
             return values * active.mean(1, keepdim=True).to(values)
         bins = self._frame.spread(pack(values)) * active[:, None].to(values)
         return unpack(self._frame.despread(bins, self._uses), self.transmission.size)

@@ -67,8 +67,13 @@ class Digital(Link):
         return size * self.bits / (self.rate or math.log1p(self._usable_snr) / math.log(2))
 
     def unused_keys(self) -> Iterator[str]:
+        yield from super().unused_keys()
         if self.channel.is_scaled:
             yield unused_mu_h(self.scheme)
+
+    @property
+    def drops_values(self) -> bool:
+        return self.rate is not None
 
     def expected_mse(self, updates: np.ndarray) -> float | None:
         if self.rate is None:

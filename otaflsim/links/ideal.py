@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from pydantic import model_validator
@@ -49,6 +49,14 @@ class Ideal(Link):
 
     def expected_mse(self, updates: np.ndarray) -> float:
         return 0.0
+
+    def unused_keys(self) -> Iterator[str]:
+        yield from super().unused_keys()
+        if self.chosen_scheduler.reads_energy:
+            yield (
+                "link.scheduling: ideal radiates nothing, so no energy budget ever binds and it "
+                "picks other clients than a radio would; use a radio at a high snr_db"
+            )
 
     def signalling_costs(self) -> Signalling:
         return Signalling(0, 0, self.bandwidth_hz)

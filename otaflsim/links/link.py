@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,6 +46,9 @@ def _scheduling(value: object) -> str | Scheduler:
 
 
 def _compressor(value: object) -> Compressor | None:
+    name = value.get("name") if isinstance(value, Mapping) else value
+    if name is not None and str(name).lower() in ("none", "off", "false"):
+        raise InputError("to switch it off, set link.compressor = false")
     return None if value is None else COMPRESSORS.build(value)
 
 
@@ -53,6 +57,9 @@ class Link(Settings):
 
     separable: ClassVar[bool] = False
     """Whether the server can tell the uploads apart."""
+
+    names_own_schedules: ClassVar[bool] = False
+    """Whether a plug-in has its own ``scheduling`` field, which its own `schedule` reads."""
 
     scheme: str = ""
     """The name that selects this link."""
@@ -67,9 +74,15 @@ class Link(Settings):
     downlink: Annotated[Downlink, BeforeValidator(nothing_if_off)] = Field(default_factory=Downlink)
     """The server's broadcast."""
     compressor: Annotated[Compressor | None, BeforeValidator(_compressor), ADDED] = None
-    """Send fewer values than an upload has."""
+    """Send fewer values than an upload has. A table without a name is ``rand-k``."""
     error_feedback: Annotated[bool, ADDED] = False
     """Clients add to their next upload what compression, truncation or outage dropped."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        own = [base for base in cls.__mro__ if base is not Link]
+        has_field = any("scheduling" in inspect.get_annotations(base) for base in own)
+        cls.names_own_schedules = has_field and any("schedule" in vars(base) for base in own)
 
     def aggregate(
         self,
@@ -94,11 +107,16 @@ class Link(Settings):
         ids = list(range(len(rows))) if clients is None else [int(client) for client in clients]
         if len(ids) != len(rows):
             raise InputError(f"clients: {len(ids)} ids for {len(rows)} rows; give one for each")
-        population = max(ids) + 1 if population is None else population
+        state = self._state_for(round, state, is_needed=self.has_state)
+        population = (state.population or max(ids) + 1) if population is None else population
+        if state.population not in (None, population) or max(ids) >= (state.population or math.inf):
+            raise InputError(
+                f"population: this state is of {state.population} clients; "
+                "give the whole population= from the first round on"
+            )
         check_round(ids, rows.shape[1], round, population)
         if count is not None and not 1 <= count <= len(ids):
             raise InputError(f"count: must be from 1 to the {len(ids)} rows, got {count}")
-        state = self._state_for(round, state, is_needed=self.has_state)
         if self.has_state and state.round > round:
             raise InputError(f"round: this state follows round {state.round - 1}; advance round")
 
@@ -222,7 +240,7 @@ class Link(Settings):
         count = schedule.round.count
         # A plug-in may override `schedule` and `open`, with the arguments that they had in 0.1.0.
         senders = None
-        if among is None and isinstance(self.scheduling, str):
+        if among is None and (isinstance(self.scheduling, str) or self.names_own_schedules):
             senders = partial(self.schedule, key, round=round, population=population, count=count)
         kept: dict[str, Any] = {"state": state} if self.uplink_has_state else {}
         open_uplink = partial(self.open, key, round=round, population=population, **kept)
@@ -230,7 +248,17 @@ class Link(Settings):
 
     @property
     def chosen_scheduler(self) -> Scheduler:
+        if self.names_own_schedules:
+            return _named("best-channel" if self.scheduling == "best-channel" else "uniform")
         return _named(self.scheduling) if isinstance(self.scheduling, str) else self.scheduling
+
+    def for_residuals(self) -> Self:
+        """This link, for uploads that make up by themselves for whatever did not arrive.
+
+        Nothing may then be scaled up, as under error feedback. Give it a state that forgets.
+        """
+        is_off = self._compressors and added_key(self, "error_feedback") is False
+        return self.model_copy(update={"error_feedback": True}) if is_off else self
 
     def grid(self, round: int = 0, population: int = 1) -> Grid:
         """What this link asks its channel for."""
@@ -276,7 +304,16 @@ class Link(Settings):
 
     def unused_keys(self) -> Iterator[str]:
         """A warning for each key that is set and changes nothing."""
-        return iter(())
+        if self._feeds_back and not (self._compressors or self.drops_values):
+            yield (
+                f"link.error_feedback: {self.scheme or 'this scheme'} drops nothing that a client "
+                "could send later, so it has no effect; add a link.compressor, or remove it"
+            )
+
+    @property
+    def drops_values(self) -> bool:
+        """Whether a client may know that the radio did not carry all of its values."""
+        return False
 
     @property
     def makes_samples(self) -> bool:
@@ -343,6 +380,8 @@ class Link(Settings):
     @classmethod
     def _unknown_key(cls, key: str, table: Mapping[str, object]) -> str:
         owner = table.get("scheme") or cls.__name__
+        if key.lower() == "scaling":
+            return f"only the over-the-air schemes take it, and not {owner}; remove it"
         if key.lower() == "sigma_g":
             return f"only analog takes it; give {owner} an snr_db"
         return f"not a key of {owner}; {suggest(key, cls.accepted_keys())}"

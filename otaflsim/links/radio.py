@@ -28,6 +28,7 @@ class Transceiver(Protocol):
 
     knows: ClassVar[Knowledge]
     sends_linearly: ClassVar[bool]
+    defers_silent_bins: ClassVar[bool]
 
     def plan(self, csi: Csi) -> Plan: ...
     def uses(self, d: int) -> int: ...

@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator
 
+from otaflsim.core.errors import warn
 from otaflsim.core.lazy import torch
-from otaflsim.core.norms import limit_norms
+from otaflsim.core.norms import norms
 from otaflsim.links.state import LinkState
 from otaflsim.links.transmission import MAIN_STREAM, Transmission
 from otaflsim.links.transport import in_row_order
 
-Scaling = Literal["loudest", "first-round"] | Annotated[float, Field(ge=1e-30, le=1e30)]
-
+_NAMES = ("loudest", "first-round")
 _OWNER = "scale"
+
+
+def _checked(value: object) -> object:
+    if isinstance(value, Real) and 1e-30 <= float(value) <= 1e30:
+        return float(value)
+    if value in _NAMES:
+        return value
+    raise ValueError(
+        f'should be "loudest", "first-round" or an rms from 1e-30 to 1e30, got {value!r}'
+    )
+
+
+Scaling = Annotated[Literal["loudest", "first-round"] | float, BeforeValidator(_checked)]
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,8 @@ class PowerScale:
     """
     kept_as: str | None = None
     """The stream under whose name that largest rms is kept for later rounds."""
+    is_chosen: bool = False
+    """Whether the key ``scaling`` asks for it, in which case what it cuts is reported."""
 
     @classmethod
     def of(
@@ -38,16 +55,32 @@ class PowerScale:
     ) -> PowerScale:
         """As the key ``scaling`` asks. A number is in the units of the main stream alone."""
         if scaling == "first-round":
-            kept = state.of(_OWNER).get(transmission.stream)
-            return cls(kept_as=transmission.stream) if kept is None else cls(float(kept))
-        is_fixed = isinstance(scaling, int | float) and transmission.stream == MAIN_STREAM
-        return cls(float(scaling or 0)) if is_fixed else cls()
+            if (kept := state.of(_OWNER).get(transmission.stream)) is None:
+                return cls(kept_as=transmission.stream, is_chosen=True)
+            return cls(float(kept), is_chosen=True)
+        if isinstance(scaling, int | float) and transmission.stream == MAIN_STREAM:
+            return cls(float(scaling), is_chosen=True)
+        return cls()
 
-    def limit(self, upload: torch.Tensor) -> torch.Tensor:
-        """``upload`` [n, d], with each client that would exceed its budget scaled down to it."""
+    def limit(self, upload: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """``upload`` [n, d], each row scaled down to its budget; and the factors [n], if any."""
         if self.rms is None:
-            return upload
-        return limit_norms(upload, self.rms * math.sqrt(upload.shape[1]))
+            return upload, []
+        longest = self.rms * math.sqrt(upload.shape[1])
+        factors = longest / norms(upload).clamp_min(longest)
+        return upload * factors[:, None], [factors.detach()]
+
+    def extras(self, factors: list[torch.Tensor]) -> dict[str, float]:
+        """``scaled_down``: the mean share of a client's amplitude that `limit` took away."""
+        if not self.is_chosen:
+            return {}
+        kept = torch.cat(factors).tolist() if factors else [1.0]
+        if statistics.median(kept) < 1 / 2:
+            warn(
+                "link.scaling: most clients are scaled down to under half, which acts as a lower "
+                'learning rate (see scaled_down); give a larger number, or "loudest"'
+            )
+        return {"scaled_down": 1 - statistics.fmean(kept)}
 
     def known(self, levels: torch.Tensor) -> torch.Tensor:
         """What the server takes the clients' rms values [N] to be."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -76,7 +77,8 @@ class Schedule:
         """``state`` with the scheduler's next one. ``spent`` [population] is in joules."""
         round = replace(self.round, clients=tuple(senders))
         entries = self.scheduler.update(round, spent, self._own_state())
-        return state.replacing(_OWNER, _tensors(entries, "update"))
+        state = state.replacing(_OWNER, _tensors(entries, "update"))
+        return replace(state, population=round.population)
 
     def _own_state(self) -> dict[str, torch.Tensor]:
         return self._state.of(_OWNER) or _tensors(
@@ -105,12 +107,12 @@ def _ids(choice: Any, method: str, clients: Sequence[int], csi: SchedulerCsi) ->
             items = [client for client, taken in zip(clients, items, strict=True) if taken]
         place = {client: row for row, client in enumerate(clients)}
         chosen = sorted((by_id[item] for item in items), key=place.__getitem__)
-    except (TypeError, KeyError, ValueError):
+    except (TypeError, KeyError, ValueError, RuntimeError):
         chosen = None
     if chosen is None or len(set(chosen)) < len(chosen):
         raise InputError(
             f"link.scheduling: {method} gave {str(choice)[:60]!r}; give different ids out of "
-            "csi.ids, or a mask over them"
+            f"csi.ids, {reprlib.repr(list(clients))}, or a mask over them"
         )
     return chosen
 

@@ -49,6 +49,9 @@ class Scheme(Link):
     """Whether uploads are packed as they are. Defining `encode`, `level` or `scale` ends that."""
     codes_linearly: ClassVar[bool] = True
     """Whether symbols are the entries as they are. Defining `encode` or `decode` ends that."""
+    defers_silent_bins: ClassVar[bool] = False
+    """Whether error feedback may remember the bins where a client's precoder is 0. `plan` must then
+    not scale up for them if ``csi.error_feedback``. Defining `plan` or the coding ends that."""
     scaled_for_average_gain: ClassVar[bool] = False
     """Whether the estimate is unbiased only for clients of typical fading."""
 
@@ -79,6 +82,8 @@ class Scheme(Link):
             cls.sends_linearly = False
         if not still_holds(cls, "codes_linearly", ["encode", "decode"]):
             cls.codes_linearly = False
+        if not still_holds(cls, "defers_silent_bins", ["plan", "encode", "decode"]):
+            cls.defers_silent_bins = False
         if not still_holds(cls, "closed_form_mse", ["plan", "decode"]):
             cls.closed_form_mse = Scheme.closed_form_mse  # type: ignore[method-assign]
 
@@ -154,6 +159,7 @@ class Scheme(Link):
             return self._radio(one, LinkState()).memory_need(sending, size, dtype)
 
     def unused_keys(self) -> Iterator[str]:
+        yield from super().unused_keys()
         usual = type(self.waveform).model_fields["oversampling"].default
         if self.fidelity == "symbol" and self.waveform.oversampling != usual:
             yield (
@@ -166,6 +172,10 @@ class Scheme(Link):
     @property
     def makes_samples(self) -> bool:
         return self.fidelity == "waveform"
+
+    @property
+    def drops_values(self) -> bool:
+        return bool(self.defers_silent_bins or self._fixes_scale or self.privacy)
 
     @property
     def uplink_has_state(self) -> bool:

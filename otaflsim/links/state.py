@@ -43,9 +43,11 @@ class LinkState:
     server: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """The scheduler's entries, as ``scheduler/queue``, and the first round's scale."""
     clients: ClientStates = field(default_factory=InMemory)
-    """``clients.load(ids)`` gives each client's ``error`` [d], under error feedback."""
+    """``clients.load(ids)`` gives a dict for each: ``{"error": [d]}`` once it has one, or empty."""
     round: int = 0
     """The earliest round that may follow."""
+    population: int | None = None
+    """How many clients the scheduler's entries describe, if it has any."""
 
     def of(self, owner: str) -> Tensors:
         """A copy of one stage's entries in `server`, without their prefix."""

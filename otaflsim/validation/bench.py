@@ -16,6 +16,7 @@ from otaflsim.core.settings import Settings
 from otaflsim.links import Csi, Link, Plan, Reception, Scheme, Signals
 from otaflsim.links.impairments import Impairments
 from otaflsim.links.plan import checked
+from otaflsim.links.schemes.analog import Analog
 from otaflsim.waveforms import Frame
 
 MAX_BLOCK_SAMPLES = 2**17
@@ -144,11 +145,15 @@ class Bench:
 
     def noise_deviation(self, link: Scheme, updates: np.ndarray) -> float:
         """Of each real part of a sample, from the definitions of ``sigma_g`` and ``snr_db``."""
-        sigma_g = getattr(link, "sigma_g", None)
-        if sigma_g is not None:
+        if (sigma_g := sigma_g_of(link)) is not None:
             return len(updates) * sigma_g
         scale = float(link.scale(link.level(torch.from_numpy(updates))))
         return scale * math.sqrt(self.power / 2) * 10 ** (-link.snr_db / 20)
+
+
+def sigma_g_of(link: Link) -> float | None:
+    """The σ_g that sets the link's noise, if one does."""
+    return link.sigma_g if isinstance(link, Analog) else None
 
 
 def response(taps: Taps, frequencies: np.ndarray) -> np.ndarray:

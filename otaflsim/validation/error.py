@@ -10,7 +10,8 @@ import pandas as pd
 from otaflsim.channels.trace import Trace
 from otaflsim.core.keys import Key
 from otaflsim.links import Link, Reception, Scheme
-from otaflsim.validation.bench import Bench, changed, thinned
+from otaflsim.links.digital import Digital
+from otaflsim.validation.bench import Bench, changed, sigma_g_of, thinned
 from otaflsim.validation.checks import (
     FALSE_ALARM,
     ROUNDING,
@@ -80,12 +81,12 @@ def _curve(link: Link, updates: np.ndarray, key: str, values: list[float]) -> li
 
 def _noise_levels(link: Link, updates: np.ndarray) -> tuple[str | None, list[float]]:
     """The key that sets the noise, and values on both sides of where noise overtakes fading."""
-    if (sigma_g := getattr(link, "sigma_g", None)) is not None:
+    if (sigma_g := sigma_g_of(link)) is not None:
         middle = round(math.log10(math.sqrt(np.mean(updates**2) / len(updates))))
         levels = {float(f"{digit}e{middle + power}") for power in (-2, -1, 0) for digit in (1, 3)}
         return "sigma_g", sorted(levels | {10.0 ** (middle + 1), sigma_g})
-    if (snr_db := getattr(link, "snr_db", None)) is not None:
-        return "snr_db", sorted({*_SNRS_DB, snr_db})
+    if isinstance(link, Scheme | Digital):
+        return "snr_db", sorted({*_SNRS_DB, link.snr_db})
     return None, []
 
 
@@ -144,15 +145,19 @@ def _dropout_allowance(
     """Losing a client can be too rare to occur in the trials, yet weigh in the prediction."""
     loss = np.mean((np.abs(updates) + np.abs(updates.mean(axis=0))) ** 2, axis=1).max()
     allowance = float(-math.log(FALSE_ALARM) / trials * loss / max(heard - 1, 1) ** 2)
-    if not getattr(link, "rate", None):
+    if not _has_outage(link):
         return allowance
     # It weighs no more than all outages together.
     return min(allowance, abs(mse - (changed(link, rate=None).predicted_mse(updates) or 0.0)))
 
 
+def _has_outage(link: Link) -> bool:
+    return isinstance(link, Digital) and link.rate is not None
+
+
 def _heard(link: Link, receptions: list[Reception], clients: int) -> float | None:
     """The mean number of clients that got through; None if the link never drops one."""
-    key = "outage" if getattr(link, "rate", None) else "truncated"
+    key = "outage" if _has_outage(link) else "truncated"
     if key not in receptions[0].extras:
         return None
     return clients * (1 - float(np.mean([reception.extras[key] for reception in receptions])))

@@ -17,7 +17,9 @@ from otaflsim.core.keys import Key
 from otaflsim.experiments import tables
 from otaflsim.experiments.link_study import Updates
 from otaflsim.experiments.trainer import Trainer
+from otaflsim.figures.labels import series_text
 from otaflsim.learning.algorithms import ALGORITHMS
+from otaflsim.learning.algorithms.fomaml import Fomaml
 
 SMALL = {"local_steps": 1, "shots": 2, "warmup_rounds": 0, "test_chains": 1}
 SMALL |= {"pretraining_rounds": 1, "global_layers": 1}
@@ -58,6 +60,14 @@ class InModule(Aligned):
     def plan(self, csi):
         QUEUES[0] = QUEUES.get(0, 0) + 1
         return super().plan(csi)
+
+class Unseeded(Scheduler):
+    def candidates(self, round, csi, state):
+        return torch.randperm(len(csi.ids))[:2]
+
+class Nobody(Scheduler):
+    def candidates(self, round, csi, state):
+        return []
 
 class Dividing(Aligned):
     def plan(self, csi):
@@ -103,6 +113,59 @@ def test_every_algorithm_trains_under_compression_feedback_and_reports(tiny, nam
     if ALGORITHMS.resolve(name).sends_over_link:
         assert 0.05 < part.metrics["nmse"].iloc[-1] < 10
         assert part.metrics["channel_uses"].iloc[-1] < plain.metrics["channel_uses"].iloc[-1]
+
+
+def test_an_upload_that_is_its_own_feedback_is_neither_scaled_up_nor_remembered(tiny, tmp_path):
+    def trained(out=None, **link):
+        algorithm = {"name": "fedproto", "local_steps": 2}
+        config = tiny(
+            rounds=40, eval_every=40, algorithm=algorithm, link={"scheme": "ideal", **link}
+        )
+        return otaflsim.run(config, out).metrics.iloc[-1]
+
+    sparse = trained(compressor="rand-k")
+    assert sparse["nmse"] == pytest.approx(0.9, abs=0.1)  # 9 if it were scaled up
+    assert sparse["accuracy"] > trained()["accuracy"] - 0.05
+    assert trained(tmp_path, compressor="rand-k", error_feedback=True)["nmse"] == sparse["nmse"]
+    assert not list(tmp_path.glob("private/link-*"))
+
+
+def test_an_algorithm_sees_only_its_own_state(tiny, monkeypatch):
+    seen = set()
+
+    def noting(original):
+        return lambda self, server, *rest: seen.update(server) or original(self, server, *rest)
+
+    for method in ("local", "update", "predict", "report", "model"):
+        monkeypatch.setattr(Fomaml, method, noting(getattr(Fomaml, method)))
+    otaflsim.run(tiny())
+    own = set(seen)
+    link = {"scheme": "cotaf", "scheduling": "energy-queue", "error_feedback": True}
+    otaflsim.run(tiny(link=link, clients_per_round=3))
+    assert seen == own
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"), [("Unseeded", "global generator"), ("Nobody", "nobody in any round")]
+)
+def test_a_scheduler_that_spoils_a_run_is_warned_about(tiny, own, name, problem):
+    with pytest.warns(SimulationWarning, match=f"link.scheduling: .*{problem}") as caught:
+        otaflsim.run(tiny(link__scheduling=own(name)))
+    assert len(caught) == 1
+
+
+def test_names_and_tables_on_one_axis_share_a_column_and_a_short_label(tmp_path, own):
+    sweep = {"link.scheduling": ["uniform", {"name": own("OddRounds")}]}
+    rows = link_only(tmp_path, sweep=sweep)
+    assert [name for name in rows if name.startswith("link.")] == ["link.scheduling"]
+    labels = [series_text(["link.scheduling"], [name], str) for name in rows["link.scheduling"]]
+    assert labels == ["uniform", "own.py:OddRounds"]
+
+
+def test_a_stage_spelt_twice_is_one_point(tmp_path):
+    sweep = {"link.compressor": ["rand-k", {"name": "rand-k", "fraction": 0.1}]}
+    with pytest.raises(InputError, match="twice"):
+        link_only(tmp_path, sweep=sweep)
 
 
 def test_a_projection_that_keeps_everything_is_maml(tiny):

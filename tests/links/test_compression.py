@@ -10,9 +10,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from otaflsim.core.errors import InputError
+from otaflsim.core.errors import InputError, SimulationWarning
 from otaflsim.core.keys import Key
-from otaflsim.links import SCHEMES, Compressor, link_keys, make_link
+from otaflsim.links import SCHEMES, Compressor, Plan, Scheme, link_keys, make_link
+from otaflsim.links.digital import Digital
+from otaflsim.links.ideal import Ideal
+from otaflsim.links.schemes.analog import Analog
+from otaflsim.links.schemes.votes import Obda
 from otaflsim.theory.compression import amp_transition
 
 QUIET = {"snr_db": 300, "fidelity": "symbol"}
@@ -42,9 +46,12 @@ def errors(state, clients):
         {"scheme": "inversion", "threshold": 0.7, **QUIET},
         {"scheme": "inversion", "threshold": 0.7, "compressor": "rand-k", **QUIET},
         {"scheme": "cotaf", "threshold": 0.7, "channel": "echoes", **QUIET},
+        {"scheme": "cotaf", "scaling": 1.2, "compressor": "rand-k", **QUIET},
+        {"scheme": "cotaf", "privacy": {"clip_norm": 5}, **QUIET},
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:link.scaling")
 def test_all_that_arrived_and_the_last_errors_add_up_to_the_updates(table, echoes):
     if table.get("channel"):
         table = {**table, "channel": echoes, "waveform": {"block": 16}}
@@ -57,6 +64,29 @@ def test_all_that_arrived_and_the_last_errors_add_up_to_the_updates(table, echoe
         torch.testing.assert_close(arrived + remembered, given, atol=1e-7, rtol=0)
         largest = max(largest, remembered.norm())
     assert largest > 1
+
+
+class OwnInversion(Scheme):
+    """It scales up for its silent clients, and has never heard of error feedback."""
+
+    def plan(self, csi):
+        response = csi.response[:, 0]
+        return Plan(torch.where(response.abs() > 1, 1 / response, 0), math.e / len(response))
+
+
+@pytest.mark.parametrize(
+    "link",
+    [Obda(threshold=1), OwnInversion(), Analog(), Ideal(), Digital()],
+    ids=lambda link: type(link).__name__,
+)
+def test_feedback_that_has_nothing_to_remember_changes_nothing_and_says_so(link):
+    with pytest.warns(SimulationWarning, match=r"link\.error_feedback: .*drops nothing"):
+        remembering = make_link(link.model_copy(update={"error_feedback": True}))
+    rows, state = gaussian(6, 40), None
+    for round in range(4):
+        reception = remembering.aggregate(rows, round=round, state=state)
+        state = reception.state
+        assert torch.equal(reception.estimate, link.aggregate(rows, round=round).estimate)
 
 
 def test_error_feedback_follows_a_plain_loop():
@@ -170,6 +200,11 @@ def test_amp_stays_bounded_on_a_sum_that_is_not_sparse(measurements, sigma_g):
 def test_nearly_all_measurements_recover_nearly_all_of_a_dense_upload():
     link = ideal("projection", fraction=0.99, measurements=0.999)
     assert link.aggregate(gaussian(1, 2000)).nmse < 0.02
+
+
+def test_a_projection_recovers_an_upload_of_prime_length():
+    rows = gaussian(1, 2003) * (torch.arange(2003) % 25 == 2)
+    assert ideal("projection", fraction=0.05, iterations=60).aggregate(rows).nmse < 1e-10
 
 
 def test_a_projection_of_a_million_entries_needs_no_matrix():

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from otaflsim.core.errors import InputError
+from otaflsim.core.errors import InputError, SimulationWarning
 from otaflsim.links import make_link
 
 D = 20_000
@@ -28,6 +28,7 @@ def test_a_loud_client_raises_everyones_noise_unless_the_scale_is_fixed():
     noise = reception.estimate - signs(1, 1, 1, 1).mean(0)
     assert np.mean(noise**2) == pytest.approx(1 / 10 / 16, rel=SAMPLING)
     assert reception.mse == pytest.approx(np.mean((reception.estimate - rows.mean(0)) ** 2))
+    assert reception.extras["scaled_down"] == pytest.approx(0.99 / 4)
     assert np.ptp(reception.per_client["energy"]) < 1e-15
 
 
@@ -41,6 +42,11 @@ def test_cotaf_follows_shrinking_updates_where_the_first_rounds_scale_leaves_a_f
     assert later.state.server == first.state.server
 
 
+def test_a_scale_that_cuts_most_clients_is_warned_about():
+    with pytest.warns(SimulationWarning, match="link.scaling: most clients are scaled down"):
+        assert link(scaling=0.1).aggregate(signs(1, 1)).extras["scaled_down"] == pytest.approx(0.9)
+
+
 def test_a_fixed_scale_needs_no_reported_levels():
     rows = signs(1, 1, 1)
     assert link().aggregate(rows).channel_uses - link(scaling=1).aggregate(rows).channel_uses == 48
@@ -49,14 +55,14 @@ def test_a_fixed_scale_needs_no_reported_levels():
 @pytest.mark.parametrize(
     ("table", "problem"),
     [
-        ({"scaling": "median"}, "link.scaling: .*'loudest' or 'first-round'.*number"),
-        ({"scaling": 0}, "link.scaling: .*greater than"),
+        ({"scaling": "median"}, 'link.scaling: should be "loudest", "first-round" or an rms'),
+        ({"scaling": 0}, "link.scaling: .*from 1e-30 to 1e30, got 0"),
         (
             {"scaling": 1, "scheme": "obda"},
             "link.scaling: needs a scheme that sends uploads linearly",
         ),
         ({"scaling": 1, "privacy": {}}, "link.scaling: privacy.clip_norm sets the scale"),
-        ({"scaling": 1, "scheme": "digital"}, "link.scaling: not a key of digital"),
+        ({"scaling": 1, "scheme": "digital"}, "link.scaling: only the over-the-air schemes"),
     ],
 )
 def test_a_scale_that_cannot_apply_is_refused(table, problem):

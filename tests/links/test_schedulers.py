@@ -9,9 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from otaflsim.core.errors import InputError
+from otaflsim.core.errors import InputError, SimulationWarning
 from otaflsim.core.keys import Key
 from otaflsim.links import Plan, Scheduler, Scheme, make_link
+from otaflsim.links.schemes.cotaf import Cotaf
 
 HERTZ = 15.36e6
 
@@ -173,6 +174,7 @@ def test_a_scheme_is_told_the_ids_and_the_round():
         (lambda csi: csi.gain > 1, "put reads_channels = True"),
         (lambda csi: [0, 0], "give different ids"),
         (lambda csi: [99], "give different ids"),
+        (lambda csi: csi.mean_power.topk(2), r"csi.ids, \[0, 1, 2, 3\]"),
         (lambda csi: None, "give different ids"),
         (lambda csi: csi.ids, "chose 4 clients, and round.count is 2"),
     ],
@@ -209,3 +211,31 @@ def test_a_scheduler_that_changes_its_state_in_place_can_still_be_replayed():
 def test_privacy_refuses_a_scheduler_that_sees_the_uploads(name):
     with pytest.raises(InputError, match=r"link\.scheduling: .*privacy bound"):
         cotaf(name, privacy={})
+
+
+def test_a_state_keeps_its_population():
+    link = cotaf("energy-queue")
+    state = link.aggregate(rows_of(4)).state
+    assert link.aggregate(rows_of(2), round=1, state=state).state.population == 4
+    for keys in ({"clients": [0, 5]}, {"population": 9}):
+        with pytest.raises(InputError, match="population: this state is of 4 clients"):
+            link.aggregate(rows_of(2), round=1, state=state, **keys)
+
+
+def test_energy_budgets_on_the_ideal_link_are_warned_about():
+    with pytest.warns(SimulationWarning, match="ideal radiates nothing"):
+        make_link({"scheme": "ideal", "scheduling": "energy-queue"})
+
+
+@pytest.mark.parametrize("name", ["oldest", "proportional-fair"])
+def test_a_plug_ins_own_scheduling_field_keeps_its_meaning(name):
+    class Own(Cotaf):
+        scheduling: str = "uniform"
+
+        def schedule(self, key, *, round, population, count):
+            return [0]
+
+    own, usual = (Own(scheduling=name), Cotaf())
+    costs = (link.aggregate(rows_of(2), population=9).airtime_seconds for link in (own, usual))
+    assert next(costs) == next(costs)
+    assert own.open_round(Key(0), 0, 9, 2, 8, own.start()).senders == [0]

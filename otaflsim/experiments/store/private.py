@@ -21,13 +21,13 @@ class PrivateStore:
     wherever the run is killed.
     """
 
-    def __init__(self, folder: Path | None, prefix: str = "") -> None:
+    def __init__(self, folder: Path | None, prefix: str = "", entry: str = "last_visits") -> None:
         """Without a ``folder``, the files are temporary. Stores in one differ in ``prefix``."""
         if folder is None:
             folder = Path(tempfile.mkdtemp(prefix="otaflsim-"))
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self._folder, self._prefix = folder, prefix
-        self.entry = f"{prefix}last_visits"
+        self.entry = entry
         """The entry of the server's state that holds the round count of each client's file."""
 
     def load(self, server: State, clients: Sequence[int]) -> list[State]:

@@ -69,7 +69,8 @@ def at_point(error: InputError, point: object) -> InputError:
 
 def _numbers(changes: Table) -> list[float]:
     """The swept numbers, which tell apart ideal links that differ only in unused radio keys."""
-    return [float(value) for value in changes.values() if isinstance(value, int | float)]
+    radio = (value for key, value in changes.items() if not key.startswith(tables.BARE_NAMES))
+    return [float(value) for value in radio if isinstance(value, int | float)]
 
 
 def _warn_of_dropped_keys(base: Table, points: list[Point]) -> None:

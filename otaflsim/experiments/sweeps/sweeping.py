@@ -123,6 +123,8 @@ class Sweep:
     def results(self) -> pd.DataFrame:
         """Every point's rows, behind its folder's name, label, seed, swept values and status."""
         keys = dict.fromkeys(key for job in self.jobs for key in job.point.changes if key != "seed")
+        for table in keys.keys() & tables.BARE_NAMES:  # one column for both spellings
+            keys.pop(f"{table}.name", None)
         rows = []
         for job in self.jobs:
             config = job.point.config

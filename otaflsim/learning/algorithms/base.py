@@ -65,6 +65,8 @@ class Algorithm(Component):
     """Whether BatchNorm statistics are averaged. Otherwise each client keeps its own."""
     needs_each_upload: ClassVar[bool] = False
     """Whether the server must tell the clients' updates apart, which rules out superposition."""
+    uploads_residuals: ClassVar[bool] = False
+    """Whether an upload is what the server still lacks, so that it is its own error feedback."""
     pools_accuracy: ClassVar[bool] = False
     """Whether accuracy is over all test samples together, rather than a mean over clients."""
     participants: ClassVar[int | None] = None

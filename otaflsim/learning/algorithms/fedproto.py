@@ -22,6 +22,7 @@ class FedProto(LocalSgd):
     """Clients descend f + λ·mean (z − c_y)², and are tested by the nearest global prototype c."""
 
     shares_buffers: ClassVar[bool] = False
+    uploads_residuals: ClassVar[bool] = True
 
     momentum: Decay = 0.5
     """The clients' momentum."""

@@ -53,15 +53,16 @@ class Projection(Compressor):
         m, sensing = len(y), _Sensing(round, len(y), y)
         if m == round.d:
             return sensing.adjoint(y)
-        delta, sigma = m / round.d, y.new_full([1], math.sqrt(noise))
-        threshold, prior = amp_transition(delta).threshold, y.new_zeros(round.d)
+        delta, sigma = m / sensing.length, y.new_full([1], math.sqrt(noise))
+        threshold, prior = amp_transition(delta).threshold, y.new_zeros(sensing.length)
         for _ in range(self.iterations):
             z = y - sensing.apply(prior)
             noisy = prior + sensing.adjoint(z)
             tau = torch.hypot(norms(z[None]) * math.sqrt((1 - delta) / m), sigma * math.sqrt(delta))
-            x = noisy.sign() * (noisy.abs() - threshold * tau.maximum(sigma)).clamp_min(0)
-            active = (x != 0).sum().clamp_max(round.d - 1).to(y) / round.d
-            prior = (x - active * noisy) / (1 - active)
+            own = noisy[: round.d]
+            x = own.sign() * (own.abs() - threshold * tau.maximum(sigma)).clamp_min(0)
+            active = (x != 0).sum().clamp_max(round.d - 1).to(y) / sensing.length
+            prior = (sensing.padded(x) - active * noisy) / (1 - active)
         return x
 
     def delivered(self, values: torch.Tensor, x: torch.Tensor, round: Round) -> torch.Tensor:
@@ -79,15 +80,21 @@ class Projection(Compressor):
 
 
 class _Sensing:
-    """The round's matrix A [m, d]."""
+    """The round's matrix A [m, length], for uploads padded to a length that suits the FFT."""
 
     def __init__(self, round: Round, m: int, like: torch.Tensor) -> None:
-        flips = round.key.child("signs").numpy().integers(0, 2, round.d, bool)
-        self._signs = (to_device_of(like, flips) * 2 - 1) * math.sqrt(round.d / m)
-        self._rows = to_device_of(like, random_subset(round.key, round.d, m), torch.int64)
+        from scipy.fft import next_fast_len
+
+        self.length = length = round.d if m == round.d else next_fast_len(round.d, real=True)
+        flips = round.key.child("signs").numpy().integers(0, 2, length, bool)
+        self._signs = (to_device_of(like, flips) * 2 - 1) * math.sqrt(length / m)
+        self._rows = to_device_of(like, random_subset(round.key, length, m), torch.int64)
+
+    def padded(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.pad(x, (0, self.length - x.shape[-1]))
 
     def apply(self, x: torch.Tensor) -> torch.Tensor:
-        return _hartley(x * self._signs).index_select(-1, self._rows)
+        return _hartley(self.padded(x) * self._signs).index_select(-1, self._rows)
 
     def adjoint(self, z: torch.Tensor) -> torch.Tensor:
         return _hartley(torch.zeros_like(self._signs).index_copy(-1, self._rows, z)) * self._signs

@@ -59,6 +59,8 @@ class Scheduler(Component):
     """Whether it reads ``csi.gain``. Every client then sends a pilot in each round."""
     reads_reports: ClassVar[bool] = False
     """Whether `select` reads ``reports``. Every candidate then computes, and sends its norm."""
+    reads_energy: ClassVar[bool] = False
+    """Whether its choices follow ``spent``, which is zero on the ideal link."""
     fills_count: ClassVar[bool] = False
     """Whether it always picks ``round.count``, and so need not be asked when that is everyone."""
     favours_strong_channels: ClassVar[bool] = False

@@ -20,6 +20,7 @@ class EnergyQueue(Scheduler):
     """
 
     reads_channels: ClassVar[bool] = True
+    reads_energy: ClassVar[bool] = True
     favours_strong_channels: ClassVar[bool] = True
 
     budget_joules: PositiveFloat | None = None
@@ -40,7 +41,7 @@ class EnergyQueue(Scheduler):
         k = torch.arange(1, round.count + 1, dtype=torch.float64)
         error = self.tradeoff * round.count**2 * (1 / k + self.noise_weight / k**2)
         penalty = error + cost.sort().values[: round.count].cumsum(0)
-        # A round without anyone is priced at twice one client's error, so any budget can be met.
+        # A round with nobody has a finite price, so that long queues can silence everyone.
         chosen = int(torch.cat([2 * error[:1], penalty]).argmin())
         return best(-cost, chosen, round, csi)
 

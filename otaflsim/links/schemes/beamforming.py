@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from pydantic import Field
 
 from otaflsim.core.lazy import torch
@@ -21,6 +23,8 @@ class Beamforming(ArrayScheme):
 
     A client whose channel is blocked on a bin stays silent there, and the others are averaged.
     """
+
+    defers_silent_bins: ClassVar[bool] = True
 
     iterations: int = Field(100, ge=1, le=10_000)
     """Steps of the search for the beam on each bin. The problem is not convex."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -20,6 +21,8 @@ class Cotaf(Scheme):
     The precoding factor that follows the size of the updates is the shared scale. Under error
     feedback the server divides by N.
     """
+
+    defers_silent_bins: ClassVar[bool] = True
 
     threshold: float = Field(0.1, gt=0, le=10)
     """h_min², as a fraction of E|H|². Use 1 on a constant channel."""

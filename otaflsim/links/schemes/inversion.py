@@ -26,6 +26,7 @@ class Inversion(Scheme):
     Under error feedback the silent entries come later, and it divides by N alone.
     """
 
+    defers_silent_bins: ClassVar[bool] = True
     scaled_for_average_gain: ClassVar[bool] = True
 
     threshold: float = Field(0.1, gt=0, le=10)
