@@ -83,11 +83,8 @@ class Trainer:
         A scheduler that reads reports has all its candidates compute. Then their mean logs come
         back too, and the senders compute again, which keeps the memory to a chunk.
         """
-        state, count, size = (
-            self._link_store.read(server, round),
-            self._count(round),
-            self._upload_size,
-        )
+        state, count = self._link_store.read(server, round), self._count(round)
+        size = self._upload_size
         current = self.link.open_round(self.key, round, self._population, count, size, state)
         logs: State = {}
         if current.needs_reports:

@@ -111,12 +111,8 @@ class SampleMixer(BinMixer):
         capture: bool,
     ) -> None:
         super().__init__(frame, taps.gains, precoder, delay)
-        self._taps, self._front_ends, self._motion, self._capture = (
-            taps,
-            front_ends,
-            motion,
-            capture,
-        )
+        self._taps, self._front_ends, self._motion = taps, front_ends, motion
+        self._capture = capture
         self.captured: dict[int, torch.Tensor] = {}
         """Each row's waveform, with ``capture``."""
 
