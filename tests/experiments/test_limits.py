@@ -20,6 +20,7 @@ GIB = 2**30
 STATED = {
     "Clients": "data.limits.MAX_CLIENTS",
     "Rounds": "experiments.config.MAX_ROUNDS",
+    "Ids, where path loss or a scheduler deals with all of them": "channels.base.MAX_POPULATION",
     "Points in a sweep": "experiments.sweeps.points.MAX_POINTS",
     "A config file": "experiments.tables.MAX_CONFIG_BYTES",
     "Nesting of its tables": "experiments.tables.MAX_DEPTH",
