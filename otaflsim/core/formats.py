@@ -1,5 +1,6 @@
 """The format of run and sweep folders, which their manifests record."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,3 +18,8 @@ def refuse_newer(folder: Path, manifest: Mapping[str, object]) -> None:
             f"{folder} has the newer format {found}, and this release reads up to {FORMAT}; "
             "upgrade otaflsim"
         )
+
+
+def metrics_checksum(table: bytes) -> str:
+    """A manifest's ``metrics_sha256``: the same for either line ending, which git may change."""
+    return hashlib.sha256(table.replace(b"\r\n", b"\n")).hexdigest()

@@ -4,7 +4,6 @@ from otaflsim.core.errors import warn
 from otaflsim.core.settings import Table
 from otaflsim.data import data_keys
 from otaflsim.experiments.tables import FAMILIES, flatten, other_spelling
-from otaflsim.learning.algorithms import ALGORITHMS
 from otaflsim.links import build_link, link_keys
 
 EXCLUSIVE_KEYS = {"link.sigma_g": "link.snr_db", "link.snr_db": "link.sigma_g"}
@@ -86,10 +85,7 @@ def _has_default_optimizer(flat: Table) -> bool:
     given = {key: value for key, value in flat.items() if key.startswith("algorithm.optimizer.")}
     if not given:
         return False
-    try:
-        usual = flatten({"algorithm": ALGORITHMS.build(flat.get("algorithm.name", {}))})
-    except ValueError:
-        return False
+    usual = _defaults("algorithm", flat)
     return given == {key: v for key, v in usual.items() if key.startswith("algorithm.optimizer.")}
 
 
@@ -102,8 +98,7 @@ def _keys_of(table: str, flat: Table) -> set[str]:
             return data_keys(entries)
         if table == "link":
             return link_keys(str(entries.get("scheme", "analog")))
-        family = FAMILIES[table]
-        chosen = family.resolve(_choice(table, flat))
+        chosen = FAMILIES[table].resolve(_choice(table, flat))
     except ValueError:
         return set()  # validation names the unknown choice
     return {name.lower() for name in chosen.model_fields}

@@ -1,6 +1,5 @@
 """What run and sweep folders record about themselves, in their manifest and their config."""
 
-import hashlib
 import json
 import tomllib
 from collections.abc import Callable, Mapping
@@ -10,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from otaflsim.core.errors import InputError
+from otaflsim.core.formats import metrics_checksum
 from otaflsim.figures.cells import Source, setting
 
 # A part that is given as a table is the same as one that is given by its name.
@@ -41,8 +41,7 @@ def read_config(source: Source) -> dict[str, str]:
 
 def refuse_edited(metrics: Path, manifest: Mapping[str, Any]) -> None:
     """Raise if a run's ``metrics.csv`` fails the checksum in its manifest."""
-    # Git may have changed the line endings.
-    found = hashlib.sha256(metrics.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    found = metrics_checksum(metrics.read_bytes())
     # A manifest that has changed meanwhile means that another process is extending the run.
     if manifest.get("metrics_sha256", found) != found and read_manifest(metrics.parent) == manifest:
         raise InputError(

@@ -97,16 +97,14 @@ class _Reports(dict[str, Any]):
 
 
 def _ids(choice: Any, method: str, clients: Sequence[int], csi: SchedulerCsi) -> list[int]:
-    by_id = dict(zip(csi.ids.tolist(), clients, strict=True)) | {
-        client: client for client in clients
-    }
+    # `csi.ids` wraps the largest ids around, so an id may be spelt in two ways.
+    row_of = {id: row for ids in (csi.ids.tolist(), clients) for row, id in enumerate(ids)}
     try:
         items = choice.tolist() if hasattr(choice, "tolist") else list(choice)
         items = [item.item() if hasattr(item, "item") else item for item in items]
         if items and all(isinstance(item, bool) for item in items):
             items = [client for client, taken in zip(clients, items, strict=True) if taken]
-        place = {client: row for row, client in enumerate(clients)}
-        chosen = sorted((by_id[item] for item in items), key=place.__getitem__)
+        chosen = [clients[row] for row in sorted(row_of[item] for item in items)]
     except (TypeError, KeyError, ValueError, RuntimeError):
         chosen = None
     if chosen is None or len(set(chosen)) < len(chosen):

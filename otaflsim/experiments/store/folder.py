@@ -1,7 +1,6 @@
 """Output folders: who may write to one, and the manifest that says what it holds."""
 
 import errno
-import hashlib
 import io
 import json
 import platform
@@ -17,7 +16,7 @@ import tomli_w
 from otaflsim.core import locks
 from otaflsim.core.errors import InputError
 from otaflsim.core.files import remove_leftovers, write_text
-from otaflsim.core.formats import FORMAT, refuse_newer
+from otaflsim.core.formats import FORMAT, metrics_checksum, refuse_newer
 from otaflsim.core.settings import Table
 from otaflsim.core.version import __version__
 from otaflsim.experiments.store.checkpoint import CHECKPOINT
@@ -91,7 +90,7 @@ class Folder:
     def write_manifest(self, identity: Table, **entries: object) -> None:
         manifest = {"format": FORMAT, "kind": self.kind, **entries}
         if entries.get("status") in ("done", "diverged"):
-            manifest["metrics_sha256"] = _checksum((self.path / METRICS).read_bytes())
+            manifest["metrics_sha256"] = metrics_checksum((self.path / METRICS).read_bytes())
         self._write(manifest | {"versions": versions(), "identity": identity})
 
     def lacks(self, identity: Table) -> bool:
@@ -118,7 +117,7 @@ class Folder:
             return pd.DataFrame()
         content, recorded = path.read_bytes(), manifest.get("metrics_sha256")
         # A manifest that has changed meanwhile means that another process is extending the run.
-        if recorded in (None, _checksum(content)) or self.manifest() != manifest:
+        if recorded in (None, metrics_checksum(content)) or self.manifest() != manifest:
             with suppress(ValueError):
                 return pd.read_csv(io.BytesIO(content))
         raise InputError(f"{path} is damaged or was edited; move it away, and it is written again")
@@ -136,11 +135,6 @@ def _is_complete(manifest: Table) -> bool:
         return manifest.get("kind") == "sweep"
     has_entries = all(isinstance(manifest.get(key), kind) for key, kind in _RUN_ENTRIES.items())
     return has_entries and manifest.get("status") in _STATUSES
-
-
-def _checksum(table: bytes) -> str:
-    """The same for either line ending, which git may have changed."""
-    return hashlib.sha256(table.replace(b"\r\n", b"\n")).hexdigest()
 
 
 @cache
