@@ -6,6 +6,7 @@ from typing import Any
 from otaflsim.core.family import Family
 from otaflsim.data import DATASETS
 from otaflsim.experiments.tables import FAMILIES
+from otaflsim.frontends import FRONT_ENDS
 from otaflsim.links import describe_schemes
 from otaflsim.papers import RECIPES
 
@@ -15,6 +16,7 @@ def catalogue() -> dict[str, dict[str, str]]:
     return {
         "data.name": dict(DATASETS),
         **{f"{table}.name": _describe(family) for table, family in FAMILIES.items()},
+        "link.transmitter, link.receiver": _describe(FRONT_ENDS),
         "link.scheme": describe_schemes(),
         "reproduce": {name: recipe.description for name, recipe in RECIPES.items()},
     }

@@ -27,6 +27,9 @@ ConfigFile = Annotated[Path | None, Argument(metavar="[FILE]", help="A TOML conf
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key; repeatable.")
 ]
+Gradients = Annotated[
+    bool, Option("--gradients", help="Send the config's real first-round updates.")
+]
 Workers = Annotated[int, Option(metavar="N", help="Processes on this machine.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler.")]
 
@@ -76,6 +79,8 @@ def run(
     print(f"data: {experiment.federation.describe()}", flush=True)
     out = out or name_folders(Path("runs"), [(experiment.identity, config)])[0]
     result = train_with_bar(experiment, out, shown=True)
+    if result.assumed:
+        print(f"assumed: {result.assumed}")
     if result.message:
         print(result.message, file=sys.stderr)
     if len(result.metrics):
@@ -134,9 +139,7 @@ def validate(
     out: Annotated[Path, Option(metavar="DIR", help="For the table and figures.")] = Path(
         "runs/validation"
     ),
-    gradients: Annotated[
-        bool, Option("--gradients", help="Send the config's real first-round updates.")
-    ] = False,
+    gradients: Gradients = False,
 ) -> None:
     """Check the configured link against its closed forms. Exits 1 unless all checks pass."""
     remedy = "validate checks one link, so give it a config without the table, or --set alone"
@@ -146,8 +149,49 @@ def validate(
 
     report = validate_config(config, out, gradients=gradients)
     print(report)
-    print(f"table and figures in {out}")
+    print(f"table and figures in {out}, and together in its report.html")
     raise typer.Exit(not report.passed)
+
+
+@app.command()
+def export(
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the recordings.")],
+    file: ConfigFile = None,
+    assignments: Assignments = None,
+    gradients: Gradients = False,
+) -> None:
+    """Write one round as SigMF recordings: each client's, and the server's."""
+    config = _config(file, assignments, "export writes one round, so give it a config without it")
+
+    from otaflsim.experiments.recordings import export as exports
+
+    framed = exports.export(config, out, gradients=gradients)
+    print(f"assumed: {config.link.stated_assumptions(framed.simulated.snr_db)}")
+    rate = f"{framed.signals.sample_rate / 1e6:g} MHz"
+    print(f"{len(framed.clients)} clients at {rate}, NMSE {framed.simulated.nmse:.4g}, in {out}")
+
+
+@app.command()
+def decode(
+    folder: Annotated[Path, Argument(metavar="DIR", help="What `export` wrote.")],
+    recording: Annotated[Path, Argument(metavar="RECORDING", help="A .sigmf-meta file.")],
+    out: Annotated[Path | None, Option(metavar="FILE", help="A .npy for the estimate.")] = None,
+) -> None:
+    """Find an exported round in a recording, and decode it."""
+    if out and out.suffix != ".npy":
+        raise InputError(f"--out {out}: the estimate is a numpy array; end the name in .npy")
+    if out and out.resolve().parent == folder.resolve() and out.name in ("updates.npy", "taps.npy"):
+        raise InputError(f"--out {out}: is a part of the export; choose another name")
+
+    from otaflsim.core.files import write_array
+    from otaflsim.experiments.recordings import decode as decoding
+
+    found = decoding.decode(folder, recording)
+    print(f"frame at sample {found.start:.2f}, carrier offset {found.offset_hz:.1f} Hz")
+    print(f"NMSE {found.nmse:.4g} (as simulated: {found.simulated_nmse:.4g})")
+    if out:
+        write_array(out, found.estimate)
+        print(f"wrote {out}")
 
 
 @app.command()

@@ -62,6 +62,10 @@ class SionnaModel(Multipath):
         return _survey(self).long_term_gains is not None
 
     @property
+    def _brings_gains(self) -> bool:
+        return self._placed
+
+    @property
     def _max_delay(self) -> float:
         return self.max_delay_seconds or _survey(self).last_delay
 
@@ -86,10 +90,10 @@ class SionnaModel(Multipath):
         self._transmitter_gains(grid.population)
         return super()._draw_group(key, index, grid)
 
-    def _long_term_gains(self, key: Key, population: int) -> np.ndarray:
-        gains = self._transmitter_gains(population)
+    def _long_term_gains(self, key: Key, grid: Grid) -> np.ndarray:
+        gains = self._transmitter_gains(grid.population)
         if gains is None:
-            return super()._long_term_gains(key, population)
+            return super()._long_term_gains(key, grid)
         if self.path_loss_exponent is not None:
             raise InputError(
                 "channel.path_loss_exponent: the model has its own path loss; remove it"

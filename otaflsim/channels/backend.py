@@ -59,10 +59,9 @@ def specification(model: type, version: str | None) -> dict[str, str]:
     return {}
 
 
-def tensor(values: list[float]) -> Any:
+def tensor(values: list[Any]) -> Any:
     """Values that can be multiplied with Sionna's own tensors."""
-    array = np.array(values)
-    return array if _on_tensorflow() else torch.from_numpy(array)
+    return np.array(values) if _on_tensorflow() else torch.from_numpy(np.array(values))
 
 
 def line_array(antennas: int, carrier_hz: float) -> Any:
@@ -98,7 +97,7 @@ def call(model: Any, batch: int, request: Request) -> tuple[np.ndarray, np.ndarr
     """A model's gains [batch, rx, rx antennas, tx, tx antennas, paths, steps] and its delays."""
     with seeded(request.fading):
         gains, delays = model(batch, request.steps, request.rate_hz)
-    return _array(gains).astype(complex), _array(delays).astype(float)
+    return array(gains).astype(complex), array(delays).astype(float)
 
 
 def one_link_each(model: Any, request: Request) -> Paths:
@@ -107,5 +106,6 @@ def one_link_each(model: Any, request: Request) -> Paths:
     return Paths(gains[:, 0, :, 0, 0], delays[:, 0, 0])
 
 
-def _array(tensor: Any) -> np.ndarray:
+def array(tensor: Any) -> np.ndarray:
+    """One of Sionna's tensors, in numpy."""
     return tensor.numpy(force=True) if isinstance(tensor, torch.Tensor) else np.asarray(tensor)

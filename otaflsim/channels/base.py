@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from otaflsim.channels.calibration import measure
+from otaflsim.channels.cell import Cell
 from otaflsim.channels.memory import last_renewal
 from otaflsim.channels.taps import Grid, Moments, Taps
 from otaflsim.core.errors import InputError
@@ -52,6 +53,7 @@ class Channel(Component):
 
     _calibration_draws: ClassVar[int] = 2**16
     _has_own_path_loss: ClassVar[bool] = False
+    _cell: Cell | None = PrivateAttr(None)
 
     @abstractmethod
     def sample(self, rng: np.random.Generator, count: int, grid: Grid) -> np.ndarray:
@@ -121,7 +123,55 @@ class Channel(Component):
             gains_at=gains[1:] if moving else None,
         )
 
+    # What a link budget and an estimator ask of a channel.
+
+    def with_path_loss(self, cell: Cell | None) -> Channel:
+        """This channel, keeping the long-term gains of ``cell`` or else any of its own."""
+        return _with_path_loss(self, cell)
+
+    def check_link_budget(self, cell: Cell | None, *, is_absolute: bool) -> None:
+        """Raise `BadKey`, for a key of the link, where a budget would leave a setting unused."""
+        if self.mu_h != 1:
+            problem = "the link budget sets the gains, and analog divides by their mean"
+            raise BadKey("channel.mu_h", f"{problem}; remove it")
+        if self.path_loss and (cell or not self._brings_gains):
+            raise BadKey("channel.path_loss", "has no metres; remove it, and give a link.cell")
+        if cell and self._brings_gains:
+            self._check_own_cell(cell, is_absolute)
+
+    def unscaled_power(self, key: Key, grid: Grid) -> float:
+        """The population's mean E|H|² before it is scaled to ``mu_h``: a true gain."""
+        everyone = replace(grid.of_any_client, population=grid.population)
+        gains = _client_gains(self, key, everyone) if self.path_loss else np.ones(1)
+        return self._nominal_power(grid) * float(np.mean(gains**2))
+
+    @property
+    def has_distances(self) -> bool:
+        return self._cell is not None
+
+    def client_distances(self, key: Key, population: int) -> np.ndarray:
+        """Each client's horizontal distance from the server, in metres, if it `has_distances`."""
+        assert self._cell is not None
+        self._cell.check_population(population)
+        return self._cell.distances(key.child("geometry"), population)
+
+    def tap_covariance(self, grid: Grid) -> np.ndarray:
+        """E[h·hᴴ] of one antenna's taps, [L, L], for a client with E|H|² = 1."""
+        return _covariance(self, grid.of_any_client)
+
     # The built-in channels override the methods below.
+
+    @property
+    def _brings_gains(self) -> bool:
+        """Whether each client has a long-term gain of the model's own."""
+        return self._has_own_path_loss
+
+    def _check_own_cell(self, cell: Cell, is_absolute: bool) -> None:
+        raise BadKey("cell", f"{self._label} has its clients' gains already; remove the cell")
+
+    def _nominal_power(self, grid: Grid) -> float:
+        """The E|H|² that `sample` stands for."""
+        return self._raw(grid).power
 
     @property
     def _group_size(self) -> int:
@@ -137,13 +187,24 @@ class Channel(Component):
 
     def _raw_moments(self, grid: Grid) -> Moments:
         """The moments of `sample`."""
-        batches = range(self._calibration_draws // _CALIBRATION_BATCH)
-        keys = (Key(0).child("calibration", batch) for batch in batches)
-        return measure(self._checked_sample(key, _CALIBRATION_BATCH, grid) for key in keys)
+        return measure(self._calibration_batches(grid), grid.occupied)
 
-    def _long_term_gains(self, key: Key, population: int) -> np.ndarray:
-        """Each client's amplitude gain, at any scale. Here clients are uniform over a ring."""
-        squared_distance = key.child("geometry").numpy().uniform(_NEAREST**2, 1, population)
+    def _raw_covariance(self, grid: Grid) -> np.ndarray:
+        """E[h·hᴴ] of `sample`."""
+        rows = (taps.reshape(-1, taps.shape[-1]) for taps in self._calibration_batches(grid))
+        total = sum(taps.T @ taps.conj() / len(taps) for taps in rows)
+        return np.asarray(total) / (self._calibration_draws // _CALIBRATION_BATCH)
+
+    def _calibration_batches(self, grid: Grid) -> Iterator[np.ndarray]:
+        for batch in range(self._calibration_draws // _CALIBRATION_BATCH):
+            yield self._checked_sample(Key(0).child("calibration", batch), _CALIBRATION_BATCH, grid)
+
+    def _long_term_gains(self, key: Key, grid: Grid) -> np.ndarray:
+        """Each client's amplitude gain [population]. Without a cell, on a ring of radius 1."""
+        geometry = key.child("geometry")
+        if self._cell:
+            return np.sqrt(self._cell.power_gains(geometry, grid.population))
+        squared_distance = geometry.numpy().uniform(_NEAREST**2, 1, grid.population)
         exponent = _DEFAULT_EXPONENT if self.path_loss_exponent is None else self.path_loss_exponent
         return squared_distance ** (-exponent / 4)
 
@@ -160,14 +221,14 @@ class Channel(Component):
         return self
 
     def _raw(self, grid: Grid) -> Moments:
-        raw = _calibrate(self, Grid(grid.bandwidth_hz, grid.antennas))
+        raw = _calibrate(self, grid.of_any_client)
         if raw.mean == 0:
             raise InputError(f"channel: every tap of {self._label} is zero; it needs some gain")
         return raw
 
     def _scales(self, key: Key, grid: Grid) -> np.ndarray:
         """What brings the mean |H| to ``mu_h``: [population], or [1] without path loss."""
-        return _client_scales(self, key, Grid(grid.bandwidth_hz, grid.antennas, grid.population))
+        return _client_scales(self, key, replace(grid.of_any_client, population=grid.population))
 
     def _checked_sample(self, key: Key, count: int, grid: Grid) -> np.ndarray:
         taps = np.asarray(self.sample(key.numpy(), count, grid), dtype=complex)
@@ -200,13 +261,36 @@ def _calibrate(channel: Channel, grid: Grid) -> Moments:
 def _client_scales(channel: Channel, key: Key, grid: Grid) -> np.ndarray:
     if not channel.path_loss:
         return np.full(1, channel.mu_h / channel._weighted_mean(key, grid, None))
+    gains = _client_gains(channel, key, grid)
+    return channel.mu_h * gains / (gains.mean() * channel._weighted_mean(key, grid, gains))
+
+
+@lru_cache(maxsize=16)
+def _client_gains(channel: Channel, key: Key, grid: Grid) -> np.ndarray:
     if grid.population > MAX_POPULATION:
         raise InputError(
-            f"channel.path_loss: needs a place for every id below {grid.population:,}; "
-            "number the clients from 0"
+            f"{'link.cell' if channel._cell else 'channel.path_loss'}: needs a place for every id "
+            f"below {grid.population:,}; number the clients from 0"
         )
-    gains = channel._long_term_gains(key, grid.population)
-    return channel.mu_h * gains / (gains.mean() * channel._weighted_mean(key, grid, gains))
+    if channel._cell:
+        channel._cell.check_population(grid.population)
+    return channel._long_term_gains(key, grid)
+
+
+@lru_cache(maxsize=16)
+def _covariance(channel: Channel, grid: Grid) -> np.ndarray:
+    if channel.flat:
+        return np.ones((1, 1))
+    return channel._raw_covariance(grid) / channel._raw(grid).power
+
+
+@lru_cache(maxsize=64)
+def _with_path_loss(channel: Channel, cell: Cell | None) -> Channel:
+    if cell is None and (channel.path_loss or not channel._brings_gains):
+        return channel
+    placed = channel.model_copy(update={"path_loss": True})
+    placed._cell = cell
+    return placed
 
 
 def _uncached_draw(channel: Channel, key: Key, index: int, grid: Grid) -> GroupDraw:
@@ -239,6 +323,7 @@ CHANNELS: Family[Channel] = _Channels(
         "constant": "otaflsim.channels.flat:Constant",
         "nakagami": "otaflsim.channels.flat:Nakagami",
         "rician": "otaflsim.channels.flat:Rician",
+        "multipath": "otaflsim.channels.rayleigh_taps:RayleighTaps",
         "tdl": "otaflsim.channels.link_level:TDL",
         "cdl": "otaflsim.channels.link_level:CDL",
         "umi": "otaflsim.channels.cellular:UMi",

@@ -8,17 +8,29 @@ from collections.abc import Iterable
 from otaflsim.channels.taps import Moments
 from otaflsim.core.lazy import np
 
-
-def magnitudes(taps: np.ndarray) -> np.ndarray:
-    """|H| at evenly spaced frequencies across the band: [..., L] to [..., 4L]."""
-    return np.abs(np.fft.fft(taps, 4 * taps.shape[-1]))
+_FEWEST_FREQUENCIES = 256  # for a part of the band, whose edges must fall near one of them
 
 
-def measure(batches: Iterable[np.ndarray]) -> Moments:
+def magnitudes(taps: np.ndarray, occupied: float = 1.0) -> np.ndarray:
+    """|H| at even steps across that middle share of the band: [..., L] to [..., frequencies]."""
+    if occupied == 1 or taps.shape[-1] == 1:
+        return np.abs(np.fft.fft(taps, 4 * taps.shape[-1]))
+    count = max(4 * taps.shape[-1], _FEWEST_FREQUENCIES)
+    return np.abs(np.fft.fft(taps, count))[..., np.abs(np.fft.fftfreq(count)) <= occupied / 2]
+
+
+def band_power(taps: np.ndarray, occupied: float) -> np.ndarray:
+    """The mean of |H|² across that share of the band: [..., L] to [...]."""
+    if occupied == 1:
+        return np.sum(np.abs(taps) ** 2, axis=-1)
+    return np.mean(magnitudes(taps, occupied) ** 2, axis=-1)
+
+
+def measure(batches: Iterable[np.ndarray], occupied: float = 1.0) -> Moments:
     """The moments over the band of independent draws, given as batches of [draws, antennas, L]."""
     means, powers = [], []
     for taps in batches:
-        response = magnitudes(taps)
+        response = magnitudes(taps, occupied)
         means.append(response.mean(axis=(1, 2)))
         powers.append(np.square(response).mean(axis=(1, 2)))
     each = np.concatenate(means)

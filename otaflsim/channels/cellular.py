@@ -8,10 +8,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from otaflsim.channels import backend
+from otaflsim.channels.base import Grid
+from otaflsim.channels.cell import Cell
 from otaflsim.channels.multipath import Mobile, Paths, Request
+from otaflsim.core.defaults import changed_keys
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np
-from otaflsim.core.settings import ADDED, added_key
+from otaflsim.core.settings import ADDED, BadKey, added_key
 
 
 class Cellular(Mobile):
@@ -36,24 +39,44 @@ class Cellular(Mobile):
     def _max_delay(self) -> float:
         return self.max_delay_seconds
 
+    @property
+    def has_distances(self) -> bool:
+        return True
+
+    def client_distances(self, key: Key, population: int) -> np.ndarray:
+        size = self._group_size
+        groups = (range(first, first + size) for first in range(0, population, size))
+        drops = [_drop(self, key.child("geometry"), clients, 1, False)[1] for clients in groups]
+        return np.concatenate(drops)[:population]
+
+    def _check_own_cell(self, cell: Cell, is_absolute: bool) -> None:
+        """A cell places the clients, and the model gives their loss."""
+        if not is_absolute:
+            problem = f"{self._label} has no one gain at the cell's edge, for snr_db to refer to"
+            raise BadKey("cell", f"{problem}; set link.power too")
+        for key in sorted({"exponent", "loss_1m_db", "shadowing_db"} & set(changed_keys(cell))):
+            raise BadKey(f"cell.{key}", f"{self._label} has its own path loss; remove the key")
+
     def _paths(self, request: Request, *, attenuated: bool = False) -> Paths:
-        model = _drop(self, request.geometry, request.clients, request.antennas, attenuated)
+        model, _ = _drop(self, request.geometry, request.clients, request.antennas, attenuated)
         return backend.one_link_each(model, request)
 
-    def _long_term_gains(self, key: Key, population: int) -> np.ndarray:
+    def _long_term_gains(self, key: Key, grid: Grid) -> np.ndarray:
         """The same rays, drawn with and without path loss and shadowing, differ by that gain."""
         geometry, gains = key.child("geometry"), []
-        for first in range(0, population, self._group_size):
+        for first in range(0, grid.population, self._group_size):
             clients = range(first, first + self._group_size)
             request = Request(geometry, geometry.child("rays", first), clients, 1)
             attenuated = self._paths(request, attenuated=True).energies.sum(axis=-1)
             gains.append(np.sqrt(attenuated / self._paths(request).energies.sum(axis=-1)))
-        return np.concatenate(gains)[:population]
+        return np.concatenate(gains)[: grid.population]
 
 
 @lru_cache(maxsize=256)
-def _drop(channel: Cellular, geometry: Key, clients: range, antennas: int, attenuated: bool) -> Any:
-    """A model whose batch holds one client per member, so that clients are independent."""
+def _drop(
+    channel: Cellular, geometry: Key, clients: range, antennas: int, attenuated: bool
+) -> tuple[Any, np.ndarray]:
+    """A model with one independent client in each member of its batch, and their distances."""
     sionna = backend.phy().channel
     scenario = getattr(sionna.tr38901, channel._scenario)
     model = scenario(
@@ -76,10 +99,16 @@ def _drop(channel: Cellular, geometry: Key, clients: range, antennas: int, atten
             max_ut_velocity=channel.speed_mps,
             **backend.options(),
         )
+        # The server stands at the origin.
+        distances = np.linalg.norm(backend.array(places)[:, 0, :2], axis=-1)
+        if cell := channel._cell:
+            wanted = cell.distances(geometry, clients.stop)[clients.start :]
+            places = places * backend.tensor([[[x, x, 1.0]] for x in wanted / distances])
+            distances = wanted
         # A tilted antenna's polarisation mismatch would be a long-term loss that nobody undoes.
         upright, level = 0 * tilts, facing * backend.tensor([1.0, 0.0, 0.0])
         model.set_topology(places, site, upright, level, velocities, indoors)
-    return model
+    return model, distances
 
 
 def _as_text(version: object) -> object:

@@ -34,6 +34,9 @@ class DelayLine(Mobile):
     def _max_delay(self) -> float:
         return _last_delay(self)
 
+    def _nominal_power(self, grid: Grid) -> float:
+        return 1.0
+
 
 @lru_cache(maxsize=16)
 def _model(channel: DelayLine, antennas: int) -> Any:

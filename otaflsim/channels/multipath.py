@@ -19,7 +19,7 @@ SPEED_OF_LIGHT = 299_792_458.0
 MAX_TAPS = 4096
 MAX_DOPPLER_CYCLES = 128
 
-_SINC_TAIL = 6  # taps kept before the first delay and after the last, as Sionna does
+SINC_TAIL = 6  # taps kept before the first delay and after the last, as Sionna does
 _STEPS_PER_CYCLE = 16
 _VISITS = 128
 
@@ -91,7 +91,7 @@ class Multipath(Channel):
         mean = power = 0.0
         for visit, index in enumerate(map(int, visits)):
             gains = self._draw_group(key, index, replace(grid, round=-1 - visit)).gains[0]
-            response = magnitudes(gains)
+            response = magnitudes(gains, grid.occupied)
             mean += np.average(response.mean(axis=(1, 2)), weights=shares[index]) / _VISITS
             power += np.average(np.mean(response**2, axis=(1, 2)), weights=shares[index]) / _VISITS
         return mean * math.sqrt(raw.power / power)
@@ -116,13 +116,13 @@ class Multipath(Channel):
     def _lags(self, bandwidth_hz: float) -> np.ndarray:
         if self.flat:
             return np.arange(1)
-        count = math.ceil(self._max_delay * bandwidth_hz) + 2 * _SINC_TAIL + 1
+        count = math.ceil(self._max_delay * bandwidth_hz) + 2 * SINC_TAIL + 1
         if count > MAX_TAPS:
             raise InputError(
                 f"channel: delays of {self._max_delay:g} s need {count} taps at this bandwidth, "
                 f"and the limit is {MAX_TAPS}; shorten the delays or lower bandwidth_hz"
             )
-        return np.arange(count) - _SINC_TAIL
+        return np.arange(count) - SINC_TAIL
 
     def _paths_at(self, request: Request, instants: tuple[float, ...]) -> Paths:
         """Models move in even steps, so the instants are read off a spline through fine ones."""

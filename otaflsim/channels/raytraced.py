@@ -73,8 +73,8 @@ class RayTraced(Mobile):
             )
         return super()._scales(key, grid)
 
-    def _long_term_gains(self, key: Key, population: int) -> np.ndarray:
-        places = self._places(key.child("geometry"), range(population))
+    def _long_term_gains(self, key: Key, grid: Grid) -> np.ndarray:
+        places = self._places(key.child("geometry"), range(grid.population))
         return np.linalg.norm(self._traced()[0][places], axis=1)
 
     def _places(self, geometry: Key, clients: range) -> np.ndarray:

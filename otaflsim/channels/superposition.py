@@ -46,6 +46,17 @@ def superpose(
     return _outputs(mixed, taps, spacing, step).flatten(-2)[:, : signals.shape[-1]]
 
 
+def convolve_circularly(
+    signals: torch.Tensor, gains: torch.Tensor, first_lag: int, spacing: int
+) -> torch.Tensor:
+    """Each of ``signals`` [n, T] through its own taps, not summed: [n, antennas, T]."""
+    if gains.shape[-1] == 1 and first_lag == 0:
+        return gains * signals[:, None]
+    response = frequency_response(gains, first_lag, signals.shape[-1] // spacing)
+    spectra = torch.fft.fft(signals)[:, None] * torch.fft.ifftshift(response, dim=-1).tile(spacing)
+    return torch.fft.ifft(spectra)
+
+
 def superpose_varying(
     signals: torch.Tensor, gains: torch.Tensor, first_lag: int, spacing: int, step: int
 ) -> torch.Tensor:

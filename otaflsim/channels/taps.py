@@ -22,6 +22,13 @@ class Grid:
     """The zero-based round whose fading is wanted."""
     instants: tuple[float, ...] | None = None
     """Seconds since the start of the round, at which `Taps.gains_at` is wanted."""
+    occupied: float = 1.0
+    """The share of the band in use, about its middle. Means "over the band" are over this."""
+
+    @property
+    def of_any_client(self) -> Grid:
+        """What is left that the law of one draw depends on."""
+        return Grid(self.bandwidth_hz, self.antennas, occupied=self.occupied)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import ClassVar, Self
 from pydantic import model_validator
 
 from otaflsim.channels.base import Channel, Grid, GroupDraw, Moments, Taps
-from otaflsim.channels.calibration import measure
+from otaflsim.channels.calibration import band_power, measure
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np
@@ -46,7 +46,7 @@ class Trace(Channel):
 
     @property
     def flat(self) -> bool:
-        return _load(self).taps.shape[-1] == 1
+        return _load(self).shape[-1] == 1
 
     def draw(self, key: Key, clients: Sequence[int], grid: Grid) -> Taps:
         rounds = len(self._recording(grid).taps)
@@ -57,25 +57,25 @@ class Trace(Channel):
 
     @property
     def _group_size(self) -> int:
-        return _load(self).taps.shape[1]
+        return _load(self).shape[1]
 
     def _draw_group(self, key: Key, index: int, grid: Grid) -> GroupDraw:
-        return GroupDraw(_load(self).taps[None, grid.round])
+        return GroupDraw(self._recording(grid).taps[None, grid.round])
 
     def _drawn_in(self, key: Key, client: int, round: int) -> int:
-        return round % len(_load(self).taps)
+        return round % len(_load(self))
 
     def _raw_moments(self, grid: Grid) -> Moments:
         return Moments(float(self._recording(grid).means.mean()), 1.0)
 
-    def _long_term_gains(self, key: Key, population: int) -> np.ndarray:
-        return _load(self).rms[:population]
+    def _long_term_gains(self, key: Key, grid: Grid) -> np.ndarray:
+        return self._recording(grid).rms[: grid.population]
 
     def _weighted_mean(self, key: Key, grid: Grid, weights: np.ndarray | None) -> float:
         return float(np.average(self._recording(grid).means[: grid.population], weights=weights))
 
     def _recording(self, grid: Grid) -> _Recording:
-        recording = _load(self)
+        recording = _levelled(self, grid.occupied)
         _, clients, antennas, _ = recording.taps.shape
         if antennas != grid.antennas:
             problem = f"holds {antennas} antennas, and the link uses {grid.antennas}"
@@ -101,7 +101,21 @@ class _Recording:
 
 
 @lru_cache(maxsize=4)
-def _load(trace: Trace) -> _Recording:
+def _levelled(trace: Trace, occupied: float) -> _Recording:
+    taps = _load(trace)
+    rms = np.sqrt([band_power(own, occupied).mean() for own in taps.swapaxes(0, 1)])
+    if not rms.all():
+        problem = f"has only zeros for client {np.argmin(rms)}; remove that client"
+        raise InputError(f"channel.path: {trace.path} {problem}")
+    taps = taps / rms[:, None, None]
+    means = [measure([own], occupied).mean for own in taps.swapaxes(0, 1)]
+    return _Recording(taps, rms, np.array(means))
+
+
+@lru_cache(maxsize=4)
+def _load(trace: Trace) -> np.ndarray:
+    """The file's taps [rounds, clients, antennas, L]."""
+
     def refuse(problem: str) -> InputError:
         return InputError(f"channel.path: {trace.path} {problem}")
 
@@ -120,12 +134,7 @@ def _load(trace: Trace) -> _Recording:
         raise refuse("holds NaN or infinity; remove or mend those rounds")
     # MATLAB drops a last axis of length one, so a flat trace arrives as [rounds, clients].
     shape = taps.shape if taps.ndim == 4 else (*taps.shape[:2], 1, -1)
-    taps = taps.astype(complex).reshape(shape)
-    rms = np.sqrt(np.mean(np.sum(np.abs(taps) ** 2, axis=-1), axis=(0, 2)))
-    if not rms.all():
-        raise refuse(f"has only zeros for client {np.argmin(rms)}; remove that client")
-    taps = taps / rms[:, None, None]
-    return _Recording(taps, rms, np.array([measure([own]).mean for own in taps.swapaxes(0, 1)]))
+    return taps.astype(complex).reshape(shape)
 
 
 def _read(path: Path, name: str | None) -> np.ndarray:

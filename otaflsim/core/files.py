@@ -1,5 +1,7 @@
 """Writes that leave either the old file or the whole new one, and file checksums."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 import secrets
@@ -7,6 +9,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from otaflsim.core.lazy import np
 
 _SCRATCH = ".partial-"
 _PAUSES_SECONDS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
@@ -53,6 +57,12 @@ def write_text(path: Path, text: str) -> None:
     """Replace ``path`` atomically with UTF-8 text."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_array(path: Path, array: np.ndarray) -> None:
+    """Replace a .npy file atomically."""
+    with replacing(path) as scratch:
+        np.save(scratch, array)
 
 
 def sha256(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
@@ -115,6 +115,22 @@ class Settings(BaseModel):
         return table
 
 
+class Parts(dict[str, Any]):
+    """The value of a key that holds several tables, each under a name of the user's choice."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(sorted(self)))
+
+
+def inner_tables(settings: Settings) -> Iterator[tuple[str, Settings]]:
+    """The tables directly within ``settings``, by their keys."""
+    for name, value in vars(settings).items():
+        if isinstance(value, Parts):
+            yield from ((f"{name}.{key}", part) for key, part in value.items())
+        elif isinstance(value, Settings):
+            yield name, value
+
+
 def added_key(settings: Settings, name: str) -> Any:
     """The value of an `ADDED` key; None if a plug-in has a field or method of that name itself."""
     field = type(settings).model_fields.get(name)
@@ -139,6 +155,8 @@ def _can_be_off(field: FieldInfo, admitted: list[object]) -> bool:
 def _plain(value: object) -> object:
     if isinstance(value, Settings):
         return value.to_table()
+    if isinstance(value, Parts):
+        return {key: _plain(part) for key, part in value.items()}
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     return str(value) if isinstance(value, Path) else value

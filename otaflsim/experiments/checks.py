@@ -46,7 +46,7 @@ def check_link(link: Link, population: int, count: int) -> None:
         uplink.add([population - 1], torch.ones(1, 2))
         uplink.close()
     link.chosen_scheduler.check_count(count)
-    for message in link.unused_keys():
+    for message in link.cautions():
         warn(message)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from otaflsim.core.content import Opaque, fingerprint
 from otaflsim.core.errors import warn
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.settings import Settings
+from otaflsim.core.settings import Settings, inner_tables
 
 
 class MutationWatch:
@@ -56,9 +56,8 @@ class MutationWatch:
 def _plug_ins(settings: Settings, key: str) -> Iterator[tuple[str, Settings]]:
     if not type(settings).__module__.startswith("otaflsim."):
         yield key, settings
-    for name, value in vars(settings).items():
-        if isinstance(value, Settings):
-            yield from _plug_ins(value, f"{key}.{name}".lstrip("."))
+    for name, table in inner_tables(settings):
+        yield from _plug_ins(table, f"{key}.{name}".lstrip("."))
 
 
 def _contents(plug_in: Settings) -> dict[str, str]:

@@ -1,12 +1,13 @@
 """Changes to a flat config, from ``--set``, a case or an axis, and what they displace."""
 
 from otaflsim.core.errors import warn
-from otaflsim.core.settings import Table
+from otaflsim.core.settings import ADDED, Settings, Table
 from otaflsim.data import data_keys
 from otaflsim.experiments.tables import FAMILIES, flatten, other_spelling
-from otaflsim.links import build_link, link_keys
+from otaflsim.links import SCHEMES, Link, build_link
 
-EXCLUSIVE_KEYS = {"link.sigma_g": "link.snr_db", "link.snr_db": "link.sigma_g"}
+_POWER = "link.power"
+_NOISE_KEYS = ("link.sigma_g", "link.snr_db")
 # Keys that choose which other keys their table takes, and that table.
 _PART_SELECTORS = {"link.scheme": "link"} | {
     key: table for table in FAMILIES for key in (f"{table}.name", other_spelling(f"{table}.name"))
@@ -17,7 +18,8 @@ _SELECTORS = _PART_SELECTORS | dict.fromkeys(_DATA_SELECTORS, "data")
 
 def override(flat: Table, changes: Table) -> Table:
     """``flat`` with ``changes``, less the inherited keys that the changes leave no place for."""
-    stale = {EXCLUSIVE_KEYS[key] for key in changes if key in EXCLUSIVE_KEYS}
+    chosen = noise_keys(changes, flat)
+    stale = noise_keys(flat) - chosen if chosen else set()
     stale |= {key for key, value in changes.items() if _replaces_table(value)}
     stale |= {key for key in flat if _is_off(flat[key]) and any(_lies_in(c, key) for c in changes)}
     if "algorithm.name" in changes and _has_default_optimizer(flat):
@@ -29,6 +31,7 @@ def override(flat: Table, changes: Table) -> Table:
             stale |= _replaced_source(flat, changes)
         kept = {key: value for key, value in inherited.items() if key not in stale}
         dropped = _keys_of(table, flat) - _keys_of(table, kept | changes)
+        dropped |= newly_taken(table, flat, kept | changes)
         stale |= {f"{table}.{key}" for key in dropped}
     kept = {k: v for k, v in inherited.items() if not any(_lies_in(k, old) for old in stale)}
     return kept | changes
@@ -40,19 +43,61 @@ def assign(flat: Table, changes: Table) -> Table:
     for selector in sorted(changes.keys() & _PART_SELECTORS):
         table, choice = _PART_SELECTORS[selector], changes[selector]
         gone = _keys_of(table, flat) - _keys_of(table, result)
+        gone |= newly_taken(table, flat, result) - {
+            key.removeprefix(f"{table}.") for key in changes
+        }
         lost = [key for key in flat if any(_lies_in(key, f"{table}.{name}") for name in gone)]
         if _replaces_table(choice) or not _keys_of(table, result):
             continue
-        if "link.sigma_g" in lost and "link.snr_db" not in result:
+        if "link.sigma_g" in lost and not noise_keys(result):
             warn(
                 f"link.sigma_g: only analog takes it, so {choice} has its default snr_db instead; "
                 "set link.snr_db"
             )
         usual = _defaults(table, flat) if lost else {}
-        lost = [k for k in lost if k not in EXCLUSIVE_KEYS and flat[k] != usual.get(k, False)]
-        if lost:
+        lost = [k for k in lost if k not in _NOISE_KEYS and flat[k] != usual.get(k, False)]
+        if anew := [k for k in lost if k.removeprefix(f"{table}.") in _keys_of(table, result)]:
+            warn(not_inherited(anew, choice))
+        if lost := [key for key in lost if key not in anew]:
             warn(f"{', '.join(lost)}: dropped, as {choice} does not take it; remove it")
     return result
+
+
+def noise_keys(flat: Table, base: Table | None = None) -> set[str]:
+    """Which of the three keys that set the noise ``flat`` has, as a change to ``base``."""
+    keys = {key for key in _NOISE_KEYS if key in flat}
+    has_power = any(_lies_in(key, _POWER) and not _is_off(value) for key, value in flat.items())
+    is_ours = has_power and "power" not in _own_keys("link", (base or {}) | flat)
+    return keys | {_POWER} if is_ours else keys
+
+
+def newly_taken(table: str, before: Table, after: Table) -> set[str]:
+    """Keys of one part that the next has gained since format 1, and so did not use to inherit."""
+    return _own_keys(table, before) & (_keys_of(table, after) - _own_keys(table, after))
+
+
+def not_inherited(keys: list[str], choice: object) -> str:
+    return (
+        f"{', '.join(keys)}: {choice} does not inherit it from another part, and has its default; "
+        "give it together with that choice, as in a sweep's case"
+    )
+
+
+def _own_keys(table: str, flat: Table) -> set[str]:
+    """Those of `_keys_of` that are not marked `ADDED`."""
+    fields = {} if table == "data" or not (kind := _part(table, flat)) else kind.model_fields
+    added = {name.lower() for name, field in fields.items() if ADDED in field.metadata}
+    return _keys_of(table, flat) - added
+
+
+def _part(table: str, flat: Table) -> type[Settings] | None:
+    """The class that ``flat`` chooses for a table. Validation names an unknown choice."""
+    try:
+        if table == "link":
+            return SCHEMES.resolve(str(flat.get("link.scheme", "analog")))
+        return FAMILIES[table].resolve(_choice(table, flat))
+    except ValueError:
+        return None
 
 
 def _lies_in(key: str, table: str) -> bool:
@@ -91,17 +136,16 @@ def _has_default_optimizer(flat: Table) -> bool:
 
 def _keys_of(table: str, flat: Table) -> set[str]:
     """The keys that ``table`` takes, given what ``flat`` chooses for it."""
-    prefix = f"{table}."
-    entries = {key.removeprefix(prefix): v for key, v in flat.items() if key.startswith(prefix)}
-    try:
-        if table == "data":
+    if table == "data":
+        entries = {k.removeprefix("data."): v for k, v in flat.items() if k.startswith("data.")}
+        try:
             return data_keys(entries)
-        if table == "link":
-            return link_keys(str(entries.get("scheme", "analog")))
-        chosen = FAMILIES[table].resolve(_choice(table, flat))
-    except ValueError:
-        return set()  # validation names the unknown choice
-    return {name.lower() for name in chosen.model_fields}
+        except ValueError:
+            return set()  # validation names the unknown choice
+    if (kind := _part(table, flat)) is None:
+        return set()
+    keys = kind.accepted_keys() if issubclass(kind, Link) else kind.model_fields
+    return {name.lower() for name in keys}
 
 
 def _choice(table: str, flat: Table) -> str:

@@ -46,6 +46,8 @@ class Result:
     """``diverged`` if a value was not finite. A run that ``patience`` stops is ``done``."""
     message: str
     """Why the run stopped early; empty if it did not."""
+    assumed: str = ""
+    """One line on the channel, the SNR and what was ideal; empty if nothing was sent."""
 
 
 def run(
@@ -124,6 +126,7 @@ class _Session:
         self.saved_round, self.is_changing = 0, False
         self.runaway = RunawayWatch(1 / self.trainer.task.classes)
         self.convolution: str | None = None
+        self.assumed = ""
 
     def resume(self) -> None:
         if self.folder is None:
@@ -133,6 +136,7 @@ class _Session:
             self.state = Checkpoint.load(self.folder.path / CHECKPOINT, self.device)
             self.saved_round = self.state.history.round
             self.convolution = manifest.get("convolution")
+            self.assumed = manifest.get("assumed", "")
             for row in self.state.history.rows:
                 self.runaway.observe(row)
         elif manifest.get("round"):
@@ -180,7 +184,7 @@ class _Session:
         if history.round and not self.state.server.get(ROUNDS_SENT, torch.ones(1)).any():
             warn("link.scheduling: picked nobody in any round, so nothing was learnt; loosen it")
         self._finish(status, message)
-        return Result(history.table(), self._model(), status, message)
+        return Result(history.table(), self._model(), status, message, self.assumed)
 
     def _step(self) -> None:
         before, history = self.state.server, self.state.history
@@ -191,6 +195,8 @@ class _Session:
         for store in self.trainer.stores:
             store.discard(before, after, self.saved_round)
         self._note_convolution()
+        if not self.assumed and self.trainer.snr_db is not None:
+            self.assumed = self.config.link.stated_assumptions(self.trainer.snr_db)
 
     def _note_convolution(self) -> None:
         """A run that was resumed elsewhere may have taken both routes."""
@@ -283,6 +289,7 @@ class _Session:
             rounds=self.config.rounds,
             device=str(self.device),
             convolution=self.convolution,
+            assumed=self.assumed,
             data_checksum=self.experiment.federation.checksum,
         )
 

@@ -12,6 +12,7 @@ from otaflsim.channels.base import CHANNELS
 from otaflsim.core.errors import InputError
 from otaflsim.core.family import Family, reference_file
 from otaflsim.core.settings import Settings, Table
+from otaflsim.frontends import FRONT_ENDS, FrontEnd
 from otaflsim.learning.algorithms import ALGORITHMS
 from otaflsim.learning.models import MODELS
 from otaflsim.learning.optimizers import OPTIMIZERS
@@ -186,6 +187,8 @@ def _names_spelt_out(flat: Table) -> Table:
 
 def _plain(key: str, value: Any) -> Any:
     """A value from Python as TOML would give it."""
+    if isinstance(value, FrontEnd):
+        return FRONT_ENDS.build(value).to_table()
     if isinstance(value, Settings):
         is_part = key in FAMILIES and isinstance(value, FAMILIES[key].base)
         named = FAMILIES[key].build(value) if is_part else value

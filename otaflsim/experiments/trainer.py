@@ -53,6 +53,8 @@ class Trainer:
         self._link_store = LinkStore(private, len(data.train), forgets=residual)
         self.stores = self.private, self._link_store.files
         self.key = Key(config.seed)
+        self.snr_db: float | None = None
+        """The mean SNR of the latest round in which anything was sent."""
         self.engine = Engine(module, compiled=config.compiled)
         self.task = Task(self.engine, data.train, data.classes, self.key)
         self._data, self._novel = data, config.novel
@@ -170,6 +172,7 @@ class Trainer:
         server = server | self.private.commit(server, stateful, round, self._population)
         if senders:
             metrics |= _diagnostics(receptions)
+            self.snr_db = next(iter(receptions.values())).snr_db if receptions else self.snr_db
         if senders and any(current.weights(senders)):
             server = server | self._update(of_algorithm(server), senders, round, side, receptions)
         _require_finite("the server's state", of_algorithm(server).values())

@@ -19,8 +19,8 @@ _THEORY: Look = {"color": "black", "linestyle": style.DASHES[1], "linewidth": 0.
 _RING: Look = {"linestyle": "", "marker": "o", "markerfacecolor": "white", "color": _BLUE}
 
 
-def draw_all(tables: Mapping[str, pd.DataFrame], out: Path) -> None:
-    """Write each table's figure and CSV. Those that an earlier report left in ``out`` go."""
+def draw_all(tables: Mapping[str, pd.DataFrame], out: Path) -> list[Path]:
+    """Write each table's figure and CSV, and list the PNGs. An earlier report's others go."""
     for name, draw in _FIGURES.items():
         if name not in tables:
             for suffix in (*_SUFFIXES, ".csv"):
@@ -32,6 +32,7 @@ def draw_all(tables: Mapping[str, pd.DataFrame], out: Path) -> None:
             for suffix in _SUFFIXES:
                 style.save(figure, out / f"{name}{suffix}")
         write_cells(tables[name], out / f"{name}.csv")
+    return [out / f"{name}.png" for name in _FIGURES if name in tables]
 
 
 def _legend_above(ax: Axes, columns: int) -> None:
@@ -77,6 +78,36 @@ def _spectrum(ax: Axes, table: pd.DataFrame) -> None:
     ax.margins(x=0)
     if ax.lines:
         _legend_above(ax, 3)
+
+
+def _emission(ax: Axes, table: pd.DataFrame) -> None:
+    ax.plot(table["frequency_mhz"], table["measured_db"], color=_BLUE, label="Radiated")
+    if table["predicted_db"].notna().any():
+        ax.plot(table["frequency_mhz"], table["predicted_db"], label="Theory", **_THEORY)
+    for side, label in ((-1, "Channel"), (1, None)):
+        edge = side * table["edge_mhz"].iloc[0]
+        ax.axvline(edge, color=_GREEN, linestyle=style.DASHES[3], label=label)
+    ax.set(xlabel="Frequency from the carrier (MHz)", ylabel="Relative power density (dB)")
+    ax.margins(x=0)
+    _legend_above(ax, 3)
+
+
+def _amplifier(ax: Axes, table: pd.DataFrame) -> None:
+    ax.plot(table["input"], table["measured"], label="Samples", **_RING)
+    ax.plot(table["input"], table["predicted"], label="Rapp's curve", **_THEORY)
+    ax.set(
+        xlabel="Input envelope / rms at the budget", ylabel="Output envelope / rms at the budget"
+    )
+    ax.legend(loc="lower right")
+
+
+def _budget(ax: Axes, table: pd.DataFrame) -> None:
+    place = table.columns[0]
+    cross: Look = {"linestyle": "", "marker": "+", "color": "black"}
+    ax.plot(table[place], table["measured"], label="Simulated", **_RING)
+    ax.plot(table[place], table["predicted"], label="Link budget", **cross)
+    ax.set(xlabel="Client" if place == "client" else "Distance (m)", ylabel="Long-term SNR (dB)")
+    ax.legend(loc="best")
 
 
 def _papr(ax: Axes, table: pd.DataFrame) -> None:
@@ -168,6 +199,9 @@ _FIGURES: dict[str, Callable[[Any, pd.DataFrame], None]] = {
     "gram": _gram,
     "waveforms": _waveforms,
     "spectrum": _spectrum,
+    "emission": _emission,
+    "amplifier": _amplifier,
+    "budget": _budget,
     "papr": _papr,
     "matched_filter": _matched_filter,
     "estimate": _estimate,

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from otaflsim.core.lazy import torch
-from otaflsim.frontends.base import FrontEnd
+from otaflsim.frontends.stage import Stage
 
 
 @dataclass(frozen=True)
-class Delay(FrontEnd):
+class Delay(Stage):
     """y[t] = x[t − τ], for a whole number of samples."""
+
+    order: ClassVar[float] = 2
 
     samples: list[int]
     """Each client's τ, which may be negative."""

@@ -8,14 +8,16 @@ from typing import ClassVar
 
 from otaflsim.core.lazy import torch
 from otaflsim.core.norms import norms
-from otaflsim.frontends.base import FrontEnd
+from otaflsim.frontends.base import power
+from otaflsim.frontends.stage import Stage
 
 
 @dataclass(frozen=True)
-class Limiter(FrontEnd):
+class Limiter(Stage):
     """y = x·min(1, A/|x|), where A lies ``level_db`` above the rms of the client's own signal."""
 
-    linear: ClassVar[bool] = False
+    order: ClassVar[float] = 1
+    keeps_energy: ClassVar[bool] = False
 
     level_db: float
 
@@ -23,4 +25,4 @@ class Limiter(FrontEnd):
         limit = norms(samples)[:, None] * 10 ** (self.level_db / 20) / math.sqrt(samples.shape[-1])
         # A signal too faint to divide by has nothing to clip.
         relative = samples * (1 / torch.where(limit > torch.finfo(limit.dtype).tiny, limit, 1))
-        return samples * (relative.real.square() + relative.imag.square()).clamp_min(1).rsqrt()
+        return samples * power(relative).clamp_min(1).rsqrt()

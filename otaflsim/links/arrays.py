@@ -26,7 +26,7 @@ def as_arrays(reception: Reception) -> Reception:
     """``reception`` with numpy arrays in place of its tensors."""
     signals = reception.signals
     if signals is not None:
-        names = ("tx", "rx", "noise", "gains")
+        names = ("tx", "rx", "noise", "gains", "output", "precoder")
         signals = replace(signals, **{n: getattr(signals, n).numpy(force=True) for n in names})
     per_client = {name: values.numpy() for name, values in reception.per_client.items()}
     estimate = reception.estimate.numpy(force=True)

@@ -40,7 +40,7 @@ def make_link(table: Mapping[str, Any] | Link | None = None) -> Link:
         raise InputError(f"link.{error.key}: {error}") from None
     except InputError as error:
         raise InputError(f"link: {error}") from None
-    for message in link.unused_keys():
+    for message in link.cautions():
         warn(message)
     return link
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from otaflsim.core.lazy import torch
+from otaflsim.links.fading import Fading
 from otaflsim.links.reception import Reception
 from otaflsim.links.transmission import MAIN_STREAM, Transmission
 
 SIDE_BITS = 32
 """The size of a real number that is sent exactly."""
-USES_PER_SIDE_VALUE = SIDE_BITS // 2
-"""Such values go over a control channel, one client at a time, in QPSK."""
+_QPSK = 2  # bits in a channel use
 
 PRIVACY_COST = "privacy_cost"
 CUMULATIVE = ("channel_uses", "airtime_seconds", "energy", PRIVACY_COST)
@@ -44,23 +45,39 @@ class Charge:
         )
 
 
-def side_values(transmission: Transmission, each: int) -> Charge:
-    """For ``each`` exact real numbers from every sender."""
-    uses = len(transmission.clients) * each * USES_PER_SIDE_VALUE
-    return Charge(uses, uses, each * USES_PER_SIDE_VALUE)
+@dataclass(frozen=True)
+class Control:
+    """The channel that carries exact values, one client at a time at its power budget."""
+
+    snr_db: float | None = None
+    """The population's mean, if it limits the rate to log₂(1 + a client's long-term SNR)."""
+    occupied: float = 1.0
+    """The share of the band that it uses."""
+
+    def side_values(self, fading: Fading, each: int) -> Charge:
+        """For ``each`` real numbers from every client of ``fading``, in QPSK at the most."""
+        rates = torch.full([len(fading.clients)], _QPSK, dtype=torch.float64)
+        if self.snr_db is not None:
+            snr = 10 ** (self.snr_db / 10) * fading.taps.mean_power
+            rates = rates.minimum(snr.log1p() / math.log(2))
+        uses = (each * SIDE_BITS / rates).ceil()
+        return Charge(int(uses.sum()), float(uses.sum()) / self.occupied, uses / self.occupied)
 
 
-def pilots(transmission: Transmission, taps: int, needed: Knowledge) -> Charge:
-    """A pilot lasts as long as the channel. To learn only their sum, all clients send at once."""
+def pilots(
+    transmission: Transmission, length: float, needed: Knowledge, soundings: int = 1
+) -> Charge:
+    """Pilots of ``length`` uses, in turn. To learn only their sum, all clients send at once."""
     senders = len(transmission.clients)
-    if transmission.stream != MAIN_STREAM:
-        return Charge()
-    if transmission.sounds_everyone:
-        return Charge(
-            0, taps * transmission.population, taps, taps * (transmission.population - senders)
-        )
     turns = {"each": senders, "sum": 1, "nothing": 0}[needed]
-    return Charge(0, taps * turns, taps if turns else 0)
+    is_main = transmission.stream == MAIN_STREAM
+    # The first sounding serves the scheduler and all the streams of a round.
+    own = soundings - (transmission.sounds_everyone or not is_main)
+    charge = Charge(0, own * length * turns, own * length if turns else 0)
+    if is_main and transmission.sounds_everyone:
+        everyone = transmission.population
+        charge += Charge(0, length * everyone, length, length * (everyone - senders))
+    return charge
 
 
 def total(receptions: Iterable[Reception]) -> dict[str, float]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from otaflsim.channels.base import Channel, Grid, Moments, Taps
+from otaflsim.channels.calibration import band_power
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import torch
 
@@ -16,17 +18,31 @@ _LONGEST_STEP = 4096
 
 
 class Fading:
-    """The channels of some clients in one round."""
+    """The channels of some clients in one round, drawn when they are first needed."""
 
     def __init__(self, channel: Channel, key: Key, clients: Sequence[int], grid: Grid) -> None:
-        self._channel, self._key, self._clients, self._grid = channel, key, clients, grid
-        taps, power = channel.draw(key, clients, grid), channel.moments(key, grid).power
-        self.rms = math.sqrt(power)
-        """√E|H|² of the channel itself."""
-        self.taps: Taps = replace(
-            taps, gains=taps.gains / self.rms, mean_power=taps.mean_power / power
-        )
+        self.channel, self.key, self.clients, self.grid = channel, key, clients, grid
+
+    @cached_property
+    def taps(self) -> Taps:
         """At the start of the round, divided by `rms`."""
+        taps = self.channel.draw(self.key, self.clients, self.grid)
+        return replace(taps, gains=taps.gains / self.rms, mean_power=taps.mean_power / self._power)
+
+    @property
+    def rms(self) -> float:
+        """√E|H|² of the channel itself."""
+        return math.sqrt(self._power)
+
+    @cached_property
+    def _power(self) -> float:
+        return self.channel.moments(self.key, self.grid).power
+
+    @property
+    def distances(self) -> torch.Tensor:
+        """[N], in metres, if the channel `has_distances`."""
+        everyone = self.channel.client_distances(self.key, self.grid.population)
+        return torch.from_numpy(everyone[list(self.clients)])
 
     @property
     def length(self) -> int:
@@ -36,22 +52,33 @@ class Fading:
     @property
     def gain(self) -> torch.Tensor:
         """[N]: each client's |H|², averaged over the band and the antennas."""
-        return self.taps.gains.abs().square().sum(2).mean(1)
+        return self.gain_of(self.taps.gains)
+
+    def gain_of(self, taps: torch.Tensor) -> torch.Tensor:
+        """`gain`, for other ``taps`` [N, antennas, L]."""
+        return torch.from_numpy(band_power(taps.numpy(), self.grid.occupied)).mean(1)
 
     @property
     def extras(self) -> dict[str, float]:
         """Diagnostics of the draw."""
         return {} if self.length == 1 else {"lost_tap_energy": float(self.taps.lost_energy.mean())}
 
+    def taps_at(self, instants: Sequence[int], rows: Sequence[int]) -> torch.Tensor:
+        """[instants, n, antennas, L], so many samples at the bandwidth into the round."""
+        if not self.channel.varies:
+            return self.taps.gains[list(rows)].expand(len(instants), -1, -1, -1)
+        grid = replace(self.grid, instants=tuple(t / self.grid.bandwidth_hz for t in instants))
+        taps = self.channel.draw(self.key, [self.clients[row] for row in rows], grid)
+        assert taps.gains_at is not None
+        return taps.gains_at / self.rms
+
     def motion(self, duration: int) -> Motion | None:
         """The taps over ``duration`` samples at the bandwidth; None if they stand still."""
-        if not self._channel.varies:
+        if not self.channel.varies:
             return None
-        rate = self._grid.bandwidth_hz
-        step = int(min(max(_DOPPLER_CYCLES * rate / self._channel.doppler_hz, 1), _LONGEST_STEP))
-        instants = tuple(index * step / rate for index in range(math.ceil(duration / step) + 1))
-        grid = replace(self._grid, instants=instants)
-        return Motion(step, self._channel, self._key, self._clients, grid, self.rms)
+        samples = _DOPPLER_CYCLES * self.grid.bandwidth_hz / self.channel.doppler_hz
+        step = int(min(max(samples, 1), _LONGEST_STEP))
+        return Motion(step, partial(self.taps_at, range(0, duration + step, step)))
 
 
 @dataclass(frozen=True)
@@ -60,17 +87,8 @@ class Motion:
 
     step: int
     """Samples at the bandwidth between instants."""
-    channel: Channel
-    key: Key
-    clients: Sequence[int]
-    grid: Grid
-    rms: float
-
-    def taps(self, rows: list[int]) -> torch.Tensor:
-        """[instants, n, antennas, L]."""
-        taps = self.channel.draw(self.key, [self.clients[row] for row in rows], self.grid)
-        assert taps.gains_at is not None
-        return taps.gains_at / self.rms
+    taps: Callable[[list[int]], torch.Tensor]
+    """Of some rows: [instants, n, antennas, L]."""
 
 
 def is_rayleigh(moments: Moments) -> bool:

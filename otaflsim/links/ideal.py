@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 from pydantic import model_validator
 
+from otaflsim.channels.base import Grid
+from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.links.costs import Charge
 from otaflsim.links.link import Link
@@ -33,8 +35,11 @@ class Ideal(Link):
         if isinstance(table, Mapping):
             unused = cls.accepted_keys() - cls.model_fields.keys()
             radio = {key: value for key, value in table.items() if str(key).lower() in unused}
-            Analog.model_validate(radio)
             table = {key: value for key, value in table.items() if key not in radio}
+            shared = {key: v for key, v in table.items() if key in ("power", "bandwidth_hz")}
+            analog = Analog.model_validate(radio | shared)
+            if analog.waveform.standard_numerology:
+                table["bandwidth_hz"] = analog.bandwidth_hz
         return handler(table)
 
     @classmethod
@@ -44,22 +49,25 @@ class Ideal(Link):
     def make_transport(self, transmission: Transmission, state: LinkState) -> Transport:
         return _ExactMean(transmission)
 
-    def payload_uses(self, size: int) -> float:
+    def payload_uses(self, size: int, key: Key, grid: Grid) -> float:
         return math.ceil(size / 2)
 
     def expected_mse(self, updates: np.ndarray) -> float:
         return 0.0
 
-    def unused_keys(self) -> Iterator[str]:
-        yield from super().unused_keys()
+    def cautions(self) -> Iterator[str]:
+        yield from super().cautions()
         if self.chosen_scheduler.reads_energy:
             yield (
                 "link.scheduling: ideal radiates nothing, so no energy budget ever binds and it "
                 "picks other clients than a radio would; use a radio at a high snr_db"
             )
 
-    def signalling_costs(self) -> Signalling:
-        return Signalling(0, 0, self.bandwidth_hz)
+    def signalling_costs(self, key: Key, grid: Grid) -> Signalling:
+        return Signalling(0, lambda clients: Charge(), self.bandwidth_hz, 0.0)
+
+    def stated_assumptions(self, snr_db: float) -> str:
+        return "an ideal link, which delivers the exact mean"
 
 
 class _ExactMean(Transport):

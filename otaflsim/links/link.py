@@ -13,27 +13,31 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from otaflsim.channels.base import CHANNELS, Channel, Grid
+from otaflsim.channels.cell import Cell
+from otaflsim.core.defaults import changed_keys
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.needs import Needs
 from otaflsim.core.settings import ADDED, BadKey, Settings, added_key, nothing_if_off, suggest
 from otaflsim.links.arrays import as_arrays, as_rows
+from otaflsim.links.budget import LinkBudget, Power
 from otaflsim.links.compression import Compression
 from otaflsim.links.compressors import COMPRESSORS, Compressor
-from otaflsim.links.costs import USES_PER_SIDE_VALUE
 from otaflsim.links.downlink import Downlink
 from otaflsim.links.fading import Fading
 from otaflsim.links.open_round import OpenRound, Signalling
 from otaflsim.links.reception import Reception
 from otaflsim.links.schedule import Schedule
 from otaflsim.links.schedulers import SCHEDULERS, Scheduler
+from otaflsim.links.schedulers.base import NO_DISTANCES
 from otaflsim.links.state import LinkState
 from otaflsim.links.transmission import MAIN_STREAM, Round, Transmission, check_round
 from otaflsim.links.transport import Transport
 from otaflsim.links.uplink import Uplink
 
 _FEEDBACK_COPIES = 3  # x + e, what arrived of it, and the next e
+_OVER_THE_AIR_KEYS = ("scaling", "pilots", "interleave", "packing", "transmitter", "receiver")
 
 
 def _scheduling(value: object) -> str | Scheduler:
@@ -77,6 +81,10 @@ class Link(Settings):
     """Send fewer values than an upload has. A table without a name is ``rand-k``."""
     error_feedback: Annotated[bool, ADDED] = False
     """Clients add to their next upload what compression, truncation or outage dropped."""
+    power: Annotated[Power | None, ADDED] = None
+    """Watts and a noise floor, in place of ``snr_db`` or ``sigma_g``. True gains then count."""
+    cell: Annotated[Cell | None, ADDED] = None
+    """Place the clients, with path loss. Without ``power``, ``snr_db`` is that at the edge."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -179,14 +187,16 @@ class Link(Settings):
         state = self._state_for(round, state, is_needed=self.uplink_has_state)
         feedback = is_main and self._feeds_back
         shared = key.child("link", round, stream, "compressor")
-        this = Round(round, shared, ids, population, len(ids), d, feedback, self._joules(d))
+        joules = self._joules(d, key, self.grid(round, population))
+        this = Round(round, shared, ids, population, len(ids), d, feedback, joules)
         compression = Compression(self._compressors if is_main else [], this, state.clients)
         sounded = is_main and self.chosen_scheduler.sounds_everyone(len(ids), population)
         transmission = Transmission(
             key, ids, compression.size, round, population, stream, capture, feedback, sounded
         )
         transport = self.make_transport(transmission, state)
-        return Uplink(compression, transport, state, d, self.bandwidth_hz, separate=separate)
+        units = self.bandwidth_hz, self.budget_in_force.watts
+        return Uplink(compression, transport, state, d, *units, separate=separate)
 
     def schedule(self, key: Key, *, round: int, population: int, count: int) -> list[int]:
         """The clients that take part in a round, in ascending order: at most ``count``."""
@@ -244,13 +254,18 @@ class Link(Settings):
             senders = partial(self.schedule, key, round=round, population=population, count=count)
         kept: dict[str, Any] = {"state": state} if self.uplink_has_state else {}
         open_uplink = partial(self.open, key, round=round, population=population, **kept)
-        return OpenRound(schedule, open_uplink, self.signalling_costs, state, senders)
+        signalling = partial(self.signalling_costs, key, self.grid(round, population))
+        return OpenRound(schedule, open_uplink, signalling, state, senders)
 
     @property
     def chosen_scheduler(self) -> Scheduler:
         if self.names_own_schedules:
             return _named("best-channel" if self.scheduling == "best-channel" else "uniform")
         return _named(self.scheduling) if isinstance(self.scheduling, str) else self.scheduling
+
+    @property
+    def budget_in_force(self) -> LinkBudget:
+        return LinkBudget(self.channel, added_key(self, "power"), added_key(self, "cell"))
 
     def for_residuals(self) -> Self:
         """This link, for uploads that make up by themselves for whatever did not arrive.
@@ -282,16 +297,24 @@ class Link(Settings):
         """The physical layer of one transmission."""
 
     @abstractmethod
-    def payload_uses(self, size: int) -> float:
-        """The channel uses that carry so many values, over a channel of mean gain."""
+    def payload_uses(self, size: int, key: Key, grid: Grid) -> float:
+        """The energy of so many values over a channel of mean gain, in uses at the power budget."""
 
     def expected_mse(self, updates: np.ndarray) -> float | None:
         """`predicted_mse`, where all clients send all their entries."""
         return None
 
-    def signalling_costs(self) -> Signalling:
-        taps = self.channel.draw(Key(0), [0], self.grid()).gains.shape[-1]
-        return Signalling(taps, USES_PER_SIDE_VALUE, self.bandwidth_hz)
+    @abstractmethod
+    def signalling_costs(self, key: Key, grid: Grid) -> Signalling:
+        """Of the pilots and the reports that a scheduler asks for."""
+
+    @abstractmethod
+    def stated_assumptions(self, snr_db: float) -> str:
+        """One line on what is simulated and what is ideal. ``snr_db`` is a first round's."""
+
+    def sounded_gains(self, fading: Fading) -> torch.Tensor:
+        """Each client's |H|² [n], as a scheduler learns it."""
+        return fading.gain
 
     def memory_need(self, population: int, sending: int, d: int, dtype: torch.dtype) -> Needs:
         """The bytes of a round in which ``sending`` clients each send ``d`` values."""
@@ -302,8 +325,11 @@ class Link(Settings):
         copies = sum(stage.working_copies for stage in self._compressors)
         return (copies + _FEEDBACK_COPIES * self._feeds_back) * clients * d * dtype.itemsize
 
-    def unused_keys(self) -> Iterator[str]:
-        """A warning for each key that is set and changes nothing."""
+    def cautions(self) -> Iterator[str]:
+        """A warning for each key that changes nothing, or that misleads without another."""
+        budget = self.budget_in_force
+        if budget.cell and not budget.power and "loss_1m_db" in changed_keys(budget.cell):
+            yield "link.cell.loss_1m_db: has no effect without link.power; set that, or remove it"
         if self._feeds_back and not (self._compressors or self.drops_values):
             yield (
                 f"link.error_feedback: {self.scheme or 'this scheme'} drops nothing that a client "
@@ -337,8 +363,9 @@ class Link(Settings):
     def _compressors(self) -> list[Compressor]:
         return list(filter(None, [added_key(self, "compressor")]))
 
-    def _joules(self, d: int) -> float:
-        return self.payload_uses(self.compressed_size(d)) / self.bandwidth_hz if d else 0.0
+    def _joules(self, d: int, key: Key, grid: Grid) -> float:
+        uses = self.payload_uses(self.compressed_size(d), key, grid) if d else 0.0
+        return uses * self.budget_in_force.watts / self.bandwidth_hz
 
     def _schedule(
         self,
@@ -351,10 +378,14 @@ class Link(Settings):
         state: LinkState,
     ) -> Schedule:
         shared, places = key.child("schedule", round), len(clients) if count is None else count
-        feedback, joules = self._feeds_back, self._joules(d)
+        grid = self.grid(round, population)
+        feedback, joules = self._feeds_back, self._joules(d, key, grid)
         this = Round(round, shared, tuple(clients), population, places, d, feedback, joules)
-        draw = partial(Fading, self.channel, key, grid=self.grid(round, population))
-        return Schedule(self.chosen_scheduler, this, draw, state, takes_everyone=count is None)
+        channels = (
+            partial(Fading, self.budget_in_force.propagation, key, grid=grid),
+            self.sounded_gains,
+        )
+        return Schedule(self.chosen_scheduler, this, *channels, state, takes_everyone=count is None)
 
     def _state_for(self, round: int, state: LinkState | None, *, is_needed: bool) -> LinkState:
         if state is None and round > 0 and is_needed:
@@ -377,10 +408,19 @@ class Link(Settings):
                 )
         return self
 
+    @model_validator(mode="after")
+    def _check_geometry(self) -> Self:
+        budget = self.budget_in_force
+        if budget.is_set:
+            self.channel.check_link_budget(budget.cell, is_absolute=bool(budget.power))
+        if self.chosen_scheduler.reads_distances and not budget.propagation.has_distances:
+            raise BadKey("scheduling", NO_DISTANCES)
+        return self
+
     @classmethod
     def _unknown_key(cls, key: str, table: Mapping[str, object]) -> str:
         owner = table.get("scheme") or cls.__name__
-        if key.lower() == "scaling":
+        if key.lower() in _OVER_THE_AIR_KEYS:
             return f"only the over-the-air schemes take it, and not {owner}; remove it"
         if key.lower() == "sigma_g":
             return f"only analog takes it; give {owner} an snr_db"

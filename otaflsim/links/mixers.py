@@ -10,15 +10,13 @@ Each `add` returns the root of the energy that its clients radiated, the prefix 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from otaflsim.channels.base import Taps
 from otaflsim.channels.superposition import mix, superpose, superpose_varying
 from otaflsim.core.lazy import torch
-from otaflsim.core.norms import norms
-from otaflsim.frontends import FrontEnd
 from otaflsim.links.fading import Motion
-from otaflsim.links.plan import pack
+from otaflsim.links.hardware import Emission, Radios, delay_response, root_energy
+from otaflsim.links.plan import BlockWeights, pack
 from otaflsim.links.transport import RunningSum
 from otaflsim.waveforms import Frame
 
@@ -30,10 +28,10 @@ class BinMixer:
         self,
         frame: Frame,
         response: torch.Tensor,
-        precoder: torch.Tensor,
+        precoder: BlockWeights,
         delay: torch.Tensor | None = None,
     ) -> None:
-        """H is [N, antennas, K or 1], the precoder [N, K or 1], and ``delay`` [N] in samples."""
+        """H is [N, antennas, K or 1], and ``delay`` [N] in samples."""
         self._frame, self._response, self._precoder, self._delay = frame, response, precoder, delay
         self._sum = RunningSum()
 
@@ -41,11 +39,11 @@ class BinMixer:
         """How many complex numbers a client's symbols become on this route."""
         return self._frame.blocks(symbols) * self._frame.bins
 
-    def add(self, rows: list[int], symbols: torch.Tensor) -> torch.Tensor:
+    def add(self, rows: list[int], symbols: torch.Tensor, payload: Emission) -> torch.Tensor:
         """Send the ``symbols`` [n, uses] of the clients at ``rows``."""
         bins = self._precoded(rows, symbols)
         self._sum.add(mix(bins, self._response[rows].to(bins)))
-        return _root_energy(bins)
+        return root_energy(bins)
 
     def bins(self, antenna: int) -> torch.Tensor:
         """What one antenna receives, without noise: [blocks, K]."""
@@ -56,11 +54,10 @@ class BinMixer:
         return self._frame.modulate(self.bins(antenna))
 
     def _precoded(self, rows: list[int], symbols: torch.Tensor) -> torch.Tensor:
-        bins, weights = self._frame.spread(symbols), self._precoder[rows]
+        precoder = self._precoder.of(rows)
         if self._delay is not None:
-            turns = self._delay[rows, None] * self._frame.frequencies()
-            weights = weights * torch.exp(-2j * math.pi * turns)
-        return bins * weights.to(bins)[:, None]
+            precoder = precoder.times(delay_response(self._delay[rows], self._frame))
+        return precoder.apply(self._frame.spread(symbols))
 
 
 class FlatMixer(BinMixer):
@@ -69,9 +66,9 @@ class FlatMixer(BinMixer):
     _parts: torch.Tensor | None = None
     """[2·antennas, d]: the sums of `add_packed`, weighted by Re and by Im of the gains."""
 
-    def add(self, rows: list[int], symbols: torch.Tensor) -> torch.Tensor:
+    def add(self, rows: list[int], symbols: torch.Tensor, payload: Emission) -> torch.Tensor:
         self._sum.add(self._gains(rows).to(symbols) @ symbols)
-        return self._amplitudes(rows, _root_energy(symbols))
+        return self._amplitudes(rows, root_energy(symbols))
 
     def add_packed(self, rows: list[int], upload: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
         """`add` for ``pack(upload)``, as one real product. ``rms`` [n] is each row's."""
@@ -90,43 +87,36 @@ class FlatMixer(BinMixer):
         return self._frame.spread(torch.add(in_phase, quadrature, alpha=1j))
 
     def _gains(self, rows: list[int]) -> torch.Tensor:
-        return (self._response[rows, :, 0] * self._precoder[rows]).T
+        return (self._response[rows, :, 0] * self._precoder.values[rows, 0]).T
 
     def _amplitudes(self, rows: list[int], lengths: torch.Tensor) -> torch.Tensor:
-        return self._precoder[rows, 0].detach().abs().to(lengths) * lengths
+        return self._precoder.values[rows, 0, 0].detach().abs().to(lengths) * lengths
 
 
 class SampleMixer(BinMixer):
-    """y[a, t] = Σ_n Σ_l taps[n, a, l]·x[n, t − l], where x is what each front end puts out."""
+    """y[a, t] = Σ_n Σ_l taps[n, a, l]·x[n, t − l], where x is what each transmitter puts out."""
 
     def __init__(
         self,
         frame: Frame,
         taps: Taps,
-        precoder: torch.Tensor,
-        delay: torch.Tensor | None,
-        front_ends: Sequence[FrontEnd],
+        precoder: BlockWeights,
+        radios: Radios,
         motion: Motion | None,
         *,
         capture: bool,
     ) -> None:
-        super().__init__(frame, taps.gains, precoder, delay)
-        self._taps, self._front_ends, self._motion = taps, front_ends, motion
+        super().__init__(frame, taps.gains, precoder)
+        self._taps, self._radios, self._motion = taps, radios, motion
         self._capture = capture
         self.captured: dict[int, torch.Tensor] = {}
         """Each row's waveform, with ``capture``."""
 
     def working_size(self, symbols: int) -> int:
-        return self._frame.blocks(symbols) * self._frame.length * self._frame.bank.oversampling
+        return self._frame.duration(self._frame.blocks(symbols)) * self._frame.bank.oversampling
 
-    def add(self, rows: list[int], symbols: torch.Tensor) -> torch.Tensor:
-        bins = self._precoded(rows, symbols)
-        samples, radiated = self._frame.modulate(bins), _root_energy(bins)
-        for stage in self._front_ends:
-            before, samples = samples, stage(samples, rows)
-            if not stage.linear:
-                entered = _root_energy(before)
-                radiated = radiated * (_root_energy(samples) / torch.where(entered > 0, entered, 1))
+    def add(self, rows: list[int], symbols: torch.Tensor, payload: Emission) -> torch.Tensor:
+        samples, radiated = self._radios.radiate(self._precoded(rows, symbols), rows, payload)
         if self._capture:
             self.captured.update(zip(rows, samples, strict=True))
 
@@ -140,7 +130,3 @@ class SampleMixer(BinMixer):
 
     def samples(self, antenna: int) -> torch.Tensor:
         return self._sum.value[antenna]
-
-
-def _root_energy(signals: torch.Tensor) -> torch.Tensor:
-    return norms(signals.detach()).double()

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, TypeAlias
 
 from pydantic import Field
 
 from otaflsim.channels.noise import gaussian, stable
+from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import Settings
-from otaflsim.links.transmission import Transmission
 from otaflsim.theory import aggregation
 from otaflsim.waveforms import Frame, to_bins
 
@@ -20,7 +21,7 @@ Decibels = Annotated[float, Field(ge=-100, le=300)]
 
 @dataclass(frozen=True)
 class RelativeNoise:
-    """``snr_db``: σ² = s²/snr on each bin, where s is the rms of symbols at the power budget."""
+    """``snr_db`` or ``power``: σ² = s²/snr on a bin, for symbols whose rms at the budget is s."""
 
     follows_scale: ClassVar[bool] = True
 
@@ -83,15 +84,13 @@ class Noise:
     level: NoiseLevel
     interference: Interference | None
 
-    def draw(
-        self, transmission: Transmission, frame: Frame, antenna: int, like: torch.Tensor
-    ) -> torch.Tensor:
+    def draw(self, key_of: Callable[[str], Key], frame: Frame, like: torch.Tensor) -> torch.Tensor:
         """Complex samples, or bins, in the shape of ``like``; the Gaussian part has σ² = 2."""
-        noise = gaussian(transmission.stream_key("noise", antenna), like.shape).to(like)
+        noise = gaussian(key_of("noise"), like.shape).to(like)
         if self.interference:
             # Impulses are drawn at the bandwidth, so that oversampling does not change their law.
-            blocks = like.shape[-1] // (frame.length * frame.bank.oversampling)
-            key = transmission.stream_key("interference", antenna)
-            impulses = stable(key, (blocks, frame.bins), self.interference.alpha).to(like)
-            noise += frame.modulate(to_bins(impulses)) * 10 ** (self.interference.level_db / 20)
+            shape = *like.shape[:-1], frame.blocks_in(like.shape[-1]), frame.size
+            impulses = stable(key_of("interference"), shape, self.interference.alpha).to(like)
+            bins = frame.in_use(to_bins(impulses))
+            noise += frame.modulate(bins) * 10 ** (self.interference.level_db / 20)
         return noise

@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from otaflsim.core.lazy import torch
 from otaflsim.core.norms import norms
+from otaflsim.links.costs import Charge
 from otaflsim.links.reception import Reception
 from otaflsim.links.schedule import Schedule
 from otaflsim.links.state import LinkState
@@ -18,11 +20,17 @@ from otaflsim.links.uplink import Uplink
 
 @dataclass(frozen=True)
 class Signalling:
-    """What a scheduler's knowledge costs each client who provides it, in channel uses."""
+    """What a scheduler's knowledge costs the clients who provide it."""
 
     pilot: int
-    report: int
+    """Each one's, in channel uses."""
+    reports: Callable[[Sequence[int]], Charge]
+    """For one number from each of these clients."""
     bandwidth_hz: float
+    watts: float
+
+    def joules(self, uses: Any) -> Any:
+        return uses * self.watts / self.bandwidth_hz
 
 
 class OpenRound:
@@ -121,32 +129,37 @@ class OpenRound:
         if MAIN_STREAM not in receptions:
             return values
         if self._schedule.sounds_everyone:
-            values["energy"] += self._costs.pilot / self._costs.bandwidth_hz
+            values["energy"] += self._costs.joules(self._costs.pilot)
         for name, own in receptions[MAIN_STREAM].per_client.items():
             values[name][rows] = own
         for stream in receptions.keys() - {MAIN_STREAM}:
             values["energy"][rows] += receptions[stream].per_client["energy"]
         if self._norms:
             reporters = [row_of[client] for client in self._norms]
-            values["energy"][reporters] += self._costs.report / self._costs.bandwidth_hz
+            values["energy"][reporters] += self._costs.joules(self._reports.energy)
         return values
 
     @cached_property
     def _costs(self) -> Signalling:
         return self._signalling()
 
+    @cached_property
+    def _reports(self) -> Charge:
+        return self._costs.reports(list(self._norms))
+
     def _silence(self) -> Reception:
         """A round in which nobody sends has no estimate and no error, but it had its pilots."""
         sounded = self._schedule.round.population if self._schedule.sounds_everyone else 0
         seconds = sounded * self._costs.pilot / self._costs.bandwidth_hz
-        return Reception(None, math.nan, math.nan, math.nan, 0, seconds, seconds)
+        return Reception(
+            None, math.nan, math.nan, math.nan, 0, seconds, seconds * self._costs.watts
+        )
 
     def _with_reports(self, reception: Reception) -> Reception:
-        uses = len(self._norms) * self._costs.report
-        seconds = uses / self._costs.bandwidth_hz
+        seconds = self._reports.duration / self._costs.bandwidth_hz
         return replace(
             reception,
-            channel_uses=reception.channel_uses + uses,
+            channel_uses=reception.channel_uses + self._reports.channel_uses,
             airtime_seconds=reception.airtime_seconds + seconds,
-            energy=reception.energy + seconds,
+            energy=reception.energy + seconds * self._costs.watts,
         )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.lazy import torch
@@ -15,7 +17,7 @@ class Csi:
     response: torch.Tensor
     """The estimate of H, complex [N, antennas, K]. The last axis is 1 under flat fading."""
     mean_power: torch.Tensor
-    """[N]: each client's long-term E|H|², which is 1 without path loss."""
+    """[N]: each client's long-term mean of |`response`|²: 1 without path loss and pilots."""
     noise: float
     """Noise power per channel use, for a power budget of 1; 0 if ``sigma_g`` sets the noise."""
     bins: int
@@ -28,6 +30,8 @@ class Csi:
     """Counted from 0."""
     error_feedback: bool = False
     """Whether clients send later what they do not send now. The combiner is then for all N."""
+    error: float = 0.0
+    """The share of an estimate's power that is error, for a client of mean gain."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,50 @@ class Plan:
     """[antennas, K] or [antennas, 1], with any division by N."""
     extras: dict[str, float] = field(default_factory=dict)
     """Diagnostics, passed on to `Reception.extras`."""
+
+
+@dataclass(frozen=True)
+class BlockWeights:
+    """The precoders or the combiners of all of a transmission's soundings."""
+
+    values: torch.Tensor
+    """[clients or antennas, soundings, K or 1]."""
+    every: int
+    """The blocks that a sounding serves."""
+
+    def of(self, rows: list[int]) -> BlockWeights:
+        return replace(self, values=self.values[rows])
+
+    def times(self, factors: torch.Tensor) -> BlockWeights:
+        """With each row multiplied by its ``factors`` [rows, K or 1]."""
+        return replace(self, values=self.values * factors[:, None])
+
+    def apply(self, bins: torch.Tensor) -> torch.Tensor:
+        """``bins`` [rows, blocks, K], weighted."""
+        weights = self.values.to(bins)
+        if weights.shape[1] > 1:
+            weights = weights.repeat_interleave(self.every, 1)[:, : bins.shape[1]]
+        return bins * weights
+
+
+@dataclass(frozen=True)
+class Plans:
+    """A `Plan` for each sounding."""
+
+    precoder: BlockWeights
+    combiner: BlockWeights
+    extras: dict[str, float]
+
+    @classmethod
+    def of(cls, plans: Sequence[Plan], every: int) -> Plans:
+        precoder, combiner = (
+            BlockWeights(torch.stack(torch.broadcast_tensors(*weights), 1), every)
+            for weights in zip(*((plan.precoder, plan.combiner) for plan in plans), strict=True)
+        )
+        extras = plans[0].extras
+        if len(plans) > 1:
+            extras = {key: fmean(p.extras[key] for p in plans if key in p.extras) for key in extras}
+        return cls(precoder, combiner, extras)
 
 
 def checked(plan: object, csi: Csi) -> Plan:

@@ -7,49 +7,57 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Protocol
 
-from otaflsim.channels.base import Channel, Grid, Taps
+from otaflsim.channels.base import Taps
 from otaflsim.core.errors import InputError, warn
-from otaflsim.core.keys import Key
 from otaflsim.core.lazy import torch
 from otaflsim.core.needs import Needs
-from otaflsim.links.costs import Knowledge
-from otaflsim.links.impairments import Impairments
+from otaflsim.links.coders import Coder
+from otaflsim.links.costs import Control, Knowledge
+from otaflsim.links.estimators import Estimator, Sounding
+from otaflsim.links.fading import Fading
+from otaflsim.links.hardware import Hardware, Radios
+from otaflsim.links.held import HELD_BYTES
 from otaflsim.links.noise import Noise
 from otaflsim.links.plan import Csi, Plan
 from otaflsim.links.scaling import PowerScale
+from otaflsim.links.transmission import Transmission
 from otaflsim.waveforms import Bank, Frame
 
 # How many arrays of one size are alive at the peak of a round.
-_WAVEFORM_COPIES, _ANTENNA_COPIES = 3, 2
+_WAVEFORM_COPIES, _FRONT_END_COPIES, _ANTENNA_COPIES, _PLAN_COPIES = 3, 5, 2, 3
+_STRAY_ENERGY = 0.01  # of the taps, that may lie outside a standard's prefix without a warning
+_MOST_CYCLES = 1 / 8  # between soundings; carrier offsets then leave the last entries a gain of 0.9
+_PREFIX = "link.waveform.prefix:"
+_SHORTER_BLOCKS = "shorten the blocks, and set link.pilots.every = 1"
 
 
-class Transceiver(Protocol):
-    """The steps of the chain that a `Scheme` defines."""
+class Planner(Protocol):
+    """What a `Scheme` decides before anyone sends."""
 
     knows: ClassVar[Knowledge]
-    sends_linearly: ClassVar[bool]
     defers_silent_bins: ClassVar[bool]
 
     def plan(self, csi: Csi) -> Plan: ...
-    def uses(self, d: int) -> int: ...
-    def encode(self, upload: torch.Tensor, keys: Sequence[Key]) -> torch.Tensor: ...
-    def decode(self, symbols: torch.Tensor, levels: torch.Tensor, d: int) -> torch.Tensor: ...
-    def level(self, upload: torch.Tensor) -> torch.Tensor: ...
-    def scale(self, levels: torch.Tensor) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
 class Radio:
-    """All that `Chain` runs. With no impairments, filters or accounts it is the textbook model."""
+    """All that `Chain` runs. With ideal hardware and knowledge it is the textbook model."""
 
-    transceiver: Transceiver
+    planner: Planner
+    coder: Coder
+    packs_plainly: bool
+    """Whether the coder only pairs the entries up."""
     bank: Bank
-    channel: Channel
-    grid: Grid
+    fading: Fading
     fidelity: Literal["waveform", "symbol"]
     scale: PowerScale
+    reports_levels: bool
+    """Whether each client must tell the server its rms."""
     noise: Noise
-    impairments: Impairments
+    hardware: Hardware
+    estimator: Estimator
+    control: Control
     filters: Sequence[Callable[[torch.Tensor], torch.Tensor]]
     """What the server does to the decoded estimate, in order."""
     accounts: Sequence[Callable[[torch.Tensor, torch.Tensor, float, int], dict[str, float]]]
@@ -57,45 +65,73 @@ class Radio:
     short_prefix_problem: str | None
     """Why blocks must not interfere, with the remedy; None if that can be simulated."""
 
-    @property
-    def reports_levels(self) -> bool:
-        """Whether each client must tell the server its rms."""
-        is_needed = self.noise.level.follows_scale or self.scale.kept_as is not None
-        return self.scale.rms is None and is_needed
-
-    def frame(self, taps: Taps) -> tuple[Frame, bool]:
+    def frame(self) -> tuple[Frame, bool]:
         """The block layout, and whether its prefix covers the taps and the timing offsets."""
-        slack, last_lag = (
-            math.ceil(self.impairments.timing),
-            taps.first_lag + taps.gains.shape[-1] - 1,
-        )
+        taps, slack = self.fading.taps, math.ceil(self.hardware.impairments.timing)
+        last_lag = taps.first_lag + taps.gains.shape[-1] - 1
         early, late = max(0, -taps.first_lag) + slack, max(0, last_lag) + slack
         frame = self.bank.frame(early, late)
         if frame.prefix >= early + late:
             return frame, True
-        problem = (
-            f"link.waveform.prefix: {frame.prefix} is shorter than the channel's {early + late}"
-        )
+        is_standard = self.bank.standard_numerology is not None
+        key = f"link.waveform: {self.bank.name}'s prefix of" if is_standard else _PREFIX
+        problem = f"{key} {frame.prefix} is shorter than the channel's {early + late}"
         if self.short_prefix_problem:
             raise InputError(problem + self.short_prefix_problem)
-        warn(f"{problem}, so blocks interfere")
+        if not is_standard:
+            warn(f"{problem}, so blocks interfere")
+        elif _stray_energy(taps, frame, slack) > _STRAY_ENERGY:
+            warn(f"{problem}, and misses over 1% of its energy; a lower spacing_khz lengthens it")
         return frame, False
+
+    def sounding(self, transmission: Transmission, frame: Frame) -> Sounding:
+        radios = Radios(self.hardware, transmission, self.fading.grid.bandwidth_hz, frame.size)
+        needed = "each" if transmission.sounds_everyone else self.planner.knows
+        return Sounding(self.fading, radios, self.noise, frame, needed)
+
+    def warn_of_turning(self, frame: Frame, blocks: int) -> None:
+        """``blocks`` lie between two soundings."""
+        doppler = self.fading.channel.doppler_hz / self.fading.grid.bandwidth_hz
+        cfo = self.hardware.impairments.cfo / frame.size
+        cycles_per_block = (cfo + doppler) * frame.length
+        if self.planner.knows == "nothing" or cycles_per_block * blocks <= _MOST_CYCLES:
+            return
+        key = "impairments.cfo" if cfo >= doppler else "channel.speed_mps"
+        every = int(_MOST_CYCLES / cycles_per_block)
+        remedy = f"set link.pilots.every = {every} or less" if every else _SHORTER_BLOCKS
+        warn(
+            f"link.{key}: turns a client's signal by up to {360 * cycles_per_block * blocks:.0f}° "
+            f"after a sounding, so the later entries fade or change sign; {remedy}"
+        )
 
     def memory_need(self, sending: int, size: int, dtype: torch.dtype) -> Needs:
         """The bytes of a round in which ``sending`` clients each send ``size`` values."""
-        taps = self.channel.draw(Key(0), [self.grid.population - 1], self.grid)
-        (frame, _), (_, antennas, length) = self.frame(taps), taps.gains.shape
-        blocks, complex_bytes = frame.blocks(self.transceiver.uses(size)), 2 * dtype.itemsize
+        (frame, _), (_, antennas, length) = self.frame(), self.fading.taps.gains.shape
+        blocks, complex_bytes = frame.blocks(self.coder.uses(size)), 2 * dtype.itemsize
         # The sum at each antenna, and each client's response there, which is in double precision.
-        each_antenna = blocks * frame.bins * complex_bytes
-        each_antenna += sending * (frame.bins if length > 1 else 1) * torch.complex128.itemsize
+        response = sending * (frame.bins if length > 1 else 1) * torch.complex128.itemsize
+        each_antenna = blocks * frame.bins * complex_bytes + response
         array = "link.antennas", "use fewer antennas"
         single = "link.waveform.block", "use shorter blocks, or fewer clients in a round"
         needs: Needs = {
             array if antennas > 1 else single: _ANTENNA_COPIES * antennas * each_antenna
         }
+        if (soundings := math.ceil(blocks / self.estimator.blocks_between(blocks))) > 1:
+            needs["link.pilots.every", "raise it"] = _PLAN_COPIES * soundings * response
+        if self.hardware.needs_scale_first and self.scale.rms is None:
+            held = min(HELD_BYTES, sending * size * dtype.itemsize)
+            needs["link.transmitter", "give link.scaling a number"] = held
         if self.fidelity == "waveform":
-            samples = blocks * frame.length * self.bank.oversampling
+            samples = frame.duration(blocks) * self.bank.oversampling
+            has_front_ends = bool(self.hardware.transmitter or self.hardware.receiver)
+            copies = _WAVEFORM_COPIES + _FRONT_END_COPIES * has_front_ends
             remedy = 'lower its oversampling or prefix, or set link.fidelity = "symbol"'
-            needs["link.waveform", remedy] = _WAVEFORM_COPIES * samples * complex_bytes
+            needs["link.waveform", remedy] = copies * samples * complex_bytes
         return needs
+
+
+def _stray_energy(taps: Taps, frame: Frame, slack: int) -> float:
+    """The share of the clients' tap energy that the prefix may miss."""
+    lags = taps.first_lag + torch.arange(taps.gains.shape[-1]) + frame.advance
+    energy = taps.gains.abs().square().sum((0, 1))
+    return float(energy[(lags < slack) | (lags > frame.prefix - slack)].sum() / energy.sum())

@@ -18,7 +18,7 @@ class Signals:
     """
 
     tx: Any
-    """[N, samples], as each client radiates it: precoded, clipped and out of step."""
+    """[N, samples], as each client radiates it: precoded, distorted and out of step."""
     rx: Any
     """[antennas, samples]."""
     noise: Any
@@ -31,6 +31,12 @@ class Signals:
     """In Hz: the bandwidth times the oversampling."""
     frame: Frame
     """The block layout; ``frame.matched_filter(rx, count)`` gives symbols."""
+    output: Any = None
+    """[antennas, samples]: ``rx`` after the receiver's front ends."""
+    precoder: Any = None
+    """[N, K or 1], as planned at the start of the round."""
+    scale: float = 1.0
+    """The rms of symbols at the power budget."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Reception:
     airtime_seconds: float
     """Those, and pilots, prefixes and padding."""
     energy: float
-    """Joules radiated by all clients together, were the power budget of each 1 W."""
+    """Joules radiated by all clients together. Without ``power``, the budget of each is 1 W."""
     extras: dict[str, float] = field(default_factory=dict)
     """Diagnostics that only some links have."""
     signals: Signals | None = None

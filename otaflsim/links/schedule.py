@@ -5,7 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from otaflsim.channels.base import MAX_POPULATION
@@ -20,18 +20,20 @@ _OWNER = "scheduler"
 
 
 class Schedule:
-    """Chooses among ``round.clients``. ``draw`` gives the channels of any of them."""
+    """Chooses among ``round.clients``. ``draw`` gives their channels, ``sound`` their |H|²."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         round: Round,
         draw: Callable[[Sequence[int]], Fading],
+        sound: Callable[[Fading], torch.Tensor],
         state: LinkState,
         *,
         takes_everyone: bool = False,
     ) -> None:
         self.scheduler, self.round, self._draw, self._state = scheduler, round, draw, state
+        self._sound = sound
         if not 1 <= round.count <= len(round.clients):
             limits = f"from 1 to {len(round.clients)}, got {round.count}"
             raise InputError(f"clients_per_round: must be {limits}")
@@ -86,8 +88,7 @@ class Schedule:
         )
 
     def _csi(self, clients: Sequence[int]) -> SchedulerCsi:
-        draw = partial(self._draw, clients)
-        return SchedulerCsi(self.round.index, clients, draw, is_sounded=self.sounds_everyone)
+        return SchedulerCsi(self._draw(clients), self._sound if self.sounds_everyone else None)
 
 
 class _Reports(dict[str, Any]):

@@ -8,9 +8,9 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from otaflsim.channels.base import Grid
 from otaflsim.core.declarations import still_holds
@@ -19,24 +19,26 @@ from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.needs import Needs
 from otaflsim.core.norms import norms
-from otaflsim.core.settings import ADDED, BadKey, added_key, nothing_if_off
+from otaflsim.core.settings import BadKey, added_key
+from otaflsim.links import assumptions
 from otaflsim.links.chain import Chain
+from otaflsim.links.coders import Coder, Interleaved, RealSymbols
 from otaflsim.links.costs import Knowledge
-from otaflsim.links.impairments import Impairments
-from otaflsim.links.link import Link, unused_mu_h
+from otaflsim.links.estimators import Sounding
+from otaflsim.links.fading import Fading
+from otaflsim.links.link import unused_mu_h
 from otaflsim.links.median_clip import MedianClip
-from otaflsim.links.noise import Decibels, Noise, NoiseLevel, RelativeNoise
+from otaflsim.links.noise import FixedNoise, Noise, NoiseLevel, RelativeNoise
 from otaflsim.links.plan import Csi, Plan, checked, pack, unpack
-from otaflsim.links.privacy import Privacy
 from otaflsim.links.radio import Radio
-from otaflsim.links.scaling import PowerScale, Scaling
+from otaflsim.links.radio_keys import RadioKeys
+from otaflsim.links.scaling import PowerScale
 from otaflsim.links.state import LinkState
 from otaflsim.links.transmission import Transmission
 from otaflsim.links.transport import Transport
-from otaflsim.waveforms import BANKS, Bank
 
 
-class Scheme(Link):
+class Scheme(RadioKeys):
     """A radio: encode, bank, precoder, prefix, channel, noise, combiner, matched bank, decode.
 
     Define `plan`. By default entries 2i and 2i + 1 form one complex symbol; to send something
@@ -54,27 +56,6 @@ class Scheme(Link):
     not scale up for them if ``csi.error_feedback``. Defining `plan` or the coding ends that."""
     scaled_for_average_gain: ClassVar[bool] = False
     """Whether the estimate is unbiased only for clients of typical fading."""
-
-    fidelity: Literal["waveform", "symbol"] = "waveform"
-    """Simulate oversampled signals, or stay on the bins."""
-    snr_db: Decibels = 20.0
-    """Mean received power over noise power per channel use, for a client at its budget."""
-    waveform: Annotated[Bank, BeforeValidator(BANKS.build)] = Field(
-        default_factory=lambda: BANKS.build({})
-    )
-    """The bank of orthonormal waveforms."""
-    impairments: Annotated[Impairments, BeforeValidator(nothing_if_off)] = Field(
-        default_factory=Impairments
-    )
-    """What the radios get wrong."""
-    median_clip: float | None = Field(None, gt=0)
-    """The server limits each entry of the estimate to within this of the entries' median."""
-    privacy: Privacy | None = None
-    """Clip the uploads, and account for the privacy that the noise gives. An empty table
-    switches it on, and ``false`` off."""
-    scaling: Annotated[Scaling, ADDED] = "loudest"
-    """The rms per entry that uses the whole power budget: each round's largest, the first round's
-    largest, or this number. A client above it is scaled down to its budget."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -123,87 +104,122 @@ class Scheme(Link):
         return self.privacy.epsilon(privacy_cost) if self.privacy else math.inf
 
     def make_transport(self, transmission: Transmission, state: LinkState) -> Transport:
-        is_picked = (
-            transmission.sounds_everyone and len(transmission.clients) < transmission.population
+        scheduler = self.chosen_scheduler
+        is_picked = len(transmission.clients) < transmission.population and (
+            transmission.sounds_everyone or scheduler.reads_distances
         )
-        if (
-            is_picked
-            and self.scaled_for_average_gain
-            and self.chosen_scheduler.favours_strong_channels
-        ):
+        if is_picked and self.scaled_for_average_gain and scheduler.favours_strong_channels:
             warn(
                 "link.scheduling: this scheme is scaled for an average client's gain, so the "
                 "best channels make its estimate too large; cotaf divides by what it receives"
             )
         return Chain(self._radio(transmission, state), transmission)
 
-    def payload_uses(self, size: int) -> float:
-        return self.uses(size)
+    def payload_uses(self, size: int, key: Key, grid: Grid) -> float:
+        return self.symbol_coder.uses(size) / grid.occupied
+
+    def sounding_length(self, fading: Fading) -> int:
+        return self.estimator_in_force.pilot_length(self._first_sounding(fading))
+
+    def sounded_gains(self, fading: Fading) -> torch.Tensor:
+        if not added_key(self, "pilots"):
+            return fading.gain
+        [estimate] = self.estimator_in_force.estimates(self._first_sounding(fading), [0])
+        return fading.gain_of(estimate.gains)
+
+    def stated_assumptions(self, snr_db: float) -> str:
+        noise = self.antenna_noise
+        fixed = f"sigma_g = {noise.sigma_g:g}" if isinstance(noise, FixedNoise) else ""
+        departures = self.departures_from_ideal
+        if self.knows == "nothing":
+            del departures["channel knowledge"]
+        channel = assumptions.of_channel(self.budget_in_force, snr_db, fixed)
+        return f"{channel}; {assumptions.of_radio(departures)}"
 
     def expected_mse(self, updates: np.ndarray) -> float | None:
         impairments, channel = self.impairments, self.channel
         effects = impairments.timing, impairments.interference, self.median_clip, self.privacy
+        stages = self.sample_effect, self.fixes_scale, added_key(self, "pilots")
         is_plain = not (
-            any(effects) or self._sample_effect or self._fixes_scale or channel.path_loss
+            any(effects) or any(stages) or self.budget_in_force.is_set or channel.path_loss
         )
-        return (
-            self.closed_form_mse(updates)
-            if self.sends_linearly and is_plain and channel.flat
-            else None
-        )
+        if not (self.sends_linearly and is_plain and channel.flat):
+            return None
+        if self.symbol_coder is self:
+            return self.closed_form_mse(updates)
+        if impairments.csi_error or impairments.phase or self.knows != "each":
+            return None
+        # A real symbol has the power of two entries, and meets the noise of one.
+        louder = None if self.snr_db is None else self.snr_db + 10 * math.log10(2)
+        return self.model_copy(update={"snr_db": louder}).closed_form_mse(updates)
 
     def memory_need(self, population: int, sending: int, d: int, dtype: torch.dtype) -> Needs:
-        size = self.compressed_size(d)
-        one = Transmission(Key(0), (population - 1,), size, 0, population, "", False, False, False)
+        one = Transmission(Key(0), (population - 1,), 1, 0, population)
         with warnings.catch_warnings(action="ignore"):  # the real rounds will warn
-            return self._radio(one, LinkState()).memory_need(sending, size, dtype)
+            radio = self._radio(one, LinkState())
+            return radio.memory_need(sending, self.compressed_size(d), dtype)
 
-    def unused_keys(self) -> Iterator[str]:
-        yield from super().unused_keys()
-        usual = type(self.waveform).model_fields["oversampling"].default
-        if self.fidelity == "symbol" and self.waveform.oversampling != usual:
-            yield (
-                "link.waveform.oversampling: symbol fidelity makes no samples, so it has no "
-                'effect; remove it, or set link.fidelity = "waveform"'
-            )
+    def cautions(self) -> Iterator[str]:
+        yield from super().cautions()
         if self.channel.is_scaled and not self._plans_from_absolute_gain():
             yield unused_mu_h(self.scheme)
 
     @property
-    def makes_samples(self) -> bool:
-        return self.fidelity == "waveform"
-
-    @property
     def drops_values(self) -> bool:
-        return bool(self.defers_silent_bins or self._fixes_scale or self.privacy)
+        return bool(self.defers_silent_bins or self.fixes_scale or self.privacy)
 
     @property
-    def uplink_has_state(self) -> bool:
-        return super().uplink_has_state or added_key(self, "scaling") == "first-round"
+    def symbol_coder(self) -> Coder:
+        """From entries to symbols and back, interleaving aside."""
+        return RealSymbols(self) if added_key(self, "packing") == "real" else self
+
+    @property
+    def needs_levels(self) -> bool:
+        """Whether the noise or the estimate depends on the clients' levels."""
+        return self.antenna_noise.follows_scale
 
     def _radio(self, transmission: Transmission, state: LinkState) -> Radio:
+        key, grid = transmission.key, self.grid(transmission.round, transmission.population)
         scale = PowerScale.of(added_key(self, "scaling"), transmission, state)
-        problem = (
-            '; lengthen it, or set link.fidelity = "waveform"'
-            if self.fidelity == "symbol"
-            else None
-        )
+        remedy = "lower spacing_khz" if self.waveform.standard_numerology else "lengthen it"
+        problem = None if self.makes_samples else f'; {remedy}, or set link.fidelity = "waveform"'
         if self.privacy:
             scale = self.privacy.scale(transmission.size)
-            problem = ", and the privacy bound does not hold then; lengthen it"
+            problem = f", and the privacy bound does not hold then; {remedy}"
+        coder, hardware = self.symbol_coder, self.radio_hardware
+        if added_key(self, "interleave"):
+            coder = Interleaved(coder, transmission.stream_key("interleave"), transmission.size)
+        level = self.antenna_noise
+        if (
+            self.budget_in_force.is_set
+            and (snr_db := self.population_snr_db(key, grid)) is not None
+        ):
+            level = RelativeNoise(snr_db)
+        sets_scale = bool(scale.kept_as) or (hardware.needs_scale_first and self.sends_linearly)
         return Radio(
-            transceiver=self,
+            planner=self,
+            coder=coder,
+            packs_plainly=self.sends_linearly and coder is self,
             bank=self.waveform,
-            channel=self.channel,
-            grid=self.grid(transmission.round, transmission.population),
+            fading=Fading(self.budget_in_force.propagation, key, transmission.clients, grid),
             fidelity=self.fidelity,
             scale=scale,
-            noise=Noise(self.antenna_noise, self.impairments.interference),
-            impairments=self.impairments,
+            reports_levels=scale.rms is None and (self.needs_levels or sets_scale),
+            noise=Noise(level, self.impairments.interference),
+            hardware=hardware,
+            estimator=self.estimator_in_force,
+            control=self.control_channel(key, grid),
             filters=[MedianClip(self.median_clip)] if self.median_clip else [],
             accounts=[self.privacy.account] if self.privacy else [],
             short_prefix_problem=problem,
         )
+
+    def _first_sounding(self, fading: Fading) -> Sounding:
+        """The one in which everybody takes part, for the scheduler."""
+        place = tuple(fading.clients), 1, fading.grid.round, fading.grid.population
+        everyone = Transmission(fading.key, *place, sounds_everyone=True)
+        radio = replace(self._radio(everyone, LinkState()), fading=fading)
+        return radio.sounding(everyone, radio.frame()[0])
 
     def _plans_from_absolute_gain(self) -> bool:
         """``mu_h`` reaches a scheme only as ``csi.rms``, so see whether the plan follows that."""
@@ -220,43 +236,17 @@ class Scheme(Link):
         one, other = (checked(trial.plan(replace(csi, rms=rms)), csi) for rms in (1.0, 2.0))
         return not (one.precoder.equal(other.precoder) and one.combiner.equal(other.combiner))
 
-    @property
-    def _fixes_scale(self) -> bool:
-        return added_key(self, "scaling") not in (None, "loudest")
-
-    @property
-    def _sample_effect(self) -> str | None:
-        """The key of an effect that is no gain per bin, and so needs each client's samples."""
-        keys = [f"impairments.{key}" for key in self.impairments.needing_samples]
-        return keys[0] if keys else "channel" if self.channel.varies else None
-
     @model_validator(mode="after")
-    def _refuse_what_is_not_modelled(self) -> Self:
-        effect = self._sample_effect
-        what = "Doppler within a round" if effect == "channel" else "it"
-        if self.fidelity == "symbol" and (effect or self.impairments.interference):
-            raise BadKey(
-                effect or "impairments.interference",
-                f'symbol fidelity cannot model {what}; set link.fidelity = "waveform"',
-            )
-        if self.impairments.csi_error and self.knows == "nothing":
-            raise BadKey("impairments.csi_error", "this scheme uses no channel estimate; drop it")
-        for key, is_on in {"privacy": self.privacy, "scaling": self._fixes_scale}.items():
+    def _refuse_what_the_scheme_cannot_use(self) -> Self:
+        estimates = {"impairments.csi_error": self.impairments.csi_error}
+        for key, is_on in (estimates | {"pilots": added_key(self, "pilots")}).items():
+            if is_on and self.knows == "nothing":
+                raise BadKey(key, "this scheme uses no channel estimate; drop it")
+        for key, is_on in {"privacy": self.privacy, "scaling": self.fixes_scale}.items():
             if is_on and not self.sends_linearly:
                 raise BadKey(key, "needs a scheme that sends uploads linearly, such as inversion")
-        if self.privacy:
-            scheduler = self.chosen_scheduler
-            if effect:
-                raise BadKey(
-                    effect, f"the privacy bound does not hold with {what}; drop one of them"
-                )
-            if self._fixes_scale:
-                raise BadKey(
-                    "scaling", "privacy.clip_norm sets the scale already; drop one of them"
-                )
-            if scheduler.reads_reports or not scheduler.stateless:
-                problem = "it sees the uploads' norms or energies, which the privacy bound does not"
-                raise BadKey("scheduling", f"{problem} cover; choose another")
+        if self.symbol_coder is not self and not (self.sends_linearly and self.codes_linearly):
+            raise BadKey("packing", "this scheme makes its own symbols; remove the key")
         return self
 
 

@@ -50,10 +50,10 @@ class Transmission:
     """Real values from each client, after compression."""
     round: int
     population: int
-    stream: str
-    capture: bool
-    error_feedback: bool
-    sounds_everyone: bool
+    stream: str = MAIN_STREAM
+    capture: bool = False
+    error_feedback: bool = False
+    sounds_everyone: bool = False
     """Whether the whole population has sent pilots, for the scheduler."""
 
     def stream_key(self, *purpose: str | int) -> Key:

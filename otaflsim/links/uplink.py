@@ -28,12 +28,14 @@ class Uplink:
         state: LinkState,
         d: int,
         bandwidth_hz: float,
+        watts: float,
         *,
         separate: bool,
     ) -> None:
         self.transmission = transport.transmission
         self._compression, self._transport, self._state = compression, transport, state
         self._d, self._bandwidth_hz, self._separate = d, bandwidth_hz, separate
+        self._joules_per_use = watts / bandwidth_hz
         self._rows = {client: row for row, client in enumerate(self.transmission.clients)}
         self._waiting = set(self._rows)
         self._exact, self._placed = RunningSum(), RunningSum()
@@ -67,6 +69,10 @@ class Uplink:
         if decoded is not None and self._separate:
             self._individual.update(zip(rows, decoded, strict=True))
 
+    def hear(self, samples: torch.Tensor) -> None:
+        """Have `close` decode recorded ``samples`` [antennas, T] in place of the simulated ones."""
+        self._transport.hear(samples)
+
     def weights(self, clients: Sequence[int]) -> list[float]:
         """What each of ``clients`` counts in a mean of values that travel with the uploads."""
         return [self._transport.weight(self._rows[client]) for client in clients]
@@ -88,7 +94,7 @@ class Uplink:
         estimate = estimate.to(self._dtype)
 
         charge, hertz = arrival.charge, self._bandwidth_hz
-        joules = (torch.zeros_like(arrival.gain) + charge.energy) / hertz
+        joules = (torch.zeros_like(arrival.gain) + charge.energy) * self._joules_per_use
         state = self._transport.remember(self._state)
         return Reception(
             estimate,
@@ -96,7 +102,7 @@ class Uplink:
             arrival.snr_db,
             charge.channel_uses,
             airtime_seconds=charge.duration / hertz,
-            energy=float(joules.sum()) + charge.others_energy / hertz,
+            energy=float(joules.sum()) + charge.others_energy * self._joules_per_use,
             extras=arrival.extras,
             signals=arrival.signals,
             individual=in_row_order(self._individual).to(self._dtype) if self._separate else None,

@@ -21,9 +21,16 @@ def rayleigh_efficiency(snr: float) -> float:
     return float(hyperu(1, 1, 1 / snr)) / math.log(2)
 
 
-def rayleigh_outage(rate: float, snr: float) -> float:
-    """P(log₂(1 + snr·|H|²) < rate) under Rayleigh fading."""
-    return -math.expm1(-(2**rate - 1) / snr)
+def rayleigh_outage(rate: float, snr: float, antennas: int = 1) -> float:
+    """P(log₂(1 + snr·Σ|H|²) < rate) under Rayleigh fading, summed over the antennas."""
+    from scipy.special import gammainc
+
+    return float(gammainc(antennas, (2**rate - 1) / snr))
+
+
+def retransmissions(error: float, max_tries: int) -> tuple[float, float]:
+    """The chance that a block is lost, and its mean tries, if each try fails independently."""
+    return error**max_tries, sum(error**failures for failures in range(max_tries))
 
 
 def digital_mse(updates: np.ndarray, bits: int, outage: float = 0.0) -> float:

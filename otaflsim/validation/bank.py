@@ -1,5 +1,6 @@
 """The waveforms: orthonormality (eqs. 10 and 11), spectrum and peak power."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,16 +10,21 @@ import torch
 from scipy import signal
 
 from otaflsim.channels.noise import complex_normal
+from otaflsim.core.settings import added_key
 from otaflsim.theory.signals import papr_ccdf
-from otaflsim.validation.bench import Bench
-from otaflsim.validation.checks import ROUNDING, Check, law_of, near, same, skipped
+from otaflsim.validation.bench import Bench, changed, parts
+from otaflsim.validation.checks import ROUNDING, Check, law_of, near, same, sigmas, skipped
 from otaflsim.waveforms import to_samples
+from otaflsim.waveforms.nr import NewRadio
 
 GRAM = "Gram matrix"
 INNER_PRODUCTS = "Inner products"
 MATCHED_FILTER = "Matched filter"
 PAPR = "PAPR law"
-NAMES = (GRAM, INNER_PRODUCTS, MATCHED_FILTER, PAPR)
+GUARDS = "Guard bands"
+NUMEROLOGY = "Numerology"
+INTERLEAVER = "Interleaver"
+NAMES = (GRAM, INNER_PRODUCTS, MATCHED_FILTER, PAPR, GUARDS, NUMEROLOGY, INTERLEAVER)
 
 _SHOWN = 32
 _PAPR_SYMBOLS = 2**20
@@ -27,7 +33,7 @@ _PAPR_SYMBOLS = 2**20
 def check_bank(bench: Bench) -> Iterator[Check]:
     """Inner products are taken between the sampled waveforms, over one block without its prefix."""
     frame = bench.frame
-    bare = replace(frame, prefix=0, advance=0)
+    bare = replace(frame, prefix=0, advance=0, extra=0)
     count = min(_SHOWN, frame.symbols)
     basis = bare.synthesise(torch.eye(count, frame.symbols, dtype=torch.complex128)).numpy()
     gram = basis @ basis.conj().T
@@ -47,6 +53,53 @@ def check_bank(bench: Bench) -> Iterator[Check]:
 
     bench.tables["spectrum"] = _spectrum(bench)
     yield from _check_papr(bench)
+    yield _check_guards(bench, waves)
+    yield _check_numerology(bench)
+    yield _check_interleaver(bench)
+
+
+def _check_guards(bench: Bench, waves: np.ndarray) -> Check:
+    """``waves`` [n, samples] are single blocks without a prefix."""
+    bank, rate = bench.radio.waveform, bench.signals.sample_rate
+    if standard := bank.standard_numerology:
+        edge_hz = standard.measured_hz / 2
+    elif guard := added_key(bank, "guard"):
+        edge_hz = bench.link.bandwidth_hz * ((1 - guard) / 2 + 0.5 / bench.frame.size)
+    else:
+        return skipped("the bins fill the band", GUARDS)[0]
+    power = np.abs(np.fft.fft(waves)) ** 2
+    outside = power[:, np.abs(np.fft.fftfreq(waves.shape[1], 1 / rate)) > edge_hz].sum()
+    return near(GUARDS, outside / power.sum(), 0.0, ROUNDING**2, "a block's share of power in them")
+
+
+def _check_numerology(bench: Bench) -> Check:
+    bank = bench.radio.waveform
+    if not isinstance(bank, NewRadio):
+        return skipped("the waveform follows no standard", NUMEROLOGY)[0]
+    blocks = (12 if bank.extended_prefix else 14) * bank.spacing_khz // 15
+    updates = np.ones((1, 2 * blocks * bench.frame.symbols))
+    signals = bench.capture(changed(bench.prober, waveform=bank), updates)
+    milliseconds = 1e3 * signals.tx.shape[1] / signals.sample_rate
+    return near(NUMEROLOGY, milliseconds, 1.0, ROUNDING, f"milliseconds in {blocks} blocks")
+
+
+def _check_interleaver(bench: Bench) -> Check:
+    """Ascending entries must come back as they were, and show no order or sign on the air."""
+    if not added_key(bench.link, "interleave"):
+        return skipped("interleave is not set", INTERLEAVER)[0]
+    ramp = np.linspace(1, 2, bench.long_updates.shape[1])[None]
+    link = changed(bench.prober, interleave=True, sigma_g=0.0)
+    reception = link.aggregate(ramp, seed=bench.seed, capture=True)
+    restored = same(INTERLEAVER, reception.estimate, ramp[0], "of the entries that come back")
+    if not restored.passed:
+        return restored
+    signals = reception.signals
+    assert signals is not None
+    tx = torch.from_numpy(signals.tx[0] / signals.precoder[0, 0])
+    sent = parts(signals.frame.matched_filter(tx, ramp.size // 2).numpy())
+    found = max(abs(np.corrcoef(abs(sent), ramp[0])[0, 1]), abs(np.sign(sent).mean()))
+    note = "the larger of the mean sign on the air, and the correlation with the entries' order"
+    return near(INTERLEAVER, found, 0.0, sigmas() / math.sqrt(ramp.size), note)
 
 
 def _check_papr(bench: Bench) -> Iterator[Check]:
@@ -70,9 +123,10 @@ def _check_papr(bench: Bench) -> Iterator[Check]:
 def _transmitted_papr(bench: Bench) -> np.ndarray:
     """Each block's peak over its client's mean power. A padded last block is left out."""
     frame = bench.frame
-    whole = max(bench.radio.uses(bench.updates.shape[1]) // frame.symbols, 1)
+    whole = max(bench.radio.symbol_coder.uses(bench.updates.shape[1]) // frame.symbols, 1)
     power = np.abs(bench.signals.tx) ** 2
-    power = power.reshape(bench.clients, -1, frame.length * frame.bank.oversampling)[:, :whole]
+    ends = np.array([frame.duration(block + 1) for block in range(whole)]) * frame.bank.oversampling
+    power = power[:, ends[:, None] + np.arange(-frame.length * frame.bank.oversampling, 0)]
     power = power[power.any(axis=(1, 2))]
     ratios = power.max(axis=2) / power.mean(axis=(1, 2))[:, None]
     return ratios[ratios > 0]

@@ -12,12 +12,13 @@ import torch
 from otaflsim.channels.base import Channel, Grid, Taps
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
-from otaflsim.core.settings import Settings
-from otaflsim.links import Csi, Link, Plan, Reception, Scheme, Signals
+from otaflsim.core.settings import Settings, added_key
+from otaflsim.links import Csi, Link, Plan, Reception, Scheme, Signals, make_link
 from otaflsim.links.impairments import Impairments
+from otaflsim.links.noisy import NoisyLink
 from otaflsim.links.plan import checked
 from otaflsim.links.schemes.analog import Analog
-from otaflsim.waveforms import Frame
+from otaflsim.waveforms import Bank, Frame
 
 MAX_BLOCK_SAMPLES = 2**17
 # Above this SNR a tied vote would be settled by rounding, which differs between equal routes.
@@ -27,6 +28,7 @@ _NOISE_SYMBOLS = 8192
 _SEEDS_TRIED = 64
 
 S = TypeVar("S", bound=Settings)
+L = TypeVar("L", bound=Link)
 
 
 def changed(settings: S, **keys: Any) -> S:
@@ -34,11 +36,44 @@ def changed(settings: S, **keys: Any) -> S:
     return settings.model_copy(update=keys)
 
 
+def without(link: L, *keys: str) -> L:
+    """A copy with these later keys switched off. A plug-in's own of such a name stays."""
+    on = [key for key in keys if added_key(link, key)]
+    return changed(link, **{key: type(link).model_fields[key].default for key in on})
+
+
+def normalised(link: Link, seed: int, clients: int) -> Link:
+    """The same link, with the mean SNR and the path loss that its link budget comes to."""
+    budget = link.budget_in_force
+    if not (budget.is_set and isinstance(link, NoisyLink)):
+        return link
+    snr_db = link.population_snr_db(Key(seed), link.grid(population=clients))
+    return changed(without(link, "power", "cell"), channel=budget.propagation, snr_db=snr_db)
+
+
+class _Covering(Bank):
+    """A standard's bank, with a prefix that just covers the channel."""
+
+    standard: Bank
+
+    def spread(self, symbols: torch.Tensor) -> torch.Tensor:
+        return self.standard.spread(symbols)
+
+    def despread(self, bins: torch.Tensor, symbols: int) -> torch.Tensor:
+        return self.standard.despread(bins, symbols)
+
+    def frame(self, early: int = 0, late: int = 0) -> Frame:
+        return replace(self.standard.frame(), prefix=early + late, advance=early, extra=0)
+
+
 @dataclass
 class Bench:
     """Checks read the link from here, and leave the tables of their figures here."""
 
     link: Link
+    """As `normalised`."""
+    configured: Link
+    """With its link budget."""
     updates: np.ndarray
     """Real [N, d], in double precision."""
     seed: int
@@ -78,11 +113,26 @@ class Bench:
 
     @cached_property
     def plain(self) -> Scheme:
-        """`radio` without impairments, clipping or privacy, and with a prefix that is enough."""
+        """`radio` with ideal hardware and knowledge, no further stages, and enough prefix."""
         bank = changed(self.radio.waveform, prefix=None, block=self.frame.symbols)
+        if bank.standard_numerology:
+            bank = _Covering(standard=self.radio.waveform, oversampling=bank.oversampling)
+        ideal = without(self.radio, "transmitter", "receiver", "pilots", "interleave")
         return changed(
-            self.radio, waveform=bank, impairments=Impairments(), median_clip=None, privacy=None
+            ideal, waveform=bank, impairments=Impairments(), median_clip=None, privacy=None
         )
+
+    @cached_property
+    def prober(self) -> Scheme:
+        """`plain`'s bank over a constant channel, under which every client sends all it has."""
+        link = make_link({"channel": "constant", "bandwidth_hz": self.link.bandwidth_hz})
+        assert isinstance(link, Scheme)
+        return changed(link, waveform=self.plain.waveform)
+
+    def gaussian_probe(self, purpose: str, clients: int) -> np.ndarray:
+        """Updates that fill whole blocks, and put every client at its power budget."""
+        draws = self.rng(purpose).normal(size=(clients, self.long_updates.shape[1]))
+        return draws / np.sqrt(np.mean(draws**2, axis=1, keepdims=True))
 
     @cached_property
     def frame(self) -> Frame:
@@ -147,7 +197,7 @@ class Bench:
         """Of each real part of a sample, from the definitions of ``sigma_g`` and ``snr_db``."""
         if (sigma_g := sigma_g_of(link)) is not None:
             return len(updates) * sigma_g
-        scale = float(link.scale(link.level(torch.from_numpy(updates))))
+        scale = float(link.symbol_coder.scale(link.level(torch.from_numpy(updates))))
         return scale * math.sqrt(self.power / 2) * 10 ** (-link.snr_db / 20)
 
 
@@ -173,11 +223,11 @@ def watched(link: Scheme) -> tuple[Scheme, list[tuple[Csi, Plan]]]:
     return changed(link, plan=plan), seen
 
 
-def planning(link: Scheme, seed: int, clients: int) -> tuple[Csi, Plan]:
-    """What the scheme is told in round 0 of a seed, and what it decides."""
+def planning(link: Scheme, seed: int, clients: int, round: int = 0) -> tuple[Csi, Plan]:
+    """What the scheme is told at the start of a round, and what it decides."""
     # Planning anew would not do: an iterative search can magnify a difference in rounding.
     link, seen = watched(link)
-    link.open(Key(seed), range(clients), 1, round=0, population=clients)
+    link.open(Key(seed), range(clients), 1, round=round, population=clients)
     return seen[0]
 
 

@@ -71,6 +71,7 @@ def _sample_effect(bench: Bench) -> str | None:
     effects = {
         "a carrier offset": link.impairments.cfo > 0,
         "clipping": link.impairments.clip_db is not None,
+        "a front end": bool(link.radio_hardware.transmitter or link.radio_hardware.receiver),
         "Doppler": link.channel.varies,
         "a short prefix": bench.frame.prefix < covered.frame.prefix,
     }
@@ -113,15 +114,17 @@ def _check_bins(bench: Bench) -> Iterator[Check]:
     yield same(KNOWLEDGE, csi.response.numpy() * rms, gains, "against the DFT of the taps")
 
     def filtered(bins: torch.Tensor) -> torch.Tensor:
-        return frame.despread((plan.combiner[:, None] * bins).sum(0) / rms, link.uses(d))
+        return frame.despread(
+            (plan.combiner[:, None] * bins).sum(0) / rms, link.symbol_coder.uses(d)
+        )
 
     keys = [uplink.transmission.stream_key("encode", client) for client in range(clients)]
-    sent = frame.spread(link.encode(updates, keys)) * plan.precoder[:, None]
+    sent = frame.spread(link.symbol_coder.encode(updates, keys)) * plan.precoder[:, None]
     wanted = filtered(torch.einsum("nak,nbk->abk", torch.from_numpy(gains), sent))
     heard, noise = (filtered(frame.demodulate(part)) for part in (signals.rx, signals.noise))
     note = "against one gain per client and bin, without impairments"
     yield same(FILTER_OUTPUT, (heard - noise).numpy(), wanted.numpy(), note)
-    decoded = link.decode(wanted + noise, link.level(updates), d)
+    decoded = link.symbol_coder.decode(wanted + noise, link.level(updates), d)
     yield same(ESTIMATE, reception.estimate.numpy(), decoded.numpy(), "against decoding that model")
     points = pd.DataFrame({"predicted": parts(wanted.numpy()), "measured": parts(heard.numpy())})
     bench.tables["matched_filter"] = thinned(points)

@@ -52,7 +52,7 @@ def check_fading(bench: Bench) -> Iterator[Check]:
     ids, grid = range(bench.clients), bench.grid
     draws = [channel.draw(key, ids, replace(grid, round=t)) for t, key in enumerate(keys)]
     # [trials, clients, frequencies], at the first antenna.
-    gains = np.stack([magnitudes(taps.gains[:, 0].numpy()) for taps in draws])
+    gains = np.stack([magnitudes(taps.gains[:, 0].numpy(), grid.occupied) for taps in draws])
     law = channel.distribution()
     bench.tables["fading"] = _histogram(gains, law, moments)
     if isinstance(channel, Trace):
@@ -128,8 +128,8 @@ def _symbol_power(bench: Bench, link: Scheme) -> float:
     """The mean square of the loudest client's symbols, over the one that the noise is sized for."""
     updates = torch.from_numpy(bench.updates)
     keys = [Key(bench.seed).child("validation", "encode", row) for row in range(bench.clients)]
-    loudest = link.encode(updates, keys).abs().square().mean(-1).max()
-    return float(loudest / link.scale(link.level(updates)) ** 2)
+    loudest = link.symbol_coder.encode(updates, keys).abs().square().mean(-1).max()
+    return float(loudest / link.symbol_coder.scale(link.level(updates)) ** 2)
 
 
 def _histogram(gains: np.ndarray, law: Any, moments: Moments) -> pd.DataFrame:

@@ -11,6 +11,7 @@ from otaflsim.links.impairments import Impairments
 from otaflsim.validation.bench import Bench, changed, parts, planning
 from otaflsim.validation.checks import Check, mean_of, same, skipped
 from otaflsim.waveforms import Frame, to_samples
+from otaflsim.waveforms.ofdm import Ofdm
 
 CSI = "Channel estimate error"
 PHASE = "Phase error"
@@ -46,23 +47,16 @@ def _only(bench: Bench, link: Scheme, key: str) -> Scheme:
     return changed(link, impairments=changed(Impairments(), **{key: value}))
 
 
-def _prober(bench: Bench) -> Scheme:
-    """The link's bank over a constant channel, under which every client sends all it has."""
-    link = make_link({"channel": "constant"})
-    assert isinstance(link, Scheme)
-    return changed(link, waveform=bench.plain.waveform)
-
-
 def _probe(bench: Bench, key: str) -> list[tuple[np.ndarray, Frame]]:
     """One block from many clients, with the impairment and without."""
-    link = _prober(bench)
+    link = bench.prober
     updates = bench.rng(key).normal(size=(_PROBES, 2 * bench.frame.symbols))
     captures = (bench.capture(probe, updates) for probe in (_only(bench, link, key), link))
     return [(signals.tx, signals.frame) for signals in captures]
 
 
 def _check_csi(bench: Bench) -> Check:
-    link, share = _prober(bench), bench.radio.impairments.csi_error
+    link, share = bench.prober, bench.radio.impairments.csi_error
     estimate, truth = (
         planning(each, bench.seed, 8 * _PROBES)[0].response.numpy().ravel()
         for each in (_only(bench, link, "csi_error"), link)
@@ -95,7 +89,7 @@ def _check_timing(bench: Bench) -> Check:
         frame.demodulate(torch.from_numpy(samples))[:, 0].numpy()
         for samples, frame in _probe(bench, "timing")
     )
-    bins = bench.frame.bins
+    bins = bench.frame.size
     delays = -_turns_per_step(late * clean.conj()) * bins
     return _check_uniform(TIMING, delays, bench.radio.impairments.timing, bins, "samples")
 
@@ -125,13 +119,20 @@ def _check_clipping(bench: Bench) -> Check:
 
 def _check_interference(bench: Bench) -> Check:
     """The variance is infinite, so the law is checked by its characteristic function."""
-    link = _only(bench, bench.plain, "interference")
+    # Guards would leave only a part of each impulse.
+    plain = changed(bench.plain, waveform=Ofdm()) if bench.frame.guard else bench.plain
+    link = _only(bench, plain, "interference")
     interference = link.impairments.interference
     assert interference is not None
     updates = bench.long_updates
-    clean, noisy = bench.capture(bench.plain, updates), bench.capture(link, updates)
+    clean, noisy = bench.capture(plain, updates), bench.capture(link, updates)
     impulses = to_samples(clean.frame.demodulate(torch.from_numpy(noisy.noise - clean.noise)))
-    unit = bench.noise_deviation(link, updates) * 10 ** (interference.level_db / 20)
+    unit = (
+        float(parts(clean.noise).std())
+        if bench.frame.guard
+        else bench.noise_deviation(link, updates)
+    )
+    unit = unit * 10 ** (interference.level_db / 20)
     # At its scale the function is 1/e whatever α is, and beyond that it is soon lost in sampling.
     samples = np.cos(math.sqrt(2) / 2 * parts(impulses.numpy()) / unit)
     note = "characteristic function at half its scale, against exp(−2^−α)"

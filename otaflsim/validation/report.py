@@ -1,6 +1,5 @@
 """Run every check that applies to a link, and write the table and the figures."""
 
-import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,13 +13,26 @@ import torch
 
 from otaflsim.core.errors import InputError, SimulationWarning
 from otaflsim.core.files import write_text
-from otaflsim.core.keys import Key
 from otaflsim.core.settings import added_key
+from otaflsim.experiments.first_round import gaussian_updates
 from otaflsim.links import Link, Scheme, make_link
 from otaflsim.links.arrays import as_rows
 from otaflsim.links.ideal import Ideal
-from otaflsim.validation import bank, chain, error, fading, gain, impairments, noise
-from otaflsim.validation.bench import Bench, changed
+from otaflsim.validation import (
+    bank,
+    budget,
+    chain,
+    emission,
+    error,
+    fading,
+    front_ends,
+    gain,
+    impairments,
+    noise,
+    packets,
+    pilots,
+)
+from otaflsim.validation.bench import Bench, changed, normalised
 from otaflsim.validation.checks import UNDECIDED, Check, skipped
 
 MAX_CLIENTS = 1000
@@ -28,8 +40,13 @@ MAX_CLIENTS = 1000
 _RUN = 2048  # entries in one block of the default length
 _MOST_RUNS = 8
 _MOST_VALUES = 2**20
-_SYNTHETIC_RMS = 0.01
-_AROUND_THE_RADIO = {"compressor": None, "error_feedback": False, "scaling": "loudest"}
+_AROUND_THE_RADIO = {
+    "compressor": None,
+    "error_feedback": False,
+    "scaling": "loudest",
+    "step": None,
+}
+_EXPLAINED = (gain.GAIN, emission.EVM, emission.ACLR, budget.SNR)
 _PASS, _FAIL, _NOT_APPLYING = "pass", "FAIL", "does not apply"
 
 
@@ -57,7 +74,7 @@ class Report:
         shown = ran[["check", "measured", "predicted", "tolerance", "result"]]
         text = shown.to_string(index=False, float_format="{:.4g}".format, na_rep="-")
         lines = [text] if len(ran) else []
-        explained = ran[(ran["result"] != _PASS) | (ran["check"] == gain.GAIN)]
+        explained = ran[(ran["result"] != _PASS) | ran["check"].isin(_EXPLAINED)]
         lines += [f"{row.check}: {row.note}" for row in explained.itertuples()]
         for note, rows in table[~applies].groupby("note", sort=False):
             lines.append(f"{', '.join(rows['check'])} ({note})")
@@ -82,7 +99,7 @@ def validate(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
 ) -> Report:
-    """Measure ``link`` against theory. ``out`` gets ``checks.csv``, and figures with their CSVs.
+    """Measure ``link`` against theory. ``out`` gets ``report.html``, and its table and figures.
 
     ``updates`` [N, d] are what the link carries; of a long d, evenly spaced stretches are used.
     Without them, ``clients`` Gaussian updates are drawn, which share half of their power.
@@ -90,18 +107,23 @@ def validate(
     if out is not None and Path(out).exists() and not Path(out).is_dir():
         raise InputError(f"{out} is a file; give a folder for the report")
     radio, left_out = _radio_alone(make_link(link))
-    bench = Bench(radio, _carried(updates, clients, seed), seed)
+    carried = _carried(updates, clients, seed)
+    bench = Bench(normalised(radio, seed, len(carried)), radio, carried, seed)
     with warnings.catch_warnings(), torch.no_grad():
         # The link warns once, as configured. Its hundreds of variants below would only repeat that.
         bench.link.aggregate(bench.updates[:, :1], seed=seed)
         warnings.simplefilter("ignore", SimulationWarning)
+        assumed = radio.stated_assumptions(bench.send(radio).snr_db)
         bench = bench.audible()
         table = pd.DataFrame([*_checks(bench), *left_out]).astype({"passed": "boolean"})
     table["result"] = _results(table)
     if out is not None:
         from otaflsim.figures.validation import draw_all
+        from otaflsim.figures.validation_page import write_page
 
-        draw_all(bench.tables, Path(out))
+        figures = draw_all(bench.tables, Path(out))
+        verdict = str(Report(table)).splitlines()[-1]
+        write_page(Path(out) / "report.html", [verdict, assumed], radio.to_table(), table, figures)
         write_text(Path(out) / "checks.csv", table.to_csv(index=False, lineterminator="\n"))
     return Report(table)
 
@@ -120,6 +142,9 @@ def _checks(bench: Bench) -> Iterator[Check]:
         (chain.check_chain, chain.NAMES),
         (noise.check_noise, noise.NAMES),
         (impairments.check_impairments, impairments.NAMES),
+        (front_ends.check_front_ends, front_ends.NAMES),
+        (emission.check_emission, emission.NAMES),
+        (pilots.check_pilots, pilots.NAMES),
         (gain.check_gain, gain.NAMES),
     )
     for check, names in on_waveforms:
@@ -131,6 +156,8 @@ def _checks(bench: Bench) -> Iterator[Check]:
         yield from skipped("ideal has no fading", *fading.NAMES)
     else:
         yield from fading.check_fading(bench)
+    yield from budget.check_budget(bench)
+    yield from packets.check_packets(bench)
     yield from noise.check_downlink(bench)
     yield from error.check_error(bench)
 
@@ -143,10 +170,7 @@ def _carried(updates: Any, clients: int, seed: int) -> np.ndarray:
         raise InputError(f"clients: validate takes from 1 to {MAX_CLIENTS}, got {count}")
     runs = min(max(_MOST_VALUES // (count * _RUN), 1), _MOST_RUNS)
     if rows is None:
-        draws = (
-            Key(seed).child("validation", "updates").numpy().normal(size=(count + 1, runs * _RUN))
-        )
-        return (draws[0] + draws[1:]) * _SYNTHETIC_RMS / math.sqrt(2)
+        return gaussian_updates(seed, count, runs * _RUN)
     if not rows.is_floating_point():
         raise InputError(f"updates: expected real floating point, got {rows.dtype}; cast it")
     if rows.shape[1] > runs * _RUN:

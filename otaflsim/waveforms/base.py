@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Annotated
 
 from pydantic import Field
 
 from otaflsim.core.family import Component, Family
 from otaflsim.core.lazy import torch
+from otaflsim.core.settings import ADDED, added_key
 from otaflsim.waveforms.frame import Frame
 
 _DEFAULT_BLOCK = 1024
 _BLOCK_PER_PREFIX = 4
 
 
+@dataclass(frozen=True)
+class Numerology:
+    """What a standard fixes, besides the block and its prefix."""
+
+    bandwidth_hz: float
+    """The FFT size times the subcarrier spacing."""
+    channel_hz: float
+    """The width of the licensed channel."""
+    measured_hz: float
+    """The band in which the powers of this channel and its neighbours are compared."""
+
+
 class Bank(Component):
     """M orthonormal waveforms, described by their spectra on K ≥ M bins.
 
-    The bins fill the link's bandwidth and run upward in frequency, with DC at index K // 2.
+    The bins fill the bandwidth, less any guard, and run upward with DC at index K // 2.
     """
 
     block: int | None = Field(None, ge=1, le=2**20)
@@ -26,6 +41,12 @@ class Bank(Component):
     """Cyclic prefix, in samples at the bandwidth. By default it just covers the channel."""
     oversampling: int = Field(4, ge=1, le=64)
     """Samples of the waveform per sample at the bandwidth."""
+    guard: Annotated[float, Field(ge=0, le=0.99), ADDED] = 0.0
+    """The share of the band's bins left empty, half at each edge. Blocks grow to make room."""
+
+    @property
+    def standard_numerology(self) -> Numerology | None:
+        return None
 
     def bins(self, symbols: int) -> int:
         """K, for a block of M symbols."""
@@ -45,9 +66,14 @@ class Bank(Component):
         symbols = self.block or _DEFAULT_BLOCK
         while self.block is None and symbols < _BLOCK_PER_PREFIX * prefix:
             symbols *= 2
-        # A short prefix is kept mostly for the echoes, which outweigh the precursors.
-        advance = early if prefix >= early + late else min(early, prefix // 2)
-        return Frame(self, symbols, prefix, advance)
+        share = added_key(self, "guard") or 0
+        guard = round(self.bins(symbols) * share / (1 - share))
+        return Frame(self, symbols, prefix, advance(prefix, early, late), guard)
+
+
+def advance(prefix: int, early: int, late: int) -> int:
+    """`Frame.advance`. A short prefix is kept mostly for the echoes, which outweigh precursors."""
+    return early if prefix >= early + late else min(early, prefix // 2)
 
 
 BANKS = Family(
@@ -59,5 +85,7 @@ BANKS = Family(
         "walsh": "otaflsim.waveforms.walsh:Walsh",
         "rrc": "otaflsim.waveforms.rrc:RootRaisedCosine",
         "chirp": "otaflsim.waveforms.chirp:Chirp",
+        "dft-s-ofdm": "otaflsim.waveforms.dft_spread:DftSpread",
+        "nr": "otaflsim.waveforms.nr:NewRadio",
     },
 )

@@ -174,7 +174,7 @@ def test_every_generator_of_sionna_is_seeded_and_put_back(monkeypatch):
 
 def outdoor_delay_spread(**keys):
     """The median for a client of UMa without a line of sight, which is the largest."""
-    model = cellular._drop(CHANNELS.build({"name": "uma", **keys}), Key(0), range(32), 1, False)
+    model = cellular._drop(CHANNELS.build({"name": "uma", **keys}), Key(0), range(32), 1, False)[0]
     return 10 ** np.asarray(model._scenario.lsp_log_mean)[..., 0].max()
 
 

@@ -14,8 +14,9 @@ from pydantic import ValidationError
 from otaflsim.waveforms import BANKS
 
 EXAMPLE = Path(__file__).parents[2] / "waveforms" / "custom_bank.py"
+ANY_BLOCK = [name for name in BANKS.builtin if name != "nr"]  # test_nr.py has that one
 each_bank = pytest.mark.parametrize(
-    "name", [*BANKS.builtin, f"{EXAMPLE}:Otfs"], ids=lambda name: name.split(":")[-1]
+    "name", [*ANY_BLOCK, f"{EXAMPLE}:Otfs"], ids=lambda name: name.split(":")[-1]
 )
 
 
@@ -49,7 +50,7 @@ def test_matched_filters_correlate_with_the_waveforms(name):
 
 
 @given(
-    name=st.sampled_from(list(BANKS.builtin)),
+    name=st.sampled_from(ANY_BLOCK),
     block=st.integers(1, 40),
     oversampling=st.integers(1, 3),
     early=st.integers(0, 50),
@@ -67,7 +68,7 @@ def test_any_count_comes_back(name, block, oversampling, early, late, count):
     torch.testing.assert_close(frame.matched_filter(samples, count), sent)
 
 
-@given(st.sampled_from(list(BANKS.builtin)), st.integers(1, 40), st.integers(1, 3))
+@given(st.sampled_from(ANY_BLOCK), st.integers(1, 40), st.integers(1, 3))
 def test_any_bank_is_orthonormal_and_matched(name, block, oversampling):
     block = 2 ** (block % 6) if name == "walsh" else block
     bank = waveforms(name, block, oversampling)
@@ -76,6 +77,28 @@ def test_any_bank_is_orthonormal_and_matched(name, block, oversampling):
     anything = symbols(bank.shape[1])
     filtered = frame.matched_filter(anything, block)
     np.testing.assert_allclose(filtered, bank.conj() @ anything.numpy(), atol=1e-12)
+
+
+@given(st.sampled_from(ANY_BLOCK), st.integers(0, 5), st.floats(0, 0.9), st.integers(0, 9))
+def test_a_guard_leaves_that_share_of_the_band_empty(name, order, guard, late):
+    frame = BANKS.build({"name": name, "block": 2**order, "guard": guard}).frame(0, late)
+    assert abs(frame.guard - guard * frame.size) <= 0.5
+    sent = symbols(frame.symbols)
+    samples = frame.synthesise(sent)
+    torch.testing.assert_close(frame.matched_filter(samples, len(sent)), sent)
+    power = np.abs(np.fft.fft(samples[4 * late :], norm="ortho")) ** 2
+    inside = np.abs(np.fft.fftfreq(len(power), 1 / len(power))) <= frame.bins / 2
+    assert power[inside].sum() == pytest.approx(float(sent.abs().square().sum()))
+
+
+@pytest.mark.parametrize(("name", "qpsk_db"), [("ofdm", 10.5), ("dft-s-ofdm", 7.3)])
+def test_a_dft_lowers_the_peaks_of_votes_and_not_of_gaussian_symbols(name, qpsk_db):
+    frame, gaussian = BANKS.build({"name": name, "block": 300}).frame(), symbols(4000, 300)
+    qpsk = torch.complex(gaussian.real.sign(), gaussian.imag.sign())
+    for sent, expected in ((qpsk, qpsk_db), (gaussian, 10.5)):
+        power = frame.synthesise(sent).abs().square()
+        papr_db = 10 * (power.amax(1) / power.mean()).quantile(0.99).log10()
+        assert papr_db == pytest.approx(expected, abs=0.25)  # four errors of that quantile
 
 
 def test_ofdm_is_the_exponentials_at_any_instant():
@@ -127,6 +150,15 @@ def test_work_stays_on_the_symbols_device(name):
     sent = torch.empty(3, 1500, dtype=torch.complex64, device="meta")
     received = frame.matched_filter(frame.synthesise(sent), 1500)
     assert (received.device, received.dtype) == (sent.device, sent.dtype)
+
+
+def test_otfs_shifts_the_grid_by_a_path_s_delay_and_doppler():
+    bank = BANKS.build({"name": f"{EXAMPLE}:Otfs", "block": 128, "oversampling": 1})
+    frame, sent, dopplers = bank.frame(), symbols(128), bank.dopplers
+    through = frame.synthesise(sent).roll(3) * torch.exp(2j * math.pi * 2 * torch.arange(128) / 128)
+    heard = frame.matched_filter(through, 128).abs().reshape(dopplers, -1)
+    shifted = sent.abs().reshape(dopplers, -1).roll((2, 3), (0, 1))
+    torch.testing.assert_close(heard, shifted, atol=1e-5, rtol=0)
 
 
 def test_walsh_refuses_other_lengths():

@@ -21,7 +21,7 @@ from otaflsim.core.family import reference_file
 from otaflsim.core.files import sha256
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import torch
-from otaflsim.core.settings import Settings, Table
+from otaflsim.core.settings import Parts, Settings, Table
 from otaflsim.experiments.tables import file_of, flatten
 from otaflsim.links import Link
 
@@ -122,6 +122,9 @@ def _contents(settings: Settings, prefix: str = "") -> Iterator[tuple[str, str]]
             continue
         if isinstance(value, Settings):
             yield from _contents(value, f"{key}.")
+        elif isinstance(value, Parts):
+            for label, part in value.items():
+                yield from _contents(part, f"{key}.{label}.")
         elif isinstance(value, str):
             imported = _imported(value).items()
             yield from ((f"{key} module {module}", f"file {sha}") for module, sha in imported)

@@ -17,16 +17,18 @@ def swept_keys(flat: Table) -> set[str]:
 def apply_assignments(flat: Table, changes: Table) -> Table:
     """`overrides.assign` for a sweep, refusing a change that every point would override."""
     result = overrides.assign(flat, changes)
-    on_axes = {key: None for axis in axes_of(result) for value in axis for key in value}
+    on_axes = {key: v for axis in axes_of(result) for value in axis for key, v in value.items()}
     in_all_cases = set.intersection(*(set(case) for _, case in cases_of(result)))
     remedy = "the sweep sets it at every point; change the axis, as in --set sweep.seed=[0,1]"
-    refuse_clash(changes, on_axes | dict.fromkeys(in_all_cases), remedy)
+    first_case = cases_of(result)[0][1]
+    refuse_clash(changes, on_axes | {key: first_case[key] for key in in_all_cases}, remedy)
     return result
 
 
 def refuse_clash(changes: Table, taken: Table, problem: str) -> None:
-    for key in changes:
-        if key in taken or overrides.EXCLUSIVE_KEYS.get(key) in taken:
+    for key, value in changes.items():
+        own = overrides.noise_keys({key: value}, taken | changes)
+        if key in taken or (own and overrides.noise_keys(taken, changes) - own):
             raise InputError(f"{key}: {problem}")
 
 

@@ -40,11 +40,13 @@ class Job:
     def rounds_done(self) -> int:
         return self.folder.manifest().get("round", 0)
 
-    def record(self, status: str, message: str = "") -> None:
+    def record(self, status: str, message: str = "", **entries: object) -> None:
         """Write the manifest, where no training session does."""
         done = self.rounds if status == "done" else self.rounds_done()
         progress = {"round": done, "rounds": self.rounds}
-        self.folder.write_manifest(self.identity, status=status, message=message, **progress)
+        self.folder.write_manifest(
+            self.identity, status=status, message=message, **progress, **entries
+        )
 
 
 class Monitor(Protocol):

@@ -79,8 +79,11 @@ def _warn_of_dropped_keys(base: Table, points: list[Point]) -> None:
     for point in points:
         kept = overrides.override(base, point.changes)
         unused -= kept.keys()
-        if "link.sigma_g" in base and not overrides.EXCLUSIVE_KEYS.keys() & kept.keys():
+        if "link.sigma_g" in base and not overrides.noise_keys(kept):
             unmatched.append(point)
+        anew = {f"link.{key}" for key in overrides.newly_taken("link", base, kept)}
+        if keys := sorted(anew & base.keys() - kept.keys()):
+            warn(overrides.not_inherited(keys, kept["link.scheme"]))
     if unmatched:
         warn(
             f"link.sigma_g: only analog takes it, so the point {unmatched[0]} has its default "

@@ -33,8 +33,8 @@ class Site:
     """The point's data, if that is loaded already."""
     advanced: Callable[[int], None]
     """Told the number of rounds done."""
-    record: Callable[[str, str], None]
-    """Writes a status and a message to the manifest."""
+    record: Callable[..., None]
+    """Writes a status, a message and further entries to the manifest."""
 
 
 class Work(ABC):
@@ -138,7 +138,9 @@ class LinkOnly(Work):
             except Diverged as error:
                 row, status, message = {"mse": float("nan")}, "diverged", str(error)
             site.folder.write_table(METRICS, pd.DataFrame([row]))
-            site.record(status, message)
+            snr_db = row.get("snr_db")
+            assumed = "" if snr_db is None else self.config.link.stated_assumptions(snr_db)
+            site.record(status, message, assumed=assumed)
 
     def check_machine(self) -> None:
         memory.require(self.config.memory_need())

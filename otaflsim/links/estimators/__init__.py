@@ -1,5 +1,5 @@
 """How the channels become known."""
 
-from otaflsim.links.estimators.base import Estimator
+from otaflsim.links.estimators.base import Estimate, Estimator, Sounding
 
-__all__ = ["Estimator"]
+__all__ = ["Estimate", "Estimator", "Sounding"]

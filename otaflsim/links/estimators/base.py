@@ -2,15 +2,54 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from otaflsim.channels.base import Taps
 from otaflsim.core.lazy import torch
-from otaflsim.links.transmission import Transmission
+from otaflsim.links.costs import Knowledge
+from otaflsim.links.fading import Fading
+from otaflsim.links.hardware import Radios
+from otaflsim.links.noise import Noise
+from otaflsim.waveforms import Frame
 
 
-class Estimator(Protocol):
-    """A link without one knows its channels exactly."""
+@dataclass(frozen=True)
+class Sounding:
+    """What a pilot would pass through."""
 
-    def __call__(self, taps: Taps, transmission: Transmission) -> torch.Tensor:
-        """The estimate of ``taps.gains``, complex [N, antennas, L]."""
+    fading: Fading
+    radios: Radios
+    noise: Noise
+    frame: Frame
+    """The payload's."""
+    needed: Knowledge
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What one sounding tells of the channels."""
+
+    gains: torch.Tensor
+    """Complex taps [N, antennas, L]."""
+    first_lag: int
+    mean_power: torch.Tensor
+    """[N]: the long-term mean of their |H|²."""
+    error: float = 0.0
+    """The share of that power which is error, for a client of mean gain."""
+
+
+class Estimator:
+    """This one is exact, once a round, and is charged a pilot as long as the channel."""
+
+    def blocks_between(self, blocks: int) -> int:
+        """How many of a payload's ``blocks`` a sounding serves."""
+        return blocks
+
+    def pilot_length(self, sounding: Sounding) -> int:
+        """In samples at the bandwidth."""
+        return sounding.fading.length
+
+    def estimates(self, sounding: Sounding, instants: Sequence[int]) -> Iterator[Estimate]:
+        """One for each of ``instants``, which count samples at the bandwidth into the payload."""
+        taps = sounding.fading.taps
+        yield Estimate(taps.gains, taps.first_lag, taps.mean_power)

@@ -15,5 +15,6 @@ SCHEDULERS: Family[Scheduler] = Family(
         "proportional-fair": "otaflsim.links.schedulers.proportional_fair:ProportionalFair",
         "best-norm": "otaflsim.links.schedulers.best_norm:BestNorm",
         "energy-queue": "otaflsim.links.schedulers.energy_queue:EnergyQueue",
+        "cell-interior": "otaflsim.links.schedulers.cell_interior:CellInterior",
     },
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 from otaflsim.core.declarations import still_holds
@@ -16,6 +16,7 @@ from otaflsim.links.state import Tensors
 from otaflsim.links.transmission import Round, id_tensor
 
 Choice: TypeAlias = "Sequence[int] | torch.Tensor | np.ndarray"
+NO_DISTANCES = "reads the clients' distances, and they have none; give a link.cell"
 
 
 class SchedulerCsi:
@@ -26,26 +27,31 @@ class SchedulerCsi:
         round: the zero-based round.
     """
 
-    def __init__(
-        self, round: int, clients: Sequence[int], draw: Callable[[], Fading], *, is_sounded: bool
-    ) -> None:
-        self.ids, self.round = id_tensor(clients), round
-        self._fading, self._is_sounded = cache(draw), is_sounded
+    def __init__(self, fading: Fading, sound: Callable[[Fading], torch.Tensor] | None) -> None:
+        self.ids, self.round = id_tensor(fading.clients), fading.grid.round
+        self._fading, self._sound = fading, sound
+
+    @property
+    def distances(self) -> torch.Tensor:
+        """From the server, in metres. They take a ``link.cell``, or a system-level channel."""
+        if not self._fading.channel.has_distances:
+            raise InputError(f"link.scheduling: {NO_DISTANCES}")
+        return self._fading.distances
 
     @property
     def mean_power(self) -> torch.Tensor:
         """Each client's long-term E|H|², which is 1 without path loss."""
-        return self._fading().taps.mean_power
+        return self._fading.taps.mean_power
 
-    @property
+    @cached_property
     def gain(self) -> torch.Tensor:
-        """This round's exact |H|², averaged over the band and the antennas. It takes pilots."""
-        if not self._is_sounded:
+        """This round's |H|² over the band and the antennas: exact, or as ``link.pilots`` finds."""
+        if self._sound is None:
             raise InputError(
                 "link.scheduling: reads csi.gain, but no pilots were sent; "
                 "put reads_channels = True in its class, and they are charged"
             )
-        return self._fading().gain
+        return self._sound(self._fading)
 
 
 class Scheduler(Component):
@@ -59,6 +65,8 @@ class Scheduler(Component):
     """Whether it reads ``csi.gain``. Every client then sends a pilot in each round."""
     reads_reports: ClassVar[bool] = False
     """Whether `select` reads ``reports``. Every candidate then computes, and sends its norm."""
+    reads_distances: ClassVar[bool] = False
+    """Whether it reads ``csi.distances``, so that a link without them is refused at once."""
     reads_energy: ClassVar[bool] = False
     """Whether its choices follow ``spent``, which is zero on the ideal link."""
     fills_count: ClassVar[bool] = False

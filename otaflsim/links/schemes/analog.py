@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.settings import BadKey
+from otaflsim.core.settings import BadKey, added_key
 from otaflsim.links.fading import is_rayleigh
 from otaflsim.links.noise import Decibels, FixedNoise, NoiseLevel
 from otaflsim.links.plan import Csi, Plan, align
@@ -26,7 +26,7 @@ class Analog(Scheme):
     snr_db: Decibels | None = None  # type: ignore[assignment]
     """Sets the noise relative to the loudest client, in place of ``sigma_g``."""
     sigma_g: float | None = Field(None, ge=0)
-    """The standard deviation of each entry of ξ. It is 1e-3 unless ``snr_db`` is given."""
+    """The standard deviation of each entry of ξ. It is 1e-3 unless another key sets the noise."""
     debias: bool = False
     """Divide the estimate, ξ included, by μ_h."""
 
@@ -54,10 +54,14 @@ class Analog(Scheme):
 
     @model_validator(mode="after")
     def _settle_noise(self) -> Self:
-        if self.sigma_g is not None and self.snr_db is not None:
-            raise BadKey("sigma_g", "sigma_g and snr_db both set the noise; keep one")
-        if self.sigma_g is None and self.snr_db is None:
+        other = "power" if self.budget_in_force.power else None if self.snr_db is None else "snr_db"
+        if self.sigma_g is not None and other:
+            raise BadKey("sigma_g", f"sigma_g and {other} both set the noise; keep one")
+        if self.sigma_g is None and not other:
             object.__setattr__(self, "sigma_g", _DEFAULT_SIGMA_G)
+        if self.sigma_g is not None and added_key(self, "pilots"):
+            problem = "need an SNR to be sent at, and sigma_g gives none"
+            raise BadKey("pilots", f"{problem}; set link.snr_db or link.power")
         if self.sigma_g == 0 and self.impairments.interference:
             raise BadKey("sigma_g", "interference is sized by the noise; give a σ_g above 0")
         if self.sigma_g == 0 and self.privacy:

@@ -18,6 +18,8 @@ from otaflsim.links.plan import Csi, Plan
 from otaflsim.links.scheme import Scheme
 from otaflsim.theory import aggregation
 
+_BINS = 256
+
 
 class Inversion(Scheme):
     """Clients invert their gain, and stay silent on bins that have faded too far.
@@ -37,24 +39,24 @@ class Inversion(Scheme):
     def plan(self, csi: Csi) -> Plan:
         response = csi.response[:, 0]
         active = above(response.abs().square() / csi.mean_power[:, None], self.threshold)
-        share, received = self._statistics()
+        share, received = self._statistics(csi.error)
         share = 1 if csi.error_feedback else share
         # Under path loss the farthest client sets the level that all must arrive at.
         amplitude = math.sqrt(received * float(csi.mean_power.min()))
         combiner = torch.full((1, 1), 1 / (len(response) * share * amplitude), dtype=torch.float64)
         return Plan(invert(response, active, amplitude), combiner, truncated(active))
 
-    def _statistics(self) -> tuple[float, float]:
+    def _statistics(self, error: float) -> tuple[float, float]:
         """The long-term share of bins in use, and the power at which a client arrives."""
         share, cost = _truncation(
-            self.channel, self.grid(), self.threshold, self.impairments.csi_error
+            self.budget_in_force.propagation, self.grid(), self.threshold, error
         )
         return share, 1 / cost if self.budget == "average" else self.threshold
 
     def closed_form_mse(self, updates: np.ndarray) -> float | None:
         if not is_rayleigh(self.channel.moments(Key(0), self.grid(population=len(updates)))):
             return None
-        share, received = self._statistics()
+        share, received = self._statistics(self.impairments.csi_error)
         gain = aggregation.inverted_gain(self.threshold, self.impairments.csi_error)
         gain = gain.with_phase_error(self.impairments.phase).scaled(1 / share)
         noise = aggregation.noise_variance(updates, self.antenna_noise.power)
@@ -86,7 +88,8 @@ def _truncation(
     rng = Key(0).child("truncation").numpy()
     batches = [channel.sample(rng, 2**15 if channel.flat else 2**8, grid) for _ in range(8)]
     taps = torch.from_numpy(np.concatenate(batches).astype(complex))
-    response = frequency_response(taps, 0, 256).flatten()
+    edge = round(_BINS * (1 - grid.occupied) / 2) * (taps.shape[-1] > 1)
+    response = frequency_response(taps, 0, _BINS)[..., edge : _BINS - edge].flatten()
     error = torch.from_numpy(rng.normal(size=2 * len(response)).view(complex)) / math.sqrt(2)
     response = response / response.abs().square().mean().sqrt()
     power = (math.sqrt(1 - csi_error) * response + math.sqrt(csi_error) * error).abs().square()

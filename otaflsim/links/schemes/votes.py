@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Annotated, ClassVar
+
+from pydantic import PositiveFloat
 
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
+from otaflsim.core.settings import ADDED, added_key
 from otaflsim.core.transfer import to_device_of
 from otaflsim.links.costs import Knowledge
 from otaflsim.links.plan import Csi, Plan, pack, unpack
@@ -20,11 +23,24 @@ class _Vote(Scheme):
 
     scaled_for_average_gain: ClassVar[bool] = False
 
+    step: Annotated[PositiveFloat | None, ADDED] = None
+    """The size of every entry of the estimate, in place of the mean |x|. With 1, the server moves
+    by its learning rate times the sign, as in the papers, and no levels are reported."""
+
+    @property
+    def needs_levels(self) -> bool:
+        return not added_key(self, "step")
+
     def level(self, upload: torch.Tensor) -> torch.Tensor:
         return torch.stack([row.abs().mean() for row in upload])
 
     def scale(self, levels: torch.Tensor) -> torch.Tensor:
         return levels.new_ones(())
+
+    def _size(self, levels: torch.Tensor) -> torch.Tensor:
+        # An upload that is not finite must show in the estimate, although it has signs.
+        step = added_key(self, "step")
+        return step + 0 * levels.mean() if step else levels.mean()
 
 
 class Obda(_Vote, Inversion):
@@ -34,7 +50,7 @@ class Obda(_Vote, Inversion):
         return pack(upload.sign() / math.sqrt(2))
 
     def decode(self, symbols: torch.Tensor, levels: torch.Tensor, d: int) -> torch.Tensor:
-        return unpack(symbols, d).sign() * levels.mean()
+        return unpack(symbols, d).sign() * self._size(levels)
 
 
 class FskVote(_Vote):
@@ -56,4 +72,4 @@ class FskVote(_Vote):
 
     def decode(self, symbols: torch.Tensor, levels: torch.Tensor, d: int) -> torch.Tensor:
         plus, minus = symbols.abs().unflatten(-1, (d, 2)).unbind(-1)
-        return (plus - minus).sign() * levels.mean()
+        return (plus - minus).sign() * self._size(levels)

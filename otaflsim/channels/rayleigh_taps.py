@@ -1,0 +1,43 @@
+"""Frequency-selective fading in its simplest form."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import Field
+
+from otaflsim.channels.base import Channel, Grid, Moments
+from otaflsim.channels.flat import RAYLEIGH, Rayleigh
+from otaflsim.channels.multipath import MAX_TAPS
+from otaflsim.channels.noise import complex_normal
+from otaflsim.core.lazy import np
+
+
+class RayleighTaps(Channel):
+    """Independent Rayleigh taps. As many equal ones as bins make the subcarriers independent."""
+
+    taps: int = Field(64, ge=1, le=MAX_TAPS)
+    """How many, 1 / ``bandwidth_hz`` apart."""
+    decay_db: float = Field(0.0, ge=0, le=100)
+    """How much weaker each tap is than the one before."""
+
+    def sample(self, rng: np.random.Generator, count: int, grid: Grid) -> np.ndarray:
+        return complex_normal(rng, (count, grid.antennas, self.taps)) * np.sqrt(self._profile)
+
+    @property
+    def flat(self) -> bool:
+        return self.taps == 1
+
+    def distribution(self) -> Any:
+        return Rayleigh(mu_h=self.mu_h).distribution()
+
+    @property
+    def _profile(self) -> np.ndarray:
+        powers = 10 ** (-self.decay_db * np.arange(self.taps) / 10)
+        return powers / powers.sum()
+
+    def _raw_moments(self, grid: Grid) -> Moments:
+        return RAYLEIGH
+
+    def _raw_covariance(self, grid: Grid) -> np.ndarray:
+        return np.diag(self._profile)

@@ -1,0 +1,64 @@
+"""Uploads to study a link with: those of a config's first round, or Gaussian ones."""
+
+import math
+
+import numpy as np
+import torch
+
+from otaflsim.core.errors import InputError, warn
+from otaflsim.core.keys import Key
+from otaflsim.core.needs import Needs
+from otaflsim.experiments import memory
+from otaflsim.experiments.config import Config
+from otaflsim.experiments.experiment import Experiment
+from otaflsim.experiments.trainer import participants
+
+_GAUSSIAN_RMS, _GAUSSIAN_ENTRIES = 0.01, 16_384
+_NOBODY = "link.scheduling: chose nobody in the first round; go without it"
+
+
+def first_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
+    """The uploads [senders, d] on the CPU, the senders' ids, and the number of all clients."""
+    experiment = Experiment.prepare(config)
+    trainer = experiment.trainer()
+    server = trainer.start()
+    with trainer.workers.torch_configured():
+        clients = trainer.open_round(server, 0)[0].senders
+    if not clients:
+        raise InputError(_NOBODY)
+    held = 2 * len(clients) * trainer.engine.weights().nbytes  # in chunks, and then joined
+    memory.require({("clients_per_round", "record the updates of fewer clients"): held})
+    with trainer.workers.torch_configured():
+        uploads = [upload.update.cpu() for _, upload in trainer.uploads(server, clients, 0)]
+    return torch.cat(uploads), clients, len(experiment.federation.train)
+
+
+def gaussian_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
+    """As `first_round`, with the senders that the scheduler picks."""
+    population = stated_population(config)
+    needs: Needs = {
+        ("data.clients", "export fewer clients"): 3 * 8 * population * _GAUSSIAN_ENTRIES
+    }
+    memory.require(needs)
+    rows = torch.from_numpy(gaussian_updates(config.seed, population, _GAUSSIAN_ENTRIES))
+    rows, count = rows.to(getattr(torch, config.dtype)), participants(config, population)
+    link, key = config.link, Key(config.seed)
+    current = link.open_round(key, 0, population, count, _GAUSSIAN_ENTRIES, link.start())
+    if current.needs_reports:
+        current.report(current.candidates, rows[current.candidates])
+    if not current.senders:
+        raise InputError(_NOBODY)
+    for message in link.cautions():
+        warn(message)
+    return rows[current.senders], current.senders, population
+
+
+def gaussian_updates(seed: int, clients: int, d: int) -> np.ndarray:
+    """[clients, d], which share half of their power."""
+    draws = Key(seed).child("validation", "updates").numpy().normal(size=(clients + 1, d))
+    return (draws[0] + draws[1:]) * _GAUSSIAN_RMS / math.sqrt(2)
+
+
+def stated_population(config: Config) -> int:
+    """The number of clients, as far as the config says it without its data."""
+    return config.data.clients or 50

@@ -1,0 +1,1 @@
+"""One round as SigMF recordings, and the estimate that a recording of it gives."""

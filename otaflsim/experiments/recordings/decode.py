@@ -1,0 +1,64 @@
+"""From a recording of an exported round to the server's estimate."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from otaflsim.core.errors import InputError
+from otaflsim.experiments.recordings.export import load
+from otaflsim.waveforms import sigmf_files
+from otaflsim.waveforms.acquisition import Acquired, NoFrame, Template, acquire
+
+
+@dataclass(frozen=True)
+class Decoded:
+    estimate: np.ndarray
+    """[d]."""
+    nmse: float
+    simulated_nmse: float
+    """Of the exported round itself."""
+    start: float
+    """Of the preamble, in samples."""
+    offset_hz: float
+
+
+def decode(folder: Path, path: Path) -> Decoded:
+    """Find the round exported to ``folder`` in the recording at ``path``, and receive it."""
+    recording = sigmf_files.read(path)
+    framed = load(folder)
+    rate, template = framed.signals.sample_rate, framed.template
+    try:
+        if recording.sample_rate and not math.isclose(recording.sample_rate, rate, rel_tol=1e-9):
+            raise InputError(
+                f"its sample rate is {recording.sample_rate:.10g} Hz, and the export's is "
+                f"{rate:.10g} Hz; resample it"
+            )
+        found = _acquire(recording.samples, template)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    heard = framed.receive(found.payload)
+    offset_hz = found.cycles_per_sample * rate
+    return Decoded(
+        heard.estimate.numpy(), heard.nmse, framed.simulated.nmse, found.start, offset_hz
+    )
+
+
+def _acquire(samples: np.ndarray, template: Template) -> Acquired:
+    """For a server with one antenna, the first channel that holds a frame is taken."""
+    if not np.iscomplexobj(samples):
+        raise InputError("holds real samples; record complex baseband, such as ci16_le or cf32_le")
+    if not np.isfinite(samples).all():
+        raise InputError("holds NaN or infinity; check that core:datatype is that of the samples")
+    if (antennas := len(template.preamble)) > 1:
+        if len(samples) != antennas:
+            raise InputError(
+                f"has {len(samples)} channels; record one for each of {antennas} antennas"
+            )
+        return acquire(samples, template)
+    for channel in samples[:-1]:
+        with suppress(NoFrame):
+            return acquire(channel[None], template)
+    return acquire(samples[-1:], template)

@@ -1,0 +1,114 @@
+"""A round's signals between a preamble and a postamble. Exporting and decoding both build it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from otaflsim.channels.noise import complex_normal
+from otaflsim.channels.superposition import superpose
+from otaflsim.core.errors import InputError
+from otaflsim.core.keys import Key
+from otaflsim.experiments import memory
+from otaflsim.links import Link, Reception, Scheme, Signals
+from otaflsim.waveforms.acquisition import Template
+from otaflsim.waveforms.sigmf_files import MAX_RECORDING_SAMPLES
+
+_FEWEST_SYMBOLS = 4096
+_PAYLOAD_PER_PREAMBLE = 16  # a longer frame needs a finer first guess of the carrier offset
+_COPIES = 4  # of the clients' waveforms
+
+
+@dataclass(frozen=True)
+class FramedRound:
+    """Round 0 of a seed, in which ``clients`` send ``updates`` [N, d]."""
+
+    link: Link
+    seed: int
+    updates: torch.Tensor
+    clients: list[int]
+    population: int
+
+    def receive(self, recorded: np.ndarray | None = None) -> Reception:
+        """The round as simulated; or with these samples [antennas, T] as the received payload."""
+        place = Key(self.seed), self.clients, self.updates.shape[1]
+        uplink = self.link.open(*place, round=0, population=self.population, capture=True)
+        uplink.add(self.clients, self.updates)
+        if recorded is not None:
+            uplink.hear(torch.from_numpy(recorded))
+        return uplink.close()
+
+    @cached_property
+    def simulated(self) -> Reception:
+        self._check_size()
+        return self.receive()
+
+    @cached_property
+    def signals(self) -> Signals:
+        signals = self.simulated.signals
+        assert signals is not None
+        if not (signals.scale and signals.precoder.any() and math.isfinite(self.simulated.mse)):
+            raise InputError("no client sends a finite signal in this round; try another seed")
+        return signals
+
+    @cached_property
+    def ambles(self) -> list[torch.Tensor]:
+        """Preamble and postamble [N, T]: known QPSK on every bin, at the budget and precoded."""
+        signals, frame = self.signals, self.signals.frame
+        rng = Key(self.seed).child("ambles").numpy()
+        bins = torch.from_numpy(
+            np.exp(0.5j * np.pi * rng.integers(4, size=(2, self._blocks, frame.bins)))
+        )
+        weights = signals.scale * signals.precoder[:, None]
+        return [frame.modulate(own.to(weights) * weights) for own in bins]
+
+    @cached_property
+    def template(self) -> Template:
+        signals = self.signals
+        lags = signals.first_lag, signals.frame.bank.oversampling
+        first, last = (superpose(sent, signals.gains, *lags).numpy() for sent in self.ambles)
+        symbols = self._blocks * signals.frame.bins
+        return Template(first.astype(complex), signals.rx.shape[1], last.astype(complex), symbols)
+
+    def sent(self, row: int) -> np.ndarray:
+        """One client's frame, [1, T]."""
+        first, last = self.ambles
+        return torch.cat([first[row], self.signals.tx[row], last[row]]).numpy()[None]
+
+    def received(self) -> np.ndarray:
+        """The frame at the server, [antennas, T]. The ambles get noise like the payload's."""
+        # The median leaves impulses out.
+        rms = float(self.signals.noise.abs().double().median()) / math.sqrt(math.log(2))
+        rng, template = Key(self.seed).child("ambles", "noise").numpy(), self.template
+        first, last = (
+            known + rms * complex_normal(rng, known.shape)
+            for known in (template.preamble, template.postamble)
+        )
+        return np.concatenate([first, self.signals.output.numpy(), last], axis=1)
+
+    @property
+    def _blocks(self) -> int:
+        frame = self.signals.frame
+        payload = frame.blocks_in(self.signals.rx.shape[1])
+        return math.ceil(max(_FEWEST_SYMBOLS / frame.bins, payload / _PAYLOAD_PER_PREAMBLE))
+
+    def _check_size(self) -> None:
+        if not isinstance(self.link, Scheme) or not self.link.makes_samples:
+            raise InputError(
+                "link: makes no samples to record; "
+                'use an over-the-air scheme with link.fidelity = "waveform"'
+            )
+        frame, antennas = self.link.waveform.frame(), self.link.grid().antennas
+        uses = self.link.symbol_coder.uses(self.link.compressed_size(self.updates.shape[1]))
+        samples = frame.duration(frame.blocks(uses)) * frame.bank.oversampling
+        if 2 * samples * antennas > MAX_RECORDING_SAMPLES:
+            raise InputError(
+                f"link: a payload of {samples * antennas:,} samples is over the limit of "
+                f"{MAX_RECORDING_SAMPLES // 2:,}; use a smaller model, or a link.compressor"
+            )
+        held = _COPIES * (len(self.clients) + antennas) * samples * 2 * self.updates.itemsize
+        memory.require({("clients_per_round", "export fewer clients"): held})

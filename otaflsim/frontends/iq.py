@@ -1,0 +1,31 @@
+"""A mixer whose two branches differ."""
+
+from __future__ import annotations
+
+import cmath
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import Field
+
+from otaflsim.core.keys import Key
+from otaflsim.core.lazy import torch
+from otaflsim.frontends.base import Burst, FrontEnd
+
+
+class IqImbalance(FrontEnd):
+    """IQ imbalance: y = μx + νx*, with μ, ν = (1 ± g·exp(jψ))/2. Bin k leaks into bin −k."""
+
+    order: ClassVar[float] = 10
+    linear: ClassVar[bool] = True
+    reads_amplitude: ClassVar[bool] = False
+
+    gain_db: float = Field(0.5, ge=-20, le=20)
+    """g: the quadrature branch's gain over the in-phase one's, the same in every device."""
+    phase_deg: float = Field(3.0, ge=-45, le=45)
+    """ψ: how far the two are from a right angle."""
+
+    def __call__(self, samples: torch.Tensor, burst: Burst, keys: Sequence[Key]) -> torch.Tensor:
+        quadrature = cmath.rect(10 ** (self.gain_db / 20), math.radians(self.phase_deg))
+        return samples.real + 1j * quadrature * samples.imag

@@ -1,0 +1,37 @@
+"""A free-running oscillator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import Field
+
+from otaflsim.core.keys import Key
+from otaflsim.core.lazy import np, torch
+from otaflsim.core.transfer import to_device_of
+from otaflsim.frontends.base import Burst, FrontEnd
+
+
+class PhaseNoise(FrontEnd):
+    """Wiener phase noise: y = x·exp(jθ), where θ gains N(0, 2πβ/f_s) with each sample.
+
+    Each client has its own oscillator, and the server's antennas share one. θ counts from the
+    last sounding.
+    """
+
+    order: ClassVar[float] = 20
+    linear: ClassVar[bool] = True
+    reads_amplitude: ClassVar[bool] = False
+
+    linewidth_hz: float = Field(100.0, ge=0, le=1e9)
+    """β, the full width of the carrier's spectrum at half its peak."""
+
+    def __call__(self, samples: torch.Tensor, burst: Burst, keys: Sequence[Key]) -> torch.Tensor:
+        oscillators = keys if burst.side == "transmitter" else [burst.key]
+        length = samples.shape[-1]
+        steps = np.stack([key.numpy().standard_normal(length, np.float32) for key in oscillators])
+        deviation = math.sqrt(2 * math.pi * self.linewidth_hz / burst.sample_rate)
+        phase = deviation * to_device_of(samples.real, steps).cumsum(-1)
+        return samples * torch.complex(phase.cos(), phase.sin())

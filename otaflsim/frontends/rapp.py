@@ -1,0 +1,31 @@
+"""A solid-state power amplifier."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import Field
+
+from otaflsim.core.keys import Key
+from otaflsim.core.lazy import torch
+from otaflsim.frontends.base import Burst, FrontEnd, Side, power
+
+
+class Rapp(FrontEnd):
+    """An amplifier that saturates softly at A: y = x / (1 + (|x|/A)^2p)^(1/2p)."""
+
+    sides: ClassVar[tuple[Side, ...]] = ("transmitter",)
+    order: ClassVar[float] = 30
+
+    backoff_db: float = Field(6.0, ge=-100, le=100)
+    """A² over the power budget. So a quiet client is not distorted, and one above its budget is."""
+    smoothness: float = Field(2.0, ge=1, le=1000)
+    """p. A large one gives an ideal limiter."""
+
+    def __call__(self, samples: torch.Tensor, burst: Burst, keys: Sequence[Key]) -> torch.Tensor:
+        drive = power(samples * (10 ** (-self.backoff_db / 20) / burst.amplitude))
+        # Dividing by the larger term first keeps the powers of a large p within range.
+        larger, p = drive.clamp_min(1), self.smoothness
+        rest = (drive / larger) ** p + larger**-p
+        return samples * (larger.rsqrt() * rest ** (-1 / (2 * p)))

@@ -1,0 +1,22 @@
+"""The line in which a run says what it took for granted."""
+
+from collections.abc import Mapping, Sequence
+
+from otaflsim.links.budget import LinkBudget
+
+
+def of_channel(budget: LinkBudget, snr_db: float, noise_key: str = "") -> str:
+    """``noise_key`` is a setting that gives no fixed SNR."""
+    channel, name = budget.propagation, budget.channel.name.rpartition(":")[2]
+    loss = "with path loss" if channel.path_loss else "without path loss"
+    source = f" ({noise_key}, on its first uploads)" if noise_key else ""
+    if budget.power:
+        source = f" ({budget.power.tx_dbm:g} dBm)"
+    return f"{name} channel {loss}; mean SNR {snr_db:.1f} dB{source}"
+
+
+def of_radio(departures: Mapping[str, Sequence[str]]) -> str:
+    """``departures`` holds, for each part of a radio, the keys that make it less than ideal."""
+    ideal = [part for part, keys in departures.items() if not keys]
+    parts = [f"{part}: {', '.join(keys)}" for part, keys in departures.items() if keys]
+    return "; ".join([*parts, *([f"ideal {', '.join(ideal)}"] if ideal else [])])

@@ -1,0 +1,71 @@
+"""The link budget: watts, metres and the noise floor, which together give one SNR."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from otaflsim.channels.base import Channel, Grid
+from otaflsim.channels.cell import Cell
+from otaflsim.core.errors import InputError
+from otaflsim.core.keys import Key
+from otaflsim.core.settings import Settings
+
+_SNR_RANGE_DB = -100, 300
+
+
+class Power(Settings):
+    """A client's SNR is its power times its mean gain, over the noise in the bins in use."""
+
+    tx_dbm: float = Field(23.0, ge=-200, le=100)
+    """Each client's power budget. NR's usual power class has 23 dBm."""
+    noise_dbm_hz: float = Field(-174.0, ge=-300, le=0)
+    """The noise density; −174 is thermal noise at 290 K."""
+    noise_figure_db: float = Field(0.0, ge=0, le=100)
+    """What the server's receiver adds to it."""
+
+
+@dataclass(frozen=True)
+class LinkBudget:
+    """With neither ``power`` nor a ``cell`` it changes nothing: gains and powers are normalised."""
+
+    channel: Channel
+    power: Power | None
+    cell: Cell | None
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.power or self.cell)
+
+    @property
+    def propagation(self) -> Channel:
+        """The channel with its long-term gains, scaled to E|H| = 1 if a budget `is_set`."""
+        return self.channel.with_path_loss(self.cell) if self.is_set else self.channel
+
+    @property
+    def watts(self) -> float:
+        """Each client's power budget."""
+        return 10 ** (self.power.tx_dbm / 10 - 3) if self.power else 1.0
+
+    def population_snr_db(self, snr_db: float | None, key: Key, grid: Grid) -> float | None:
+        """The SNR at the population's mean gain, given the key ``snr_db``, if there is one."""
+        if self.power:
+            noise_dbm = self.power.noise_dbm_hz + _db(grid.bandwidth_hz * grid.occupied)
+            at_unit_gain = self.power.tx_dbm - noise_dbm - self.power.noise_figure_db
+        elif self.cell and snr_db is not None:
+            at_unit_gain = snr_db - _db(self.cell.edge_gain)
+        else:
+            return snr_db
+        mean = at_unit_gain + _db(self.propagation.unscaled_power(key, grid))
+        if not _SNR_RANGE_DB[0] <= mean <= _SNR_RANGE_DB[1]:
+            raise InputError(
+                f"link.{'power' if self.power else 'cell'}: gives a mean SNR of {mean:.0f} dB, "
+                "outside −100 to 300; check the units of the gains, the distances and the powers"
+            )
+        return mean
+
+
+def _db(ratio: float) -> float:
+    return 10 * math.log10(ratio)

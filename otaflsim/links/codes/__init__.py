@@ -1,0 +1,1 @@
+"""How a digital packet becomes channel uses, and whether it arrives."""

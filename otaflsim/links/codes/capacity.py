@@ -1,0 +1,26 @@
+"""Codes that reach capacity."""
+
+from __future__ import annotations
+
+import math
+
+from otaflsim.core.lazy import torch
+from otaflsim.links.codes.base import Packets
+
+_LONGEST_UPLOAD = 2**53
+"""Channel uses: 19 years at the default bandwidth, and the most that a float counts exactly."""
+
+
+class AtCapacity(Packets):
+    """A packet goes at log₂(1 + SNR) bits a use; or at a fixed rate, and is lost above that."""
+
+    def __init__(self, snr: torch.Tensor, bits: int, rate: float | None) -> None:
+        """``snr`` is [N, bins or 1]."""
+        capacity = torch.log1p(snr).mean(-1) / math.log(2)
+        # A client whose upload would never end is in outage, and stays silent.
+        capacity = torch.where(capacity * _LONGEST_UPLOAD > bits, capacity, 0)
+        self._rates = capacity if rate is None else torch.full_like(capacity, rate)
+        self.arrives = ((capacity >= self._rates) & (capacity > 0)).tolist()
+
+    def uses(self, bits: int) -> torch.Tensor:
+        return torch.where(self._rates > 0, bits / self._rates, 0).ceil()

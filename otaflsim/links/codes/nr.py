@@ -1,0 +1,114 @@
+"""NR's LDPC codes on the uplink, by the block error rates that Sionna measured for them."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from otaflsim.channels import backend
+from otaflsim.core.keys import Key
+from otaflsim.core.lazy import np, torch
+from otaflsim.links.codes.base import Packets
+
+BLOCK_BITS = 2000
+"""The longest code block in the tables."""
+_CRC_BITS = 24
+_TARGET_ERROR = 0.1
+
+
+@dataclass(frozen=True)
+class McsTable:
+    """PUSCH's first table of modulation and coding schemes. Arrays have a row for each."""
+
+    indices: np.ndarray
+    efficiency: np.ndarray
+    """Bits per channel use."""
+    beta: np.ndarray
+    """Of the exponential effective-SNR mapping."""
+    snr_db: np.ndarray
+    """[points]."""
+    errors: np.ndarray
+    """[schemes, points]: the chance that a block fails, without fading."""
+
+    def choose(self, snr: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The row [N] of the fastest scheme with at most 10% errors, or else 0; and its errors."""
+        errors = self.block_errors(snr)
+        rows = np.where(errors <= _TARGET_ERROR, self.efficiency, 0).argmax(1)
+        return rows, errors[np.arange(len(rows)), rows]
+
+    def block_errors(self, snr: np.ndarray) -> np.ndarray:
+        """[N, schemes], for the SNRs [N, bins] of a block's bins: at −β·ln mean exp(−SNR/β).
+
+        The curves fall within one step of their grid. A straight line across it stays nearer to
+        real decoding than a logarithmic one, which is too hopeful.
+        """
+        from scipy.special import logsumexp
+
+        columns = []
+        for beta, errors in zip(self.beta, self.errors, strict=True):
+            effective = -beta * (logsumexp(-snr / beta, axis=1) - math.log(snr.shape[1]))
+            columns.append(np.interp(10 * np.log10(effective.clip(1e-30)), self.snr_db, errors))
+        return np.stack(columns, axis=1)
+
+
+@cache
+def mcs_table() -> McsTable:
+    def read(name: str) -> Any:
+        return json.loads(resources.files("sionna").joinpath("sys", name).read_bytes())
+
+    phy = backend.phy()
+    curves = read("bler_tables/PUSCH_table1.json")["category"]["0"]["index"]["1"]["MCS"]
+    indices = np.array(sorted(map(int, curves)))
+    schemes = (phy.nr.utils.decode_mcs_index(int(index), is_pusch=True) for index in indices)
+    return McsTable(
+        indices,
+        np.array([float(order) * float(rate) for order, rate in schemes]),
+        np.array(read("esm_params/eesm_beta_table.json")["index"]["1"])[indices],
+        np.array(curves[str(indices[0])]["SNR_db"]),
+        np.array([curves[str(index)]["CBS"][str(BLOCK_BITS)]["BLER"] for index in indices]),
+    )
+
+
+class NrPackets(Packets):
+    """Packets in code blocks, each of which is sent again until it arrives, with no combining.
+
+    A client gives its packet up at the first block that has used all its tries.
+    """
+
+    def __init__(self, snr: torch.Tensor, bits: int, max_tries: int, keys: Sequence[Key]) -> None:
+        """``snr`` is [N, bins or 1]. Whether a packet arrives rests on its first ``bits``."""
+        table, self._max_tries, self._keys = mcs_table(), max_tries, keys
+        choice, self._errors = table.choose(snr.numpy())
+        self._mcs, self._efficiency = table.indices[choice], table.efficiency[choice]
+        self._needed = [self._tries_needed(row, _blocks(bits)) for row in range(len(keys))]
+        self.arrives = [bool(needed.max() <= max_tries) for needed in self._needed]
+
+    def uses(self, bits: int) -> torch.Tensor:
+        tries = [self._tries(row, _blocks(bits)).sum() for row in range(len(self._keys))]
+        return torch.from_numpy(np.array(tries) * np.ceil(BLOCK_BITS / self._efficiency))
+
+    @property
+    def extras(self) -> dict[str, float]:
+        tries = [self._tries(row, len(needed)) for row, needed in enumerate(self._needed)]
+        return {"mcs": float(self._mcs.mean()), "tries": float(np.concatenate(tries).mean())}
+
+    def _tries(self, row: int, blocks: int) -> np.ndarray:
+        """Of each block that a client sends."""
+        if not self.arrives[row]:
+            blocks = 1 + int(np.argmax(self._needed[row] > self._max_tries))
+        return self._tries_needed(row, blocks).clip(max=self._max_tries)
+
+    def _tries_needed(self, row: int, blocks: int) -> np.ndarray:
+        """Geometric. A longer packet begins with the same draws."""
+        if not 0 < (error := self._errors[row]) < 1:
+            return np.full(blocks, math.inf if error else 1.0)
+        return 1 + np.floor(np.log1p(-self._keys[row].numpy().random(blocks)) / math.log(error))
+
+
+def _blocks(bits: int) -> int:
+    return math.ceil(bits / (BLOCK_BITS - _CRC_BITS))

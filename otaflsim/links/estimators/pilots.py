@@ -1,0 +1,145 @@
+"""Channel estimates from pilots that are really sent."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from otaflsim.channels.multipath import SINC_TAIL
+from otaflsim.channels.superposition import convolve_circularly
+from otaflsim.core.errors import InputError
+from otaflsim.core.keys import Key
+from otaflsim.core.lazy import torch
+from otaflsim.core.settings import Settings
+from otaflsim.links.estimators import filters
+from otaflsim.links.estimators.base import Estimate, Estimator, Sounding
+from otaflsim.links.hardware import Emission, budget_amplitude
+from otaflsim.waveforms import Frame
+from otaflsim.waveforms.ofdm import Ofdm
+
+MAX_PILOT_TAPS = 2048
+MAX_PILOT_SAMPLES = 2**22
+_BATCH = 2**19  # complex numbers at once
+
+
+class Pilots(Settings):
+    """Each client sends a chirp at its power budget, and the scheme plans from what arrives."""
+
+    uses: PositiveInt = 16
+    """Pilot symbols for each tap of the channel. LS then errs by 1/(``uses``·snr) on a bin."""
+    estimator: Literal["lmmse", "ls"] = "lmmse"
+    """``lmmse`` knows the taps' covariance, the noise and each client's mean power."""
+    every: PositiveInt | None = None
+    """Blocks between soundings. By default, one sounding serves the round."""
+
+
+@dataclass(frozen=True)
+class PilotEstimator(Estimator):
+    """A pilot passes the same offsets, front ends, channel and noise as the payload.
+
+    It ends as the blocks that it serves begin, and meets the taps of that instant.
+    """
+
+    pilots: Pilots
+    timing: float
+    """The largest timing offset."""
+    oversampling: int
+
+    def blocks_between(self, blocks: int) -> int:
+        return min(self.pilots.every or blocks, blocks)
+
+    def pilot_length(self, sounding: Sounding) -> int:
+        return self._layout(sounding)[1].length
+
+    def estimates(self, sounding: Sounding, instants: Sequence[int]) -> Iterator[Estimate]:
+        fading, payload = sounding.fading, sounding.frame
+        (window, pilot), power = self._layout(sounding), fading.taps.mean_power
+        chosen = filters.design(window, pilot, is_lmmse=self.pilots.estimator == "lmmse")
+        first_lag, symbols = fading.taps.first_lag - window.margin, _chirp(pilot.bins)
+        # Its band is a little wider than the payload's, and the power budget is the same.
+        symbols = symbols * math.sqrt(payload.bins / payload.size * pilot.size / pilot.bins)
+        noise = sounding.noise.level.power / float(symbols[0].abs()) ** 2
+
+        is_joint = sounding.needed == "sum"
+        heard = power.sum()[None] if is_joint else power
+        share = power / heard
+        mean_power = chosen.powers(heard, noise)[0] * share
+        typical = torch.full([1], len(power) if is_joint else 1, dtype=torch.float64)
+        error = float(chosen.powers(typical, noise)[1])
+        for index, taps in enumerate(fading.taps_at(instants, range(len(power)))):
+            key = fading.key.child("pilots", fading.grid.round, index)
+            amplitude = budget_amplitude(power.new_ones(()), pilot) * symbols[0].abs()
+            emission = Emission(pilot, key, amplitude, instants[index] - pilot.length)
+            received = _received(sounding, symbols, taps, emission)
+            matched = [
+                filters.matched(y / symbols, pilot, first_lag, window.length) for y in received
+            ]
+            gains = chosen.taps(torch.stack(matched), heard, noise) * share[:, None, None]
+            yield Estimate(gains, first_lag, mean_power, error)
+
+    def _layout(self, sounding: Sounding) -> tuple[filters.Window, Frame]:
+        """The taps to be estimated, and the pilot's one block, whose prefix covers them."""
+        fading, payload = sounding.fading, sounding.frame
+        margin = math.ceil(self.timing) + SINC_TAIL if self.timing else 0
+        grid = fading.grid.of_any_client
+        window = filters.Window(fading.channel, grid, fading.length, self.timing, margin)
+        if window.length > MAX_PILOT_TAPS:
+            raise InputError(
+                f"link.pilots: can estimate {MAX_PILOT_TAPS} taps, and the channel and the timing "
+                f"offsets span {window.length}; shorten the delays or lower bandwidth_hz"
+            )
+        bins = self.pilots.uses * window.length
+        size = bins * payload.size // payload.bins
+        if size * self.oversampling > MAX_PILOT_SAMPLES:
+            raise InputError(
+                f"link.pilots.uses: a pilot may have {MAX_PILOT_SAMPLES:,} samples, and this one "
+                f"has {size * self.oversampling:,}; lower it"
+            )
+        # Behind guards it reaches just past the payload's edges, which are then not extrapolated.
+        bins = min(bins + 2, size)
+        early = margin - fading.taps.first_lag
+        bank = Ofdm(oversampling=self.oversampling)
+        return window, Frame(bank, bins, window.length - 1, early, size - bins)
+
+
+def _chirp(bins: int) -> torch.Tensor:
+    """A Zadoff–Chu sequence, whose envelope is nearly flat in time as well."""
+    k = torch.arange(bins)
+    return torch.exp(-1j * math.pi * (k * (k + bins % 2) % (2 * bins)).double() / bins)
+
+
+def _received(
+    sounding: Sounding, symbols: torch.Tensor, taps: torch.Tensor, emission: Emission
+) -> Iterator[torch.Tensor]:
+    """The bins [antennas, K] of each client's pilot, or of their sum if that is all it needs."""
+    arriving = _arriving(sounding, symbols, taps, emission)
+    if sounding.needed == "sum":
+        total = sum(arriving, torch.zeros(()))
+        yield _heard(sounding, total, emission, emission.key.child("sum"))
+        return
+    for client, signal in zip(sounding.fading.clients, arriving, strict=True):
+        yield _heard(sounding, signal, emission, emission.key.child("client", client))
+
+
+def _arriving(
+    sounding: Sounding, symbols: torch.Tensor, taps: torch.Tensor, emission: Emission
+) -> Iterator[torch.Tensor]:
+    """Each client's pilot at the antennas, [antennas, T]."""
+    radios, factor = sounding.radios, emission.frame.bank.oversampling
+    step = max(1, _BATCH // (taps.shape[1] * emission.frame.length * factor))
+    for start in range(0, len(taps), step):
+        rows = list(range(len(taps))[start : start + step])
+        samples, _ = radios.radiate(radios.rotation[rows, None, None] * symbols, rows, emission)
+        # The prefix covers the taps, so the receiver's window cannot tell this from the linear sum.
+        yield from convolve_circularly(samples, taps[rows], sounding.fading.taps.first_lag, factor)
+
+
+def _heard(sounding: Sounding, signal: torch.Tensor, emission: Emission, key: Key) -> torch.Tensor:
+    frame, noise = emission.frame, sounding.noise
+    received = signal + math.sqrt(noise.level.power / 2) * noise.draw(key.child, frame, signal)
+    own = Emission(frame, key, emission.amplitude)
+    return frame.demodulate(sounding.radios.convert(received, range(len(signal)), own))[:, 0]

@@ -1,0 +1,25 @@
+"""Scheduling by distance, after Zhu, Wang and Huang (2020)."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from pydantic import PositiveFloat
+
+from otaflsim.links.schedulers.base import Choice, Scheduler, SchedulerCsi, best
+from otaflsim.links.state import Tensors
+from otaflsim.links.transmission import Round
+
+
+class CellInterior(Scheduler):
+    """The clients within a radius of the server; K of them at random, if there are more."""
+
+    reads_distances: ClassVar[bool] = True
+    favours_strong_channels: ClassVar[bool] = True
+
+    radius_m: PositiveFloat = 50.0
+    """A smaller one raises the weakest sender's SNR, and leaves more of the data unused."""
+
+    def candidates(self, round: Round, csi: SchedulerCsi, state: Tensors) -> Choice:
+        inside = csi.distances <= self.radius_m
+        return best(inside, min(round.count, int(inside.sum())), round, csi)

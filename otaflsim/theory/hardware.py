@@ -1,0 +1,59 @@
+"""What amplifiers, oscillators, mixers and converters do to a Gaussian signal."""
+
+from __future__ import annotations
+
+import cmath
+import math
+
+from otaflsim.core.lazy import np
+
+_ORDERS = 40  # of the amplifier's expansion
+_ENVELOPES = 20_001
+
+
+def rapp(envelope: np.ndarray, backoff_db: float, smoothness: float) -> np.ndarray:
+    """The output's envelope, with both counted in the rms of the power budget."""
+    with np.errstate(divide="ignore"):
+        drive = 2 * smoothness * np.log(envelope / 10 ** (backoff_db / 20))
+    return envelope * np.exp(-np.logaddexp(0, drive) / (2 * smoothness))
+
+
+def rapp_orders(backoff_db: float, smoothness: float) -> np.ndarray:
+    """The output power c_k in products of order 2k + 1, for a Gaussian input at the budget.
+
+    c_0 is the square of the Bussgang gain, and their sum is the output power. An input of
+    autocorrelation r gives Σ c_k·r·|r|^2k.
+    """
+    from scipy.special import eval_genlaguerre
+
+    envelope, step = np.linspace(0, 12, _ENVELOPES, retstep=True)
+    weights = envelope * rapp(envelope, backoff_db, smoothness)
+    weights *= 2 * envelope * np.exp(-(envelope**2)) * step
+    orders = np.arange(_ORDERS)
+    return (eval_genlaguerre(orders[:, None], 1, envelope**2) @ weights) ** 2 / (orders + 1)
+
+
+def amplified(correlation: np.ndarray, orders: np.ndarray) -> np.ndarray:
+    """The output's autocorrelation, given `rapp_orders` and the input's, which is 1 at lag 0."""
+    return correlation * np.polynomial.polynomial.polyval(np.abs(correlation) ** 2, orders)
+
+
+def coherence(linewidth_hz: float, seconds: np.ndarray) -> np.ndarray:
+    """E exp(jΔθ) of Wiener phase noise, so many seconds apart."""
+    return np.exp(-np.pi * linewidth_hz * np.abs(seconds))
+
+
+def iq_gains(gain_db: float, phase_deg: float) -> tuple[complex, complex]:
+    """μ and ν of y = μx + νx*."""
+    quadrature = cmath.rect(10 ** (gain_db / 20), math.radians(phase_deg))
+    return (1 + quadrature) / 2, (1 - quadrature) / 2
+
+
+def quantiser_error(bits: int, step: float) -> float:
+    """ρ: the MSE of a uniform quantiser on a unit Gaussian. At the best step its gain is 1 − ρ."""
+    from scipy.stats import norm
+
+    lower = step * np.arange(2 ** (bits - 1))
+    chance, mean = (-np.diff(f(lower), append=0) for f in (norm.sf, norm.pdf))
+    levels = lower + step / 2
+    return float(1 - 2 * levels @ (2 * mean - levels * chance))

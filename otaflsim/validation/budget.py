@@ -1,0 +1,84 @@
+"""The link budget, against the same sum in decibels; and the joules, against the samples."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from otaflsim.core.keys import Key
+from otaflsim.core.settings import added_key
+from otaflsim.links import Scheme
+from otaflsim.links.digital import Digital
+from otaflsim.validation.bench import Bench, changed, sigma_g_of
+from otaflsim.validation.checks import ROUNDING, Check, near, sigmas, skipped
+
+SNR = "Link budget, dB"
+ENERGY = "Radiated power, dBm"
+NAMES = (SNR, ENERGY)
+
+
+def check_budget(bench: Bench) -> Iterator[Check]:
+    link = bench.configured
+    if not (isinstance(link, Scheme | Digital) and link.budget_in_force.is_set):
+        yield from skipped("there is no power or cell, or no noise", *NAMES)
+        return
+    if sigma_g_of(link) is not None:
+        yield from skipped("sigma_g sets the noise, whatever the gains", SNR)
+    else:
+        yield _check_snr(bench, link)
+    if isinstance(link, Scheme) and link.budget_in_force.power:
+        yield _check_power(bench)
+    else:
+        yield from skipped("it needs power and a waveform", ENERGY)
+
+
+def _check_snr(bench: Bench, link: Scheme | Digital) -> Check:
+    """Of each client, on average over fading."""
+    budget, key, taps = link.budget_in_force, Key(bench.seed), bench.taps
+    channel, gains = budget.propagation, taps.mean_power.numpy()
+    if isinstance(link, Scheme):
+        own = {name: value for name in ("power", "cell") if (value := added_key(link, name))}
+        plain = changed(bench.plain, channel=link.channel, snr_db=link.snr_db, **own)
+        signals = bench.capture(plain, bench.long_updates)
+        measured = _db(gains * signals.scale**2 / np.mean(abs(signals.noise) ** 2))
+        tolerance = float(_db(1 + sigmas() / math.sqrt(signals.noise.size)))
+    else:
+        measured, tolerance = bench.send(link).snr_db + _db(gains / bench.power), ROUNDING
+
+    gains_db = _db(gains / bench.power * channel.unscaled_power(key, bench.grid))
+    metres = channel.client_distances(key, bench.clients) if channel.has_distances else None
+    cell = budget.cell
+    if cell and metres is not None and not (cell.shadowing_db or link.channel.has_distances):
+        own_db = _db(link.channel.unscaled_power(key, bench.grid))
+        gains_db = own_db - cell.loss_1m_db - cell.exponent * _db(metres)
+    if power := budget.power:
+        floor_dbm = power.noise_dbm_hz + _db(link.bandwidth_hz * bench.grid.occupied)
+        predicted = power.tx_dbm + gains_db - floor_dbm - power.noise_figure_db
+    else:
+        assert cell is not None
+        edge_m = max(cell.distances_m or [cell.radius_m or 0])
+        predicted = link.snr_db + gains_db + cell.loss_1m_db + cell.exponent * _db(edge_m)
+
+    place = {"client": np.arange(bench.clients)} if metres is None else {"distance_m": metres}
+    bench.tables["budget"] = pd.DataFrame(place | {"measured": measured, "predicted": predicted})
+    worst = np.abs(measured - predicted).argmax()
+    low, median, high = np.quantile(predicted, [0, 0.5, 1])
+    note = f"the clients' SNRs run from {low:.1f} to {high:.1f} dB, with a median of {median:.1f}"
+    return near(SNR, measured[worst], predicted[worst], tolerance, note)
+
+
+def _check_power(bench: Bench) -> Check:
+    """What a second, equal payload adds to the joules, over what it adds to the time."""
+    power, frame = bench.configured.budget_in_force.power, bench.frame
+    assert power is not None
+    link, probe = changed(bench.prober, power=power, sigma_g=None), bench.gaussian_probe("power", 1)
+    once, twice = (link.aggregate(np.tile(probe, count), seed=bench.seed) for count in (1, 2))
+    watts = (twice.energy - once.energy) / (twice.airtime_seconds - once.airtime_seconds)
+    predicted = power.tx_dbm + _db(frame.symbols / frame.bins)
+    note = "of a client at its budget, from the joules and the airtime"
+    return near(ENERGY, float(_db(watts)) + 30, float(predicted), ROUNDING, note)
+
+
+def _db(ratio: np.ndarray | float) -> np.ndarray:
+    return np.asarray(10 * np.log10(ratio))

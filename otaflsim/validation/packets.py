@@ -1,0 +1,59 @@
+"""The digital link's airtime and retransmissions, on a channel that does not fade."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from otaflsim.channels.base import CHANNELS
+from otaflsim.core.settings import added_key
+from otaflsim.links.codes.nr import BLOCK_BITS, mcs_table
+from otaflsim.links.digital import Digital
+from otaflsim.theory import digital as theory
+from otaflsim.validation.bench import Bench, changed
+from otaflsim.validation.checks import Check, mean_of, near, skipped
+
+AIRTIME = "Digital airtime"
+TRIES = "Retransmissions"
+NAMES = (AIRTIME, TRIES)
+
+_CLIENTS, _PACKETS = 4, 2048
+_CLEAR_DB = 5.8  # at which MCS 12 loses no block, and every faster one over half
+_CLEAR_BITS = 4 * 434 / 1024
+_POOR_DB = -2.4  # at which the slowest scheme loses about half
+
+
+def check_packets(bench: Bench) -> Iterator[Check]:
+    if not isinstance(bench.link, Digital):
+        yield from skipped("the link sends no packets", *NAMES)
+        return
+    link = changed(bench.link, channel=CHANNELS.build("constant"))
+    is_coded = added_key(link, "coding") == "nr"
+    yield _check_airtime(bench, link, is_coded)
+    if not is_coded:
+        yield from skipped('coding is not "nr"', TRIES)
+        return
+    poor = _at(changed(link, access="tdma", bits=1), _POOR_DB, 1)
+    energy = poor.aggregate(np.ones((_PACKETS, 2)), seed=bench.seed).per_client["energy"]
+    table = mcs_table()
+    tries = (energy * link.bandwidth_hz - 1) / math.ceil(BLOCK_BITS / table.efficiency[0])
+    error = float(np.interp(_POOR_DB, table.snr_db, table.errors[0]))
+    predicted = theory.retransmissions(error, link.max_tries)[1]
+    yield mean_of(TRIES, tries, predicted, f"mean tries of a block that fails {error:.0%} of them")
+
+
+def _check_airtime(bench: Bench, link: Digital, is_coded: bool) -> Check:
+    updates, snr = bench.rng("airtime").normal(size=(_CLIENTS, 2**15)), 10 ** (_CLEAR_DB / 10)
+    found = _at(link, _CLEAR_DB, _CLIENTS).aggregate(updates, seed=bench.seed).channel_uses
+    rate = link.rate or math.log2(1 + snr / (theory.snr_gap(link.ber) if link.ber else 1))
+    # A block also carries its checksum, and the last one is padded.
+    rate, slack = (_CLEAR_BITS * 1976 / BLOCK_BITS, BLOCK_BITS) if is_coded else (rate, 1)
+    bits = updates.shape[1] * link.bits + 64
+    note = f"channel uses of {_CLIENTS} clients who each arrive at {_CLEAR_DB} dB"
+    return near(AIRTIME, found, _CLIENTS * bits / rate, _CLIENTS * (1 + slack / rate), note)
+
+
+def _at(link: Digital, snr_db: float, clients: int) -> Digital:
+    """The link whose antennas and share of the band together give each client that SNR."""
+    gain = link.grid().antennas * (clients if link.access == "fdma" else 1)
+    return changed(link, snr_db=snr_db - 10 * math.log10(gain))

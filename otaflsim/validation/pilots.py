@@ -1,0 +1,74 @@
+"""The channel estimate that pilots give, and what sounding again does to a carrier offset."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from otaflsim.core.settings import added_key
+from otaflsim.links.estimators.pilots import Pilots
+from otaflsim.links.impairments import Impairments
+from otaflsim.theory.estimation import pilot_error
+from otaflsim.validation.bench import Bench, changed, planning
+from otaflsim.validation.checks import Check, mean_of, same, skipped
+
+ERROR = "Estimator's error"
+AGAIN = "Sounding again"
+NAMES = (ERROR, AGAIN)
+
+_HIGHEST_SNR_DB = 30.0  # above it, the error is that of taps which lie out of band
+_FREQUENCIES_PER_TAP = 4
+_MOST_PROBE_SYMBOLS = 2**20
+
+
+def check_pilots(bench: Bench) -> Iterator[Check]:
+    """Without offsets, front ends or path loss."""
+    if not (pilots := added_key(bench.link, "pilots")):
+        yield from skipped("pilots is not set", *NAMES)
+        return
+    yield _check_error(bench, pilots)
+    yield _check_again(bench, pilots)
+
+
+def _check_error(bench: Bench, pilots: Pilots) -> Check:
+    snr_db, channel, grid = (
+        min(bench.radio.snr_db, _HIGHEST_SNR_DB),
+        bench.level_channel,
+        bench.grid,
+    )
+    exact = changed(bench.plain, channel=channel, snr_db=snr_db)
+    together = bench.clients if exact.knows == "sum" else 1
+    each_trial = bench.clients * grid.antennas // together
+    errors = []
+    for trial in range(max(math.ceil((2048 if channel.flat else 256) / each_trial), 2)):
+        seed = bench.trial_seed("pilots", trial)
+        found, wanted = (
+            planning(link, seed, bench.clients, trial)[0].response.numpy()
+            for link in (changed(exact, pilots=pilots), exact)
+        )
+        error = (found - wanted).reshape(-1, together, *found.shape[1:]).sum(1)
+        errors.append(np.mean(abs(error) ** 2, axis=-1).ravel())
+
+    covariance = together * channel.tap_covariance(grid)
+    # Fewer bins with less noise on each tell as much, as long as they resolve the taps.
+    uses = min(pilots.uses, _FREQUENCIES_PER_TAP)
+    count = uses * len(covariance)
+    frequencies = grid.occupied * ((np.arange(count) + 0.5) / count - 0.5)
+    noise, is_lmmse = 10 ** (-snr_db / 10) * uses / pilots.uses, pilots.estimator == "lmmse"
+    predicted = pilot_error(frequencies, covariance, noise, is_lmmse=is_lmmse)
+    is_exact = grid.occupied == 1 and (channel.flat or not is_lmmse)
+    note = f"E|Ĥ − H|² on a bin at {snr_db:.3g} dB, for {pilots.estimator}"
+    return mean_of(
+        ERROR, np.concatenate(errors), predicted, note, 0 if is_exact else 0.15 * predicted
+    )
+
+
+def _check_again(bench: Bench, pilots: Pilots) -> Check:
+    """A client that is off frequency sends the same blocks after each of two soundings."""
+    if not pilots.every or pilots.every * bench.frame.symbols > _MOST_PROBE_SYMBOLS:
+        return skipped("pilots.every is not set, or is too large to try", AGAIN)[0]
+    offset = Impairments(cfo=0.1 / pilots.every)
+    link = changed(bench.prober, pilots=pilots, impairments=offset, sigma_g=None, snr_db=300.0)
+    run = bench.rng("again").normal(size=2 * pilots.every * bench.frame.symbols)
+    first, second = link.aggregate(np.tile(run, (1, 2)), seed=bench.seed).estimate.reshape(2, -1)
+    return same(AGAIN, second, first, "between the blocks after two soundings")

@@ -1,0 +1,91 @@
+"""The uplink waveform of 5G NR in frequency range 1 (3GPP TS 38.101-1 and TS 38.211)."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from otaflsim.core.lazy import torch
+from otaflsim.core.settings import BadKey
+from otaflsim.waveforms.base import Bank, Numerology, advance
+from otaflsim.waveforms.frame import Frame, to_bins, to_samples
+
+_CHANNELS_MHZ = (5, 10, 15, 20, 25, 30, 40, 50, 60, 80, 100)
+_RESOURCE_BLOCKS = {
+    15: dict(zip(_CHANNELS_MHZ, (25, 52, 79, 106, 133, 160, 216, 270), strict=False)),
+    30: dict(zip(_CHANNELS_MHZ, (11, 24, 38, 51, 65, 78, 106, 133, 162, 217, 273), strict=True)),
+    60: dict(zip(_CHANNELS_MHZ[1:], (11, 18, 24, 31, 38, 51, 65, 79, 107, 135), strict=True)),
+}
+_SUBCARRIERS = 12  # in a resource block
+_FULLEST = 0.85  # of the FFT: nearer its edges, the taps no longer follow the channel's paths
+
+
+class NewRadio(Bank):
+    """5G NR: resource blocks of 12 subcarriers between guard bands, with the standard's prefixes.
+
+    It sets ``link.bandwidth_hz`` to its FFT size times the spacing.
+    """
+
+    channel_mhz: Literal[5, 10, 15, 20, 25, 30, 40, 50, 60, 80, 100] = 20
+    """The width of the channel."""
+    spacing_khz: Literal[15, 30, 60] = 30
+    """The subcarrier spacing."""
+    resource_blocks: PositiveInt | None = None
+    """How many are used, in the middle of the channel. By default, all that it may have."""
+    transform_precoding: bool = False
+    """DFT-spread OFDM, for which the resource blocks must number 2^a·3^b·5^c."""
+    extended_prefix: bool = False
+    """A prefix of a quarter of each block, which NR has at 60 kHz only."""
+
+    def spread(self, symbols: torch.Tensor) -> torch.Tensor:
+        return to_bins(symbols) if self.transform_precoding else symbols
+
+    def despread(self, bins: torch.Tensor, symbols: int) -> torch.Tensor:
+        return to_samples(bins) if self.transform_precoding else bins
+
+    def frame(self, early: int = 0, late: int = 0) -> Frame:
+        size, used = self._fft_size, _SUBCARRIERS * (self.resource_blocks or self._allowed[-1])
+        prefix = size // 4 if self.extended_prefix else 144 * size // 2048
+        # One longer prefix makes 7·2^μ blocks last exactly half a millisecond.
+        period = 7 * self.spacing_khz // 15
+        extra = 0 if self.extended_prefix else size * self.spacing_khz // 1920
+        return Frame(self, used, prefix, advance(prefix, early, late), size - used, extra, period)
+
+    @property
+    def standard_numerology(self) -> Numerology:
+        # Leakage is measured over the fullest grid that the channel has, at whichever spacing.
+        mhz, tables = self.channel_mhz, _RESOURCE_BLOCKS.items()
+        widest = max((_SUBCARRIERS * blocks.get(mhz, 0) + 1) * khz for khz, blocks in tables)
+        return Numerology(self._fft_size * self.spacing_khz * 1e3, mhz * 1e6, widest * 1e3)
+
+    @property
+    def _most_blocks(self) -> int:
+        return _RESOURCE_BLOCKS[self.spacing_khz][self.channel_mhz]
+
+    @property
+    def _allowed(self) -> list[int]:
+        counts = range(1, self._most_blocks + 1)
+        return [n for n in counts if not self.transform_precoding or 30**8 % n == 0]
+
+    @property
+    def _fft_size(self) -> int:
+        return 2 ** math.ceil(math.log2(_SUBCARRIERS * self._most_blocks / _FULLEST))
+
+    @model_validator(mode="after")
+    def _follow_the_standard(self) -> Self:
+        for key, off in {"block": None, "prefix": None, "guard": 0}.items():
+            if getattr(self, key) != off:
+                raise BadKey(key, "nr sets it from channel_mhz and spacing_khz; remove it")
+        if self.channel_mhz not in (widths := _RESOURCE_BLOCKS[self.spacing_khz]):
+            choices = ", ".join(map(str, widths))
+            raise BadKey("channel_mhz", f"at {self.spacing_khz} kHz, choose from {choices}")
+        if self.extended_prefix and self.spacing_khz != 60:
+            raise BadKey("extended_prefix", "NR has it at 60 kHz only; set spacing_khz = 60")
+        if (wanted := self.resource_blocks) and wanted not in self._allowed:
+            nearest = max(count for count in self._allowed if count < wanted)
+            rule = ", numbering 2^a·3^b·5^c" if self.transform_precoding else ""
+            problem = f"this channel takes up to {self._most_blocks}{rule}"
+            raise BadKey("resource_blocks", f"{problem}; try {nearest}")
+        return self

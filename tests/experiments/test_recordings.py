@@ -1,0 +1,201 @@
+"""`export` and `decode`. The channels and the recordings here are written without otaflsim."""
+
+import json
+import re
+import sys
+
+import numpy as np
+import pytest
+import sigmf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from otaflsim.experiments.config import Config
+from otaflsim.experiments.recordings.export import export
+from otaflsim.waveforms import sigmf_files
+from otaflsim.waveforms.acquisition import Template, acquire
+
+RATE = 61.44e6
+LINK = {"scheme": "inversion", "snr_db": 25, "channel": {"name": "multipath", "taps": 6}}
+
+
+def exported(folder, **link):
+    config = Config.parse({"link": link, "data": {"clients": 4}})
+    return export(config, folder, gradients=False).simulated
+
+
+def samples(path):
+    return np.fromfile(f"{path}.sigmf-data", "<c8")
+
+
+def record(path, signal, kind="ci16_le", rate=RATE):
+    parts = np.stack([signal.real, signal.imag], -1) / np.abs(signal).max()
+    scaled = {
+        "ci16_le": lambda: np.round(parts * 30_000).astype("<i2"),
+        "cu8": lambda: np.round(parts * 127 + 128).astype("u1"),
+        "cf64_be": lambda: parts.astype(">f8"),
+        "rf32_le": lambda: parts[..., 0].astype("<f4"),
+    }[kind]()
+    scaled.tofile(f"{path}.sigmf-data")
+    entries = {"core:datatype": kind, "core:version": "1.2.0", "core:sample_rate": rate}
+    entries["core:num_channels"] = signal[0].size
+    meta = {"global": entries, "captures": [{"core:sample_start": 0}], "annotations": []}
+    path.with_suffix(".sigmf-meta").write_text(json.dumps(meta))
+    return path.with_suffix(".sigmf-meta")
+
+
+def on_the_air(signal, start=5000.4, hertz=71e3, gain=0.03j, noise=1e-3):
+    padded = np.pad(signal, (0, 12_000))
+    late = np.fft.ifft(
+        np.fft.fft(padded) * np.exp(-2j * np.pi * np.fft.fftfreq(len(padded)) * start)
+    )
+    turned = gain * late * np.exp(2j * np.pi * hertz / RATE * np.arange(len(late)))
+    hiss = np.random.default_rng(0).normal(size=2 * len(late)).view(complex)
+    return turned + noise * turned.std() * hiss
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("export") / "round"
+    return path, exported(path, **LINK)
+
+
+def nmse(cli, folder, recording):
+    status, out, err = cli("decode", folder, recording, "--out", "estimate.npy")
+    assert (status, err) == (0, "")
+    mean = np.load(folder / "updates.npy").mean(0)
+    found = np.sum((np.load("estimate.npy") - mean) ** 2) / np.sum(mean**2)
+    assert float(re.search(r"NMSE (\S+)", out)[1]) == pytest.approx(found, rel=1e-3)
+    return found, out
+
+
+@pytest.mark.parametrize("kind", ["ci16_le", "cu8", "cf64_be"])
+def test_the_clients_through_a_numpy_channel_decode(kind, folder, cli, tmp_path):
+    path, simulated = folder
+    taps, total = np.load(path / "taps.npy"), 0
+    for client in range(4):
+        total = total + np.convolve(
+            samples(path / f"client-00{client}"), np.kron(taps[client, 0], [1, 0, 0, 0])
+        )
+    found, out = nmse(cli, path, record(tmp_path / "air", on_the_air(total), kind))
+    quiet = exported(tmp_path / "quiet", **LINK | {"snr_db": 300})
+    assert found == pytest.approx(quiet.nmse, rel=0.03) and quiet.nmse < simulated.nmse
+    first = sigmf.fromfile(path / "received").get_annotations()[0]["core:sample_start"]
+    start, hertz = map(float, re.search(r"sample (\S+), carrier offset (\S+)", out).groups())
+    assert (start, hertz) == (pytest.approx(first + 5000.4, abs=0.02), pytest.approx(71e3, abs=1))
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        {},
+        {"scheme": "blind", "antennas": 3, "snr_db": 0, "packing": "real"},
+        {"scheme": "fsk-vote", "waveform": {"name": "rrc", "oversampling": 2}},
+        {"snr_db": 10, "compressor": {"fraction": 0.5}, "scheduling": "best-norm"},
+        {"waveform": "nr", "power": {}, "cell": {}, "pilots": {"every": 4}, "interleave": True}
+        | {"transmitter": "rapp", "receiver": "adc", "impairments": {"cfo": 0.01}},
+    ],
+    ids=["default", "antennas", "votes", "compressed", "nr"],
+)
+@pytest.mark.filterwarnings("error")
+def test_the_received_recording_gives_the_simulated_estimate(link, cli, tmp_path):
+    simulated = exported(tmp_path / "round", **link)
+    for meta in (tmp_path / "round").glob("*.sigmf-meta"):
+        sigmf.fromfile(meta).validate()
+    found, _ = nmse(cli, tmp_path / "round", tmp_path / "round" / "received.sigmf-meta")
+    assert found == pytest.approx(simulated.nmse, rel=0.02)
+    assert np.corrcoef(np.load("estimate.npy"), simulated.estimate)[0, 1] > 0.97
+
+
+def test_real_gradients_are_exported_under_their_senders_ids(cli, blobs, tmp_path):
+    keys = [f"data.path={blobs}", "data.clients=6", "model.name=mlp", "clients_per_round=2"]
+    keys += ["link.scheduling=round-robin", "link.snr_db=20"]
+    status, out, _ = cli("export", "--gradients", "--out", "a", *(f"--set={key}" for key in keys))
+    assert status == 0 and "assumed: rayleigh channel" in out
+    assert sorted(p.stem for p in (tmp_path / "a").glob("*-data")) == [
+        "client-000",
+        "client-001",
+        "received",
+    ]
+    assert nmse(cli, tmp_path / "a", "a/received.sigmf-meta")[0] < 1
+    assert "not an empty folder" in cli("export", "--out", "a")[2]
+
+
+def test_a_whole_frame_is_taken_among_cut_ones_on_a_later_channel(folder, cli, tmp_path):
+    path, simulated = folder
+    frame = samples(path / "received")
+    looped = np.concatenate([frame[30_000:], 0.5 * frame, frame[:-30_000]])
+    both = np.stack([np.random.default_rng(0).normal(size=len(looped)) * 0.1, looped], axis=1)
+    assert nmse(cli, path, record(tmp_path / "two", both))[0] == pytest.approx(
+        simulated.nmse, rel=0.02
+    )
+
+
+@given(start=st.floats(0, 3000), cycles=st.floats(-0.4, 0.4), gain_db=st.floats(-200, 200))
+def test_any_start_offset_and_gain_is_found_below_the_noise(start, cycles, gain_db):
+    rng = np.random.default_rng(1)
+    spectrum = rng.normal(size=2 * 40_000).view(complex) * (abs(np.fft.fftfreq(40_000)) < 1 / 8)
+    frame = np.fft.ifft(spectrum)
+    template = Template(frame[None, :16_384], 40_000 - 2 * 16_384, frame[None, -16_384:], 4096)
+    heard = on_the_air(frame, start, cycles * RATE, 10 ** (gain_db / 20), noise=1.5)
+    found = acquire(heard[None], template)
+    assert found.start == pytest.approx(start, abs=0.15)
+    assert found.cycles_per_sample == pytest.approx(cycles, abs=1e-6)
+    payload = frame[16_384:-16_384]
+    assert np.vdot(payload, found.payload[0]) / np.vdot(payload, payload) == pytest.approx(
+        1, abs=0.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda x: np.random.default_rng(0).normal(size=2 * len(x)).view(complex), {}, "no frame"),
+        (lambda x: x[20_000:45_000], {}, "no frame"),
+        (lambda x: x[:100] + 1, {}, "no frame"),
+        (lambda x: x[:40_000], {}, "cut: it ends .* samples too soon"),
+        (lambda x: x[9000:], {}, "cut: its beginning is missing"),
+        (lambda x: np.pad(x[:40_000], (0, 50_000)), {}, "cut: its postamble"),
+        (lambda x: np.delete(x, range(30_000, 30_020)), {}, "samples are dropped"),
+        (lambda x: x, {"rate": 30.72e6}, "sample rate is 30720000 Hz, .* 61440000 Hz; resample"),
+        (lambda x: x, {"kind": "rf32_le"}, "holds real samples"),
+    ],
+)
+def test_a_recording_without_a_whole_frame_is_refused(
+    change, options, message, folder, cli, tmp_path
+):
+    recording = record(tmp_path / "bad", change(samples(folder[0] / "received")), **options)
+    status, _, err = cli("decode", folder[0], recording, "--out", "estimate.npy")
+    assert status == 2 and re.search(f"bad.sigmf-meta: .*{message}", err)
+    assert not (tmp_path / "estimate.npy").exists()
+
+
+def test_damaged_and_foreign_files_are_refused(cli, tmp_path, monkeypatch):
+    exported(path := tmp_path / "round")
+    meta = path / "received.sigmf-meta"
+    assert "holds no whole export" in cli("decode", tmp_path, meta)[2]
+    assert "cannot be read as SigMF" in cli("decode", path, path / "round.json")[2]
+    assert "is a part of the export" in cli("decode", path, meta, "--out", "round/updates.npy")[2]
+    np.save(path / "updates.npy", 3 * np.load(path / "updates.npy"))
+    assert "have changed; restore them" in cli("decode", path, meta)[2]
+    with monkeypatch.context() as patch:
+        patch.setattr(sigmf_files, "MAX_RECORDING_SAMPLES", 100)
+        assert "over the limit of 100" in cli("decode", path, meta)[2]
+    with meta.with_suffix(".sigmf-data").open("r+b") as file:
+        file.write(b"changed!")
+    assert "hash does not match" in cli("decode", path, meta)[2]
+    assert "makes no samples" in cli("export", "--set", "link.scheme=digital", "--out", "b")[2]
+    monkeypatch.setitem(sys.modules, "sigmf", None)
+    assert 'pip install ".[sdr]"' in cli("export", "--out", "b")[2]
+    assert not (tmp_path / "b").exists()
+
+
+def test_two_channels_come_back_exactly(tmp_path):
+    sent = np.random.default_rng(0).normal(size=(2, 20)).astype("f4").view("c8")
+    sigmf_files.write(tmp_path / "a", sigmf_files.Recording(sent, 1e6), "", {})
+    np.testing.assert_array_equal(sigmf_files.read(tmp_path / "a.sigmf-meta").samples, sent)
+
+
+def test_sigmf_s_own_example_reads(real_data):
+    logo = sigmf_files.read(real_data / "sigmf" / "sigmf_logo.sigmf-meta")
+    assert (logo.samples.shape, logo.sample_rate) == ((2, 288_000), 48_000)
