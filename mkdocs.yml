@@ -13,6 +13,7 @@ nav:
       - Sweeps: sweeps.md
       - Figures: figures.md
       - Validation: validation.md
+      - Recordings: recordings.md
       - Your own data: data.md
       - Your own scheme or algorithm: extending.md
       - Your own training loop: training-loop.md
@@ -21,6 +22,7 @@ nav:
       - Python API: api.md
       - Signal conventions: signals.md
       - Links: links.md
+      - A radio that could be built: radio.md
       - Scheduling, compression and scaling: scheduling.md
       - Channels: channels.md
       - Models and algorithms: learning.md

@@ -13,14 +13,16 @@ from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
 import otaflsim
-from otaflsim.core.settings import Settings
+from otaflsim.core.settings import Parts, Settings
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.link_study import Updates
 from otaflsim.experiments.tables import FAMILIES
+from otaflsim.frontends import FRONT_ENDS, FrontEnd
 from otaflsim.links import SCHEMES
 
 _MARK = "<!-- config keys -->"
-_FAMILIES = {**FAMILIES, "link": SCHEMES}
+_FRONT_END = "link.transmitter.NAME"
+_FAMILIES = {**FAMILIES, "link": SCHEMES, _FRONT_END: FRONT_ENDS}
 _SELECTORS = {"link": "scheme"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _NOUNS = {"boolean": "`true` or `false`", "string": "text", "array": "list"}
@@ -33,7 +35,8 @@ def on_page_markdown(markdown: str, **_: object) -> str:
 def reference() -> str:
     """A section for each table, and within it for each part that the table can name."""
     writer = _Writer()
-    return "\n\n".join([*writer.table("", Config), *writer.table("updates", Updates)])
+    tables = {"": Config, _FRONT_END: FrontEnd, "updates": Updates}
+    return "\n\n".join(part for path, kind in tables.items() for part in writer.table(path, kind))
 
 
 class _Writer:
@@ -87,6 +90,8 @@ class _Writer:
             raise PluginError(f"{owner.__name__}.{key} needs a docstring, which documents the key")
         if _inner_table(field):
             values = f"[table](#{_anchor(path, key)})"
+        elif Parts in get_args(field.annotation):
+            values = f"a [table](#{_anchor(_FRONT_END)}) for each"
         else:
             checked = Annotated[field.annotation, None, *field.metadata]
             values = _values(TypeAdapter(checked).json_schema())

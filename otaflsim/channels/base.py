@@ -157,7 +157,9 @@ class Channel(Component):
 
     def tap_covariance(self, grid: Grid) -> np.ndarray:
         """E[h·hᴴ] of one antenna's taps, [L, L], for a client with E|H|² = 1."""
-        return _covariance(self, grid.of_any_client)
+        if self.flat:
+            return np.ones((1, 1))
+        return _covariance(self, Grid(grid.bandwidth_hz, grid.antennas)) / self._raw(grid).power
 
     # The built-in channels override the methods below.
 
@@ -279,9 +281,7 @@ def _client_gains(channel: Channel, key: Key, grid: Grid) -> np.ndarray:
 
 @lru_cache(maxsize=16)
 def _covariance(channel: Channel, grid: Grid) -> np.ndarray:
-    if channel.flat:
-        return np.ones((1, 1))
-    return channel._raw_covariance(grid) / channel._raw(grid).power
+    return channel._raw_covariance(grid)
 
 
 @lru_cache(maxsize=64)

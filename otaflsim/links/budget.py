@@ -49,7 +49,7 @@ class LinkBudget:
         """Each client's power budget."""
         return 10 ** (self.power.tx_dbm / 10 - 3) if self.power else 1.0
 
-    def population_snr_db(self, snr_db: float | None, key: Key, grid: Grid) -> float | None:
+    def mean_snr_db(self, snr_db: float | None, key: Key, grid: Grid) -> float | None:
         """The SNR at the population's mean gain, given the key ``snr_db``, if there is one."""
         if self.power:
             noise_dbm = self.power.noise_dbm_hz + _db(grid.bandwidth_hz * grid.occupied)

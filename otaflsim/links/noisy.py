@@ -25,7 +25,7 @@ class NoisyLink(Link):
 
     def population_snr_db(self, key: Key, grid: Grid) -> float | None:
         """At the population's mean gain; None under ``sigma_g``."""
-        return self.budget_in_force.population_snr_db(self.snr_db, key, grid)
+        return self.budget_in_force.mean_snr_db(self.snr_db, key, grid)
 
     def control_channel(self, key: Key, grid: Grid) -> Control:
         return Control(

@@ -136,7 +136,7 @@ def reader(cli, few_digits, monkeypatch):
     monkeypatch.setattr("otaflsim.data.readers.mnist5k_file", lambda: few_digits)
     monkeypatch.setattr(Request, "sweep", lambda _, name, flat, **__: stop(expand(flat)))
     monkeypatch.setattr("otaflsim.papers.bound_study.run_study", stop)
-    monkeypatch.setattr("otaflsim.figures.validation.draw_all", lambda *_: None)
+    monkeypatch.setattr("otaflsim.figures.validation.draw_all", lambda *_: [])
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a snippet went online"))
     for folder in ("channels", "waveforms", "learning", "figures"):
         shutil.copytree(ROOT / folder, folder)

@@ -36,6 +36,9 @@ STATED = {
     "Values in a channel trace": "channels.trace.MAX_TRACE_VALUES",
     "Taps of a channel": "channels.multipath.MAX_TAPS",
     "Doppler cycles in a round": "channels.multipath.MAX_DOPPLER_CYCLES",
+    "Taps that pilots estimate": "links.estimators.pilots.MAX_PILOT_TAPS",
+    "Samples of a pilot": "links.estimators.pilots.MAX_PILOT_SAMPLES",
+    "Samples of a recording, over its channels": "waveforms.sigmf_files.MAX_RECORDING_SAMPLES",
     "Clients in `validate`": "validation.report.MAX_CLIENTS",
     "A block in `validate`": "validation.bench.MAX_BLOCK_SAMPLES",
 }

@@ -22,6 +22,30 @@ RADIOS = [name for name in LINKS if name not in ("ideal", "digital")]
 EVERY_IMPAIRMENT = {"timing": 0.4, "cfo": 0.02, "phase": 0.1, "clip_db": 4, "interference": {}}
 
 
+STAGES = {
+    "power": {"tx_dbm": 40},
+    "pilots": {"uses": 2, "every": 2},
+    "interleave": True,
+    "transmitter": {"rapp": {"backoff_db": 12}, "phase-noise": {"linewidth_hz": 1}, "iq": {}},
+    "receiver": {"adc": {"bits": 10}, "phase-noise": {"linewidth_hz": 1}, "iq": {}},
+}
+pytestmark = pytest.mark.filterwarnings("ignore:link.*(is not linear|turns a client|misses over)")
+
+
+def staged(scheme, **keys):
+    """The link, with all the stages of a real radio that it takes."""
+    taken = {key: value for key, value in STAGES.items() if key in link_keys(scheme)}
+    if scheme == "fsk-vote":
+        del taken["pilots"]
+    return small(scheme, **taken | ({"coding": "nr"} if scheme == "digital" else {}) | keys)
+
+
+def short_blocks(bank, **keys):
+    if bank == "nr":
+        return {"name": "nr", "channel_mhz": 5, "spacing_khz": 15, "resource_blocks": 1}
+    return {"name": bank, "block": 16, **keys}
+
+
 def each(names):
     return pytest.mark.parametrize("scheme", names, ids=lambda name: name.split(":")[-1])
 
@@ -46,9 +70,10 @@ def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates
     """Without noise, the bins alone, the mixed waveform and each client's own waveform agree."""
     rows, channel = updates(3, 41), CHANNELS.build(channel)
     for scheme in ("ideal", "digital"):
-        assert small(scheme, channel=channel).aggregate(rows).nmse < 1e-3
+        antennas = {"antennas": 1} if scheme == "digital" else {}
+        assert small(scheme, channel=channel, **antennas).aggregate(rows).nmse < 1e-3
     for scheme, bank in itertools.product(RADIOS, BANKS.builtin):
-        keys = {"channel": channel, "snr_db": 300, "waveform": {"name": bank, "block": 16}}
+        keys = {"channel": channel, "snr_db": 300, "waveform": short_blocks(bank)}
         link = small(scheme, **keys)
         if channel.name in ("trace", "sionna") and "antennas" in link_keys(scheme):
             with pytest.raises(InputError, match="antennas, and the link uses 2"):
@@ -57,6 +82,10 @@ def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates
         physical = link.aggregate(rows, capture=True)
         assert physical.estimate.isfinite().all()
         for fast in (link, small(scheme, fidelity="symbol", **keys)):
+            if bank == "nr" and not fast.makes_samples and len(physical.signals.gains.T) > 37:
+                with pytest.raises(InputError, match="nr's prefix of 36 is shorter"):
+                    fast.aggregate(rows)
+                continue
             reception = fast.aggregate(rows)
             agree = torch.isclose(reception.estimate, physical.estimate, rtol=1e-9, atol=1e-9)
             if scheme == "obda":  # rounding breaks the tie where clients are silent
@@ -66,6 +95,41 @@ def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates
                 assert agree.all(), (scheme, bank)
             assert reception.energy == pytest.approx(physical.energy)
             assert reception.airtime_seconds == physical.airtime_seconds
+
+
+def test_a_real_radio_works_with_every_scheme_and_bank_on_the_channel(channel, updates):
+    """Mild stages, at a high SNR, leave the estimate near that of the same link without them."""
+    rows, channel = updates(3, 70), CHANNELS.build(channel)
+    budget = {} if channel.name in ("trace", "umi", "uma", "rma") else {"distances_m": [20, 25, 30]}
+    power = {"tx_dbm": {"trace": -40, "sionna": 20}.get(channel.name, 20 if budget else 90)}
+    shared = {"channel": channel, "power": power, "cell": budget or False}
+    assert staged("digital", antennas=1, **shared).aggregate(rows).nmse < 1e-3
+    pairs = itertools.product(RADIOS, BANKS.builtin)
+    if channel.name in ("cdl", "umi", "uma", "rma"):  # slow: each scheme and each bank, but once
+        pairs = zip(RADIOS, itertools.cycle(BANKS.builtin))
+    for scheme, bank in pairs:
+        keys = shared | {"waveform": short_blocks(bank, guard=0.4), "interleave": True}
+        if "antennas" in link_keys(scheme) and channel.name in ("trace", "sionna"):
+            keys["antennas"] = 1
+        real, ideal = (make(scheme, **keys).aggregate(rows) for make in (staged, small))
+        assert real.nmse < 1.5 * ideal.nmse + 0.25, (scheme, bank)
+        assert real.airtime_seconds >= ideal.airtime_seconds
+        assert not real.estimate.equal(ideal.estimate) or scheme in ("obda", "fsk-vote")
+
+
+@each(RADIOS)
+@pytest.mark.parametrize("multipath", [False, True])
+def test_the_routes_agree_under_pilots_guards_and_real_symbols(scheme, multipath, echoes, updates):
+    keys = {"transmitter": False, "receiver": False, "cell": {}, "power": {"tx_dbm": -10}}
+    keys |= {
+        "channel": echoes if multipath else "rayleigh",
+        "waveform": short_blocks("ofdm", guard=0.3),
+    }
+    keys |= {} if scheme in ("obda", "fsk-vote") else {"packing": "real"}
+    link = staged(scheme, impairments={"phase": 0.2, "timing": 1.7 * multipath}, **keys)
+    fast, physical = (link.aggregate(updates(), capture=flag) for flag in (False, True))
+    torch.testing.assert_close(fast.estimate, physical.estimate)
+    assert fast.energy == pytest.approx(physical.energy)
 
 
 @each(RADIOS)
@@ -78,12 +142,13 @@ def test_capture_changes_nothing_under_noise_and_offsets(scheme, multipath, echo
 
 
 @each(LINKS)
-@pytest.mark.parametrize("setting", ["flat", "multipath", "impaired"])
+@pytest.mark.parametrize("setting", ["flat", "multipath", "impaired", "staged"])
 def test_chunks_and_their_order_change_nothing(scheme, setting, echoes, updates):
     keys = {} if setting == "flat" else {"channel": echoes}
     if setting == "impaired" and scheme in RADIOS:
         keys["impairments"] = {**EVERY_IMPAIRMENT, "csi_error": 0.1 * (scheme != "fsk-vote")}
-    link, rows, ids = small(scheme, **keys), updates(5), [70, 3, 9, 4, 11]
+    link = staged(scheme, cell={}, **keys) if setting == "staged" else small(scheme, **keys)
+    rows, ids = updates(5), [70, 3, 9, 4, 11]
     whole = link.aggregate(rows, seed=2, round=6, clients=ids, population=80)
     uplink = link.open(Key(2), ids[::-1], rows.shape[1], round=6, population=80)
     for chunk in ([3], [0, 4], [2, 1]):
@@ -119,9 +184,11 @@ def test_the_estimate_is_like_the_updates(scheme, dtype, updates):
         np.testing.assert_array_equal(from_array, reception.estimate.numpy(), strict=True)
 
 
+@pytest.mark.parametrize("is_real", [False, True])
 @given(scheme=st.sampled_from(LINKS), clients=st.integers(1, 4), d=st.integers(1, 70))
-def test_any_size_works_and_the_scale_is_free(scheme, clients, d, updates):
-    link, rows = small(scheme, snr_db=10), updates(clients, d)
+def test_any_size_works_and_the_scale_is_free(is_real, scheme, clients, d, updates):
+    link = staged(scheme, cell={}) if is_real else small(scheme, snr_db=10)
+    rows = updates(clients, d)
     plain, scaled = link.aggregate(rows), link.aggregate(rows * 2**-20)
     assert plain.estimate.shape == (d,)
     torch.testing.assert_close(scaled.estimate * 2**20, plain.estimate)
@@ -135,6 +202,7 @@ def test_silence_gives_zero(scheme):
     assert not reception.estimate.any()
     assert (reception.mse, reception.nmse) == (0, 0)
     assert math.isfinite(reception.energy)
+    assert not staged(scheme).aggregate(torch.zeros(3, 20)).estimate.any()
 
 
 @each(LINKS)
@@ -142,14 +210,15 @@ def test_silence_gives_zero(scheme):
 def test_a_non_finite_update_is_never_hidden(scheme, value, updates):
     rows = updates()
     rows[1, 3] = value
-    assert not small(scheme).aggregate(rows).estimate.isfinite().all()
+    for link in (small(scheme), staged(scheme)):
+        assert not link.aggregate(rows).estimate.isfinite().all()
 
 
 @each(LINKS)
 def test_the_table_round_trips(scheme):
-    table = small(scheme).to_table()
-    assert make_link(table).to_table() == table
-    assert table.keys() <= link_keys(scheme)
+    for table in (small(scheme).to_table(), staged(scheme, cell={}).to_table()):
+        assert make_link(table).to_table() == table
+        assert table.keys() <= link_keys(scheme)
 
 
 @each(LINKS)
@@ -160,6 +229,20 @@ def test_cuda_equals_the_cpu(scheme, impaired, cuda, echoes, updates):
     estimate = link.aggregate(updates().to(cuda)).estimate
     assert estimate.is_cuda
     torch.testing.assert_close(estimate.cpu(), link.aggregate(updates()).estimate)
+
+
+@each(LINKS)
+def test_cuda_equals_the_cpu_in_a_real_radio(scheme, cuda, echoes, updates):
+    link = staged(scheme, channel=echoes, cell={})
+    estimate = link.aggregate(updates().to(cuda)).estimate
+    torch.testing.assert_close(estimate.cpu(), link.aggregate(updates()).estimate)
+
+
+def test_front_ends_and_the_interleaver_stay_on_the_device(echoes):
+    link = staged("inversion", channel=echoes, scaling=1.0)
+    uplink = link.open(Key(0), [0, 1], 100, round=0, population=2)
+    uplink.add([0, 1], torch.empty(2, 100, device="meta"))
+    assert uplink._transport._combine(torch.ones((), device="meta"))[0].is_meta
 
 
 @each(RADIOS)

@@ -42,3 +42,12 @@ def test_the_custom_channel_carries_updates(run, capsys):
     run("channels/custom_channel.py")
     # Rayleigh gains of mean 1 leave (4/π − 1)/N on unit-power updates.
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(0.2732 / 50, rel=0.25)
+
+
+@pytest.mark.filterwarnings("ignore:link.(impairments.cfo|transmitter.rapp)")
+def test_the_way_from_the_textbook_to_nr_costs_airtime(run, tmp_path):
+    run("waveforms/textbook_to_nr.py")
+    rows = pd.read_csv(tmp_path / "textbook-to-nr.csv").set_index("label")
+    assert len(rows) == 12 and rows.notna().all(axis=None)
+    assert rows["airtime"].iloc[3:6].diff().min() > 0
+    assert (tmp_path / "textbook-to-nr.pdf").exists()
