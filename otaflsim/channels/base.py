@@ -14,6 +14,7 @@ from otaflsim.channels.calibration import measure
 from otaflsim.channels.cell import Cell
 from otaflsim.channels.memory import last_renewal
 from otaflsim.channels.taps import Grid, Moments, Taps
+from otaflsim.core.declarations import still_holds
 from otaflsim.core.errors import InputError
 from otaflsim.core.family import Component, Family
 from otaflsim.core.keys import Key
@@ -53,7 +54,13 @@ class Channel(Component):
 
     _calibration_draws: ClassVar[int] = 2**16
     _has_own_path_loss: ClassVar[bool] = False
+    _draws_by_itself: ClassVar[bool] = False
     _cell: Cell | None = PrivateAttr(None)
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if not still_holds(cls, "_draws_by_itself", ["draw", "moments"]):
+            cls._draws_by_itself = True
 
     @abstractmethod
     def sample(self, rng: np.random.Generator, count: int, grid: Grid) -> np.ndarray:
@@ -131,19 +138,27 @@ class Channel(Component):
 
     def check_link_budget(self, cell: Cell | None, *, is_absolute: bool) -> None:
         """Raise `BadKey`, for a key of the link, where a budget would leave a setting unused."""
+        if self._draws_by_itself:
+            problem = f"{self._label} has its own draw or moments, so a link budget cannot reach it"
+            raise BadKey("channel", f"{problem}; define sample alone")
         if self.mu_h != 1:
             problem = "the link budget sets the gains, and analog divides by their mean"
             raise BadKey("channel.mu_h", f"{problem}; remove it")
         if self.path_loss and (cell or not self._brings_gains):
-            raise BadKey("channel.path_loss", "has no metres; remove it, and give a link.cell")
+            raise BadKey(
+                "channel.path_loss", "has no metres; remove it, as link.cell places the clients"
+            )
         if cell and self._brings_gains:
             self._check_own_cell(cell, is_absolute)
 
     def unscaled_power(self, key: Key, grid: Grid) -> float:
         """The population's mean E|H|² before it is scaled to ``mu_h``: a true gain."""
+        return self._nominal_power(grid) * self.mean_path_gain(key, grid)
+
+    def mean_path_gain(self, key: Key, grid: Grid) -> float:
+        """The part of that which path loss makes."""
         everyone = replace(grid.of_any_client, population=grid.population)
-        gains = _client_gains(self, key, everyone) if self.path_loss else np.ones(1)
-        return self._nominal_power(grid) * float(np.mean(gains**2))
+        return float(np.mean(_client_gains(self, key, everyone) ** 2)) if self.path_loss else 1.0
 
     @property
     def has_distances(self) -> bool:
@@ -159,7 +174,7 @@ class Channel(Component):
         """E[h·hᴴ] of one antenna's taps, [L, L], for a client with E|H|² = 1."""
         if self.flat:
             return np.ones((1, 1))
-        return _covariance(self, Grid(grid.bandwidth_hz, grid.antennas)) / self._raw(grid).power
+        return _covariance(self, grid.of_any_client) / self._raw(grid).power
 
     # The built-in channels override the methods below.
 
@@ -217,7 +232,10 @@ class Channel(Component):
     @model_validator(mode="after")
     def _exponent_applies(self) -> Self:
         if self.path_loss_exponent is not None and not self.path_loss:
-            raise BadKey("path_loss_exponent", "has no effect unless path_loss = true; set that")
+            raise BadKey(
+                "path_loss_exponent",
+                "has no effect unless path_loss = true; set that, or in a cell link.cell.exponent",
+            )
         if self.path_loss_exponent is not None and self._has_own_path_loss:
             raise BadKey("path_loss_exponent", "this channel has its own path loss; remove the key")
         return self

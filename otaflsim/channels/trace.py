@@ -31,6 +31,7 @@ class Trace(Channel):
     """The array's name, if the file holds several; ``s.h`` for a field of a MATLAB struct."""
 
     _has_own_path_loss: ClassVar[bool] = True
+    _draws_by_itself: ClassVar[bool] = False
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:

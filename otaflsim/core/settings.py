@@ -178,7 +178,7 @@ def explain(error: ValidationError, prefix: str = "") -> InputError:
     elif first["type"] == "tuple_type" and len(problems) == 1:
         problem = f"should be a list in square brackets, got {first['input']!r}"
     elif first["type"] == "model_type":
-        problem = f"should be a table of keys, got {first['input']!r}"
+        problem = f"should be a table of keys, got {first['input']!r}; {{}} gives its defaults"
     else:
         place = [part for part in first["loc"] if _is_key(str(part))]
         same = [p for p in problems if [k for k in p["loc"] if _is_key(str(k))] == place]

@@ -46,6 +46,12 @@ def check_link(link: Link, population: int, count: int) -> None:
         uplink.add([population - 1], torch.ones(1, 2))
         uplink.close()
     link.chosen_scheduler.check_count(count)
+    cell = link.budget_in_force.cell
+    if cell and len(cell.distances_m or ()) > population:
+        warn(
+            f"link.cell.distances_m: has more distances than the {population} clients, and the "
+            "largest of all is the cell's edge; give one for each"
+        )
     for message in link.cautions():
         warn(message)
 

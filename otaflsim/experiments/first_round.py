@@ -5,10 +5,11 @@ import math
 import numpy as np
 import torch
 
-from otaflsim.core.errors import InputError, warn
+from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.needs import Needs
 from otaflsim.experiments import memory
+from otaflsim.experiments.checks import check_link
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.experiment import Experiment
 from otaflsim.experiments.trainer import participants
@@ -43,13 +44,12 @@ def gaussian_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
     rows = torch.from_numpy(gaussian_updates(config.seed, population, _GAUSSIAN_ENTRIES))
     rows, count = rows.to(getattr(torch, config.dtype)), participants(config, population)
     link, key = config.link, Key(config.seed)
+    check_link(link, population, count)
     current = link.open_round(key, 0, population, count, _GAUSSIAN_ENTRIES, link.start())
     if current.needs_reports:
         current.report(current.candidates, rows[current.candidates])
     if not current.senders:
         raise InputError(_NOBODY)
-    for message in link.cautions():
-        warn(message)
     return rows[current.senders], current.senders, population
 
 

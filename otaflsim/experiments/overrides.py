@@ -6,7 +6,10 @@ from otaflsim.data import data_keys
 from otaflsim.experiments.tables import FAMILIES, flatten, other_spelling
 from otaflsim.links import SCHEMES, Link, build_link
 
-_POWER = "link.power"
+_POWER, _BANDWIDTH = "link.power", "link.bandwidth_hz"
+_USUAL_HZ = Link.model_fields["bandwidth_hz"].default
+_RING, _LISTED = {"link.cell.radius_m", "link.cell.min_distance_m"}, "link.cell.distances_m"
+_PLACES = {_LISTED: _RING} | {key: {_LISTED} for key in _RING}
 _NOISE_KEYS = ("link.sigma_g", "link.snr_db")
 # Keys that choose which other keys their table takes, and that table.
 _PART_SELECTORS = {"link.scheme": "link"} | {
@@ -24,6 +27,10 @@ def override(flat: Table, changes: Table) -> Table:
     stale |= {key for key in flat if _is_off(flat[key]) and any(_lies_in(c, key) for c in changes)}
     if "algorithm.name" in changes and _has_default_optimizer(flat):
         stale.add("algorithm.optimizer")
+    if _choice("link.waveform", changes).lower() == "nr" and flat.get(_BANDWIDTH) == _USUAL_HZ:
+        stale.add(_BANDWIDTH)  # a resolved config only spells the default out
+    for given, others in _PLACES.items():
+        stale |= others if given in changes else set()
     respelt = {other_spelling(key) for key in changes} - changes.keys()
     inherited = {key: value for key, value in flat.items() if key not in respelt}
     for table in {_SELECTORS[key] for key in changes.keys() & _SELECTORS}:

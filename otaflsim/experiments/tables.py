@@ -37,6 +37,7 @@ FAMILIES: dict[str, Family[Any]] = {
 BARE_NAMES = ("link.scheduling", "link.compressor")
 """Families whose bare name stays as it is spelt. Format 1 stored the first so, and a plug-in of
 that time may have a text field named like the second."""
+_FRONT_END_TABLES = ("link.transmitter", "link.receiver")
 _NONE = "<None>"
 _DATA_SUFFIXES = {".mat", ".npz", ".npy", ".h5", ".hdf5", ".csv", ".pkl"}
 _SLIPS = {
@@ -182,6 +183,13 @@ def _names_spelt_out(flat: Table) -> Table:
             if f"{key}.name" in flat:
                 raise InputError(f"{key}.name: given twice; keep one")
             flat[f"{key}.name"] = flat.pop(key)
+    # Likewise a front end that is only named, or set to true.
+    for key in [key for key in flat if key.startswith(_FRONT_END_TABLES)]:
+        if any(other.startswith(f"{key}.") for other in flat):
+            if key in _FRONT_END_TABLES and isinstance(flat[key], str):
+                flat.setdefault(f"{key}.{flat.pop(key).lower()}", {})
+            elif flat[key] is True:
+                flat[key] = {}
     return flat
 
 

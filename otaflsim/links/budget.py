@@ -53,12 +53,12 @@ class LinkBudget:
         """The SNR at the population's mean gain, given the key ``snr_db``, if there is one."""
         if self.power:
             noise_dbm = self.power.noise_dbm_hz + _db(grid.bandwidth_hz * grid.occupied)
-            at_unit_gain = self.power.tx_dbm - noise_dbm - self.power.noise_figure_db
+            gain_db = _db(self.propagation.unscaled_power(key, grid))
+            mean = self.power.tx_dbm + gain_db - noise_dbm - self.power.noise_figure_db
         elif self.cell and snr_db is not None:
-            at_unit_gain = snr_db - _db(self.cell.edge_gain)
+            mean = snr_db + _db(self.propagation.mean_path_gain(key, grid) / self.cell.edge_gain)
         else:
             return snr_db
-        mean = at_unit_gain + _db(self.propagation.unscaled_power(key, grid))
         if not _SNR_RANGE_DB[0] <= mean <= _SNR_RANGE_DB[1]:
             raise InputError(
                 f"link.{'power' if self.power else 'cell'}: gives a mean SNR of {mean:.0f} dB, "

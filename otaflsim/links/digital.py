@@ -83,12 +83,14 @@ class Digital(NoisyLink):
         """A client's power per channel use, over what it has when it fills the band."""
         return senders if self.access == "fdma" else 1
 
-    def payload_uses(self, size: int, key: Key, grid: Grid) -> float:
-        snr = self._usable_snr(key, grid) * grid.antennas
+    def payload_uses(self, size: int, senders: int, key: Key, grid: Grid) -> float:
+        boost = self.concentration(senders)
+        snr = self._usable_snr(key, grid) * grid.antennas * boost
+        rate = self.rate or math.log1p(snr) / math.log(2)
         if self._is_coded:
             [row], _ = mcs_table().choose(np.full((1, 1), snr))
-            return size * self.bits / float(mcs_table().efficiency[row])
-        return size * self.bits / (self.rate or math.log1p(snr) / math.log(2))
+            rate = float(mcs_table().efficiency[row])
+        return boost * size * self.bits / rate
 
     def stated_assumptions(self, snr_db: float) -> str:
         departures: dict[str, list[str]] = {

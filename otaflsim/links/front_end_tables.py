@@ -1,5 +1,6 @@
 """The ``transmitter`` and ``receiver`` tables: front ends, each under a key of its own."""
 
+import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Annotated
@@ -24,8 +25,8 @@ def _front_ends(table: object, side: Side) -> Parts | None:
     for name in sorted(table, key=lambda name: str(name).lower()):
         if (key := str(name).lower()) in parts:
             raise BadKey(key, "given twice, in different letter case; keep one")
-        if "." in key or ":" in key:
-            example = f'{{ mine = {{ name = "{name}" }} }}'
+        if "." in key or ":" in key or key == "name":
+            example = '{ mine = { name = "mine.py:Class" } }'
             raise InputError(f"{name} cannot be a key; give it as a name, as in {example}")
         if table[name] is not None and table[name] is not False:
             parts[key] = _front_end(key, table[name], side)
@@ -44,7 +45,13 @@ def _front_end(key: str, entry: object, side: Side) -> FrontEnd:
     except (BadKey, InputError) as error:
         raise BadKey(key, str(error)) from None
     if side not in part.sides:
-        raise BadKey(key, f"is no part of a {side}; move it to link.{part.sides[0]}")
+        other = "receiver" if side == "transmitter" else "transmitter"
+        remedy = f"move it to link.{other}" if other in part.sides else f"add {side!r} to its sides"
+        raise BadKey(key, f"is no part of a {side}; {remedy}")
+    try:
+        inspect.signature(part.__call__).bind(*range(3))
+    except TypeError:
+        raise BadKey(key, "define it as __call__(self, samples, burst, keys)") from None
     return part
 
 

@@ -16,6 +16,7 @@ from otaflsim.frontends.base import Side
 from otaflsim.frontends.clock import Delay
 from otaflsim.frontends.limiter import Limiter
 from otaflsim.frontends.oscillator import CarrierOffset
+from otaflsim.frontends.phase_noise import PhaseNoise
 from otaflsim.frontends.stage import Stage
 from otaflsim.links.impairments import Impairments
 from otaflsim.links.transmission import Transmission
@@ -41,6 +42,12 @@ class Hardware:
         """The keys of the stages that distort a waveform's peaks."""
         clipping = [] if self.impairments.clip_db is None else ["impairments.clip_db"]
         return clipping + [key for key, stage in self._front_ends() if not stage.linear]
+
+    @property
+    def oscillators(self) -> dict[str, float]:
+        """The linewidth in Hz of each stage of phase noise, by its key."""
+        stages = self._front_ends()
+        return {key: each.linewidth_hz for key, each in stages if isinstance(each, PhaseNoise)}
 
     @property
     def needs_scale_first(self) -> bool:
@@ -101,9 +108,9 @@ class Radios:
 
         samples = frame.modulate(bins)
         for stage in sorted(stages, key=lambda stage: stage.order):
-            before, samples = samples, stage(samples, rows)
-            if not stage.keeps_energy:
-                entered = root_energy(before)
+            entered = None if stage.keeps_energy else root_energy(samples)
+            samples = stage(samples, rows)
+            if entered is not None:
                 radiated = radiated * (root_energy(samples) / torch.where(entered > 0, entered, 1))
         return samples, radiated
 
@@ -149,14 +156,25 @@ class _Placed(Stage):
         for index, part in enumerate(samples.tensor_split(cuts, -1)):
             key = emission.key.child(self.side, self.label, index)
             burst = Burst(self.sample_rate, emission.amplitude, self.side, key, devices)
-            output = self.front_end(part, burst, [key.child(id) for id in ids])
-            if not (torch.is_tensor(output) and output.is_complex() and output.shape == part.shape):
-                raise InputError(
-                    f"link.{self.side}.{self.label}: must return a complex tensor in the shape of "
-                    f"its samples, here {list(part.shape)}; mend it"
-                )
-            outputs.append(output.to(part))
+            outputs.append(self._output(part, burst, [key.child(id) for id in ids]))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+
+    def _output(self, samples: torch.Tensor, burst: Burst, keys: list[Key]) -> torch.Tensor:
+        if type(self.front_end).__module__.startswith("otaflsim."):
+            return self.front_end(samples, burst, keys)
+        # A plug-in may work in place.
+        output, key = self.front_end(samples.clone(), burst, keys), f"link.{self.side}.{self.label}"
+        if not (torch.is_tensor(output) and output.is_complex() and output.shape == samples.shape):
+            found = type(output).__name__
+            found = f"{output.dtype} {list(output.shape)}" if torch.is_tensor(output) else found
+            wanted = f"a complex tensor {list(samples.shape)}"
+            raise InputError(f"{key}: must return {wanted}, and gave {found}; mend it")
+        if output.is_cpu and not output.sum().isfinite() and samples.sum().isfinite():
+            raise InputError(
+                f"{key}: gave NaN or infinity for finite samples; mend it, and if it reads "
+                "burst.amplitude, leave reads_amplitude true"
+            )
+        return output.to(samples)
 
 
 def budget_amplitude(scale: torch.Tensor, frame: Frame) -> torch.Tensor:

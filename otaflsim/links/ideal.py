@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from pydantic import model_validator
 
 from otaflsim.channels.base import Grid
+from otaflsim.core.errors import warn
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.links.costs import Charge
@@ -32,15 +33,23 @@ class Ideal(Link):
     @model_validator(mode="wrap")
     @classmethod
     def _drop_radio_keys(cls, table: object, handler: Any) -> Any:
-        if isinstance(table, Mapping):
-            unused = cls.accepted_keys() - cls.model_fields.keys()
-            radio = {key: value for key, value in table.items() if str(key).lower() in unused}
-            table = {key: value for key, value in table.items() if key not in radio}
-            shared = {key: v for key, v in table.items() if key in ("power", "bandwidth_hz")}
-            analog = Analog.model_validate(radio | shared)
-            if analog.waveform.standard_numerology:
-                table["bandwidth_hz"] = analog.bandwidth_hz
-        return handler(table)
+        if not isinstance(table, Mapping):
+            return handler(table)
+        unused = cls.accepted_keys() - cls.model_fields.keys()
+        radio = {str(key).lower(): v for key, v in table.items() if str(key).lower() in unused}
+        own = {key: value for key, value in table.items() if str(key).lower() not in unused}
+        link = handler(own)
+        given = {key: getattr(link, key) for key in {"bandwidth_hz"} & link.model_fields_set}
+        # Unlike analog, the other schemes have an SNR for their pilots by default.
+        noise = {"power": link.power} if link.power else {} if "sigma_g" in radio else {"snr_db": 0}
+        analog = Analog.model_validate(given | noise | radio)
+        vars(link)["bandwidth_hz"] = analog.bandwidth_hz
+        if link.chosen_scheduler.reads_channels and (analog.pilots or analog.grid().occupied < 1):
+            warn(
+                "link.scheduling: ideal ranks the clients by their exact gain over the whole band, "
+                "so it picks others than a radio with pilots or guards does"
+            )
+        return link
 
     @classmethod
     def accepted_keys(cls) -> set[str]:
@@ -49,7 +58,7 @@ class Ideal(Link):
     def make_transport(self, transmission: Transmission, state: LinkState) -> Transport:
         return _ExactMean(transmission)
 
-    def payload_uses(self, size: int, key: Key, grid: Grid) -> float:
+    def payload_uses(self, size: int, senders: int, key: Key, grid: Grid) -> float:
         return math.ceil(size / 2)
 
     def expected_mse(self, updates: np.ndarray) -> float:

@@ -187,7 +187,7 @@ class Link(Settings):
         state = self._state_for(round, state, is_needed=self.uplink_has_state)
         feedback = is_main and self._feeds_back
         shared = key.child("link", round, stream, "compressor")
-        joules = self._joules(d, key, self.grid(round, population))
+        joules = self._joules(d, len(ids), key, self.grid(round, population))
         this = Round(round, shared, ids, population, len(ids), d, feedback, joules)
         compression = Compression(self._compressors if is_main else [], this, state.clients)
         sounded = is_main and self.chosen_scheduler.sounds_everyone(len(ids), population)
@@ -297,8 +297,8 @@ class Link(Settings):
         """The physical layer of one transmission."""
 
     @abstractmethod
-    def payload_uses(self, size: int, key: Key, grid: Grid) -> float:
-        """The energy of so many values over a channel of mean gain, in uses at the power budget."""
+    def payload_uses(self, size: int, senders: int, key: Key, grid: Grid) -> float:
+        """A sender's energy for so many values at mean gain, in uses at the power budget."""
 
     def expected_mse(self, updates: np.ndarray) -> float | None:
         """`predicted_mse`, where all clients send all their entries."""
@@ -363,8 +363,8 @@ class Link(Settings):
     def _compressors(self) -> list[Compressor]:
         return list(filter(None, [added_key(self, "compressor")]))
 
-    def _joules(self, d: int, key: Key, grid: Grid) -> float:
-        uses = self.payload_uses(self.compressed_size(d), key, grid) if d else 0.0
+    def _joules(self, d: int, senders: int, key: Key, grid: Grid) -> float:
+        uses = self.payload_uses(self.compressed_size(d), senders, key, grid) if d else 0.0
         return uses * self.budget_in_force.watts / self.bandwidth_hz
 
     def _schedule(
@@ -379,7 +379,7 @@ class Link(Settings):
     ) -> Schedule:
         shared, places = key.child("schedule", round), len(clients) if count is None else count
         grid = self.grid(round, population)
-        feedback, joules = self._feeds_back, self._joules(d, key, grid)
+        feedback, joules = self._feeds_back, self._joules(d, places, key, grid)
         this = Round(round, shared, tuple(clients), population, places, d, feedback, joules)
         channels = (
             partial(Fading, self.budget_in_force.propagation, key, grid=grid),

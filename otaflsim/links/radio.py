@@ -26,9 +26,8 @@ from otaflsim.waveforms import Bank, Frame
 # How many arrays of one size are alive at the peak of a round.
 _WAVEFORM_COPIES, _FRONT_END_COPIES, _ANTENNA_COPIES, _PLAN_COPIES = 3, 5, 2, 3
 _STRAY_ENERGY = 0.01  # of the taps, that may lie outside a standard's prefix without a warning
-_MOST_CYCLES = 1 / 8  # between soundings; carrier offsets then leave the last entries a gain of 0.9
+_MOST_CYCLES, _MOST_DECAY = 1 / 8, 0.1  # between soundings: a turn of 45°, and πβt
 _PREFIX = "link.waveform.prefix:"
-_SHORTER_BLOCKS = "shorten the blocks, and set link.pilots.every = 1"
 
 
 class Planner(Protocol):
@@ -90,18 +89,28 @@ class Radio:
         return Sounding(self.fading, radios, self.noise, frame, needed)
 
     def warn_of_turning(self, frame: Frame, blocks: int) -> None:
-        """``blocks`` lie between two soundings."""
-        doppler = self.fading.channel.doppler_hz / self.fading.grid.bandwidth_hz
-        cfo = self.hardware.impairments.cfo / frame.size
-        cycles_per_block = (cfo + doppler) * frame.length
-        if self.planner.knows == "nothing" or cycles_per_block * blocks <= _MOST_CYCLES:
+        """Of whatever takes the phase away in the ``blocks`` between two soundings."""
+        hertz, cfo = self.fading.grid.bandwidth_hz, self.hardware.impairments.cfo
+        # Each key's share, in one second, of what leaves the last entries a mean gain of 0.9.
+        shares = {
+            key: math.pi * width / _MOST_DECAY for key, width in self.hardware.oscillators.items()
+        }
+        shares["impairments.cfo"] = cfo * hertz / frame.size / _MOST_CYCLES
+        shares["channel.speed_mps"] = self.fading.channel.doppler_hz / _MOST_CYCLES
+        every = hertz / frame.length / (sum(shares.values()) or math.nan)
+        if self.planner.knows == "nothing" or not every < blocks:
             return
-        key = "impairments.cfo" if cfo >= doppler else "channel.speed_mps"
-        every = int(_MOST_CYCLES / cycles_per_block)
-        remedy = f"set link.pilots.every = {every} or less" if every else _SHORTER_BLOCKS
+        key = max(shares, key=shares.__getitem__)
+        remedy = f"set link.pilots.every = {int(every)} or less"
+        if every < 1:
+            is_cfo = key == "impairments.cfo"
+            remedy = "lower it: it is in bin spacings" if is_cfo else "shorten the blocks"
+            remedy += ", since even link.pilots.every = 1 is too rare"
+        elif not self.noise.level.follows_scale:
+            remedy += ", with link.snr_db in place of sigma_g"
         warn(
-            f"link.{key}: turns a client's signal by up to {360 * cycles_per_block * blocks:.0f}° "
-            f"after a sounding, so the later entries fade or change sign; {remedy}"
+            f"link.{key}: turns a client's phase so far in {blocks} blocks that the later entries "
+            f"fade or change sign; {remedy}"
         )
 
     def memory_need(self, sending: int, size: int, dtype: torch.dtype) -> Needs:

@@ -23,6 +23,7 @@ from otaflsim.links.scaling import Scaling
 from otaflsim.waveforms import BANKS, Bank
 
 _LEAST_SAMPLES_PER_BIN = 3  # below it, an amplifier's fifth-order products fold into the band
+_FULLEST = 0.92
 
 
 class RadioKeys(NoisyLink):
@@ -75,6 +76,15 @@ class RadioKeys(NoisyLink):
                 f"link.{hardware.nonlinear[0]}: is not linear, and uploads that are sent in order "
                 "have far higher peaks than noise has; set link.interleave = true"
             )
+        if (
+            added_key(self, "pilots")
+            and self.impairments.timing
+            and self.grid().occupied > _FULLEST
+        ):
+            yield (
+                "link.impairments.timing: pilots estimate taps, which cannot follow a fractional "
+                "delay at the very edges of the band; set link.waveform.guard to 0.1 or more"
+            )
         is_coarse = self.waveform.oversampling < _LEAST_SAMPLES_PER_BIN * self.grid().occupied
         if is_coarse and not all(stage.linear for stage in hardware.transmitter.values()):
             yield (
@@ -117,10 +127,11 @@ class RadioKeys(NoisyLink):
         def among(*keys: str) -> list[str]:
             return [key for key in keys if key in impaired]
 
+        drifting = ["phase noise"] * bool(hardware.oscillators)
         sent = [f"{pilots.estimator} pilots"] if (pilots := added_key(self, "pilots")) else []
         return {
             "channel knowledge": sent + among("csi_error") + ["Doppler"] * self.channel.varies,
-            "synchronisation": among("timing", "cfo", "phase"),
+            "synchronisation": among("timing", "cfo", "phase") + drifting,
             "hardware": [*among("clip_db"), *hardware.transmitter, *hardware.receiver],
         }
 

@@ -115,7 +115,7 @@ class Scheme(RadioKeys):
             )
         return Chain(self._radio(transmission, state), transmission)
 
-    def payload_uses(self, size: int, key: Key, grid: Grid) -> float:
+    def payload_uses(self, size: int, senders: int, key: Key, grid: Grid) -> float:
         return self.symbol_coder.uses(size) / grid.occupied
 
     def sounding_length(self, fading: Fading) -> int:
@@ -134,6 +134,7 @@ class Scheme(RadioKeys):
         if self.knows == "nothing":
             del departures["channel knowledge"]
         channel = assumptions.of_channel(self.budget_in_force, snr_db, fixed)
+        channel += ", with interference" if self.impairments.interference else ""
         return f"{channel}; {assumptions.of_radio(departures)}"
 
     def expected_mse(self, updates: np.ndarray) -> float | None:

@@ -48,9 +48,8 @@ def _check_snr(bench: Bench, link: Scheme | Digital) -> Check:
 
     gains_db = _db(gains / bench.power * channel.unscaled_power(key, bench.grid))
     metres = channel.client_distances(key, bench.clients) if channel.has_distances else None
-    cell = budget.cell
+    cell, own_db = budget.cell, _db(link.channel.unscaled_power(key, bench.grid))
     if cell and metres is not None and not (cell.shadowing_db or link.channel.has_distances):
-        own_db = _db(link.channel.unscaled_power(key, bench.grid))
         gains_db = own_db - cell.loss_1m_db - cell.exponent * _db(metres)
     if power := budget.power:
         floor_dbm = power.noise_dbm_hz + _db(link.bandwidth_hz * bench.grid.occupied)
@@ -58,7 +57,7 @@ def _check_snr(bench: Bench, link: Scheme | Digital) -> Check:
     else:
         assert cell is not None
         edge_m = max(cell.distances_m or [cell.radius_m or 0])
-        predicted = link.snr_db + gains_db + cell.loss_1m_db + cell.exponent * _db(edge_m)
+        predicted = link.snr_db + gains_db - own_db + cell.loss_1m_db + cell.exponent * _db(edge_m)
 
     place = {"client": np.arange(bench.clients)} if metres is None else {"distance_m": metres}
     bench.tables["budget"] = pd.DataFrame(place | {"measured": measured, "predicted": predicted})

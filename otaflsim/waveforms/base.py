@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from otaflsim.core.family import Component, Family
 from otaflsim.core.lazy import torch
-from otaflsim.core.settings import ADDED, added_key
+from otaflsim.core.settings import ADDED, BadKey, added_key
 from otaflsim.waveforms.frame import Frame
 
 _DEFAULT_BLOCK = 1024
@@ -69,6 +69,13 @@ class Bank(Component):
         share = added_key(self, "guard") or 0
         guard = round(self.bins(symbols) * share / (1 - share))
         return Frame(self, symbols, prefix, advance(prefix, early, late), guard)
+
+    @model_validator(mode="after")
+    def _refuse_an_unused_guard(self) -> Self:
+        if added_key(self, "guard") and not self.frame().guard:
+            problem = "leaves no bin empty, as the block is too short or the bank has its own frame"
+            raise BadKey("guard", f"{problem}; raise it, or remove it")
+        return self
 
 
 def advance(prefix: int, early: int, late: int) -> int:

@@ -68,6 +68,7 @@ def read(path: Path) -> Recording:
     except Exception as error:  # the package has many errors for a damaged recording
         problem = f"{type(error).__name__}: {error}".splitlines()[0]
         raise InputError(
-            f"{path}: cannot be read as SigMF ({problem}); give a .sigmf-meta file that lies "
-            "beside the .sigmf-data which it describes"
+            f"{path}: cannot be read as SigMF ({problem}); give a .sigmf archive, or a "
+            ".sigmf-meta beside its .sigmf-data, named in lower case, in plain UTF-8 and with "
+            "whole samples"
         ) from error

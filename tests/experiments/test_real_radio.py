@@ -45,7 +45,7 @@ def test_a_real_radio_trains_and_resumes_from_its_own_config(tiny, tmp_path):
     assert last["participation"] == pytest.approx(5 / 6) and last["nmse"] < 1
     assert assumed(tmp_path) == resumed.assumed == whole.assumed
     assert whole.assumed.endswith(
-        "(23 dBm); channel knowledge: lmmse pilots; synchronisation: cfo; "
+        "(23 dBm); channel knowledge: lmmse pilots; synchronisation: cfo, phase noise; "
         "hardware: amplifier, phase-noise, adc"
     )
     with pytest.raises(InputError, match=r"link.transmitter.amplifier.turn \(1.0 there"):
@@ -135,3 +135,19 @@ def test_the_measured_apartment_trains_behind_guards(real_data, tiny):
         for change in ({"waveform": {"guard": 0.5}}, {"scheme": "ideal"})
     )
     assert guarded["accuracy"] == pytest.approx(ideal["accuracy"], abs=0.03)
+
+
+@pytest.mark.parametrize("start", ["rapp", {"rapp": True}, {"rapp": {}}])
+def test_a_resolved_config_takes_nr_and_the_keys_of_a_named_front_end(start):
+    resolved = tables.read(otaflsim.Config()) | tables.read({"link": {"transmitter": start}})
+    changes = tables.parse_assignments(["link.waveform=nr", "link.transmitter.rapp.backoff_db=3"])
+    link = otaflsim.Config.parse(tables.nest(overrides.assign(resolved, changes))).link
+    assert (link.bandwidth_hz, link.transmitter["rapp"].backoff_db) == (30.72e6, 3)
+
+
+def test_listed_distances_displace_the_ring_and_must_be_the_clients_own(tiny):
+    ring = tables.read(otaflsim.Config.parse({"link": {"cell": {}}}))
+    listed = overrides.assign(ring, {"link.cell.distances_m": [10] * 7})
+    assert "link.cell.distances_m" not in overrides.assign(listed, {"link.cell.radius_m": 50})
+    with pytest.warns(SimulationWarning, match="more distances than the 6 clients"):
+        otaflsim.run(tiny(link=tables.nest(listed)["link"], rounds=1))

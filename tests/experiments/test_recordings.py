@@ -77,7 +77,9 @@ def test_the_clients_through_a_numpy_channel_decode(kind, folder, cli, tmp_path)
         total = total + np.convolve(
             samples(path / f"client-00{client}"), np.kron(taps[client, 0], [1, 0, 0, 0])
         )
-    found, out = nmse(cli, path, record(tmp_path / "air", on_the_air(total), kind))
+    found, out = nmse(
+        cli, path, record(tmp_path / "air", on_the_air(total) + 0.02 * total.std(), kind)
+    )
     quiet = exported(tmp_path / "quiet", **LINK | {"snr_db": 300})
     assert found == pytest.approx(quiet.nmse, rel=0.03) and quiet.nmse < simulated.nmse
     first = sigmf.fromfile(path / "received").get_annotations()[0]["core:sample_start"]
@@ -157,6 +159,9 @@ def test_any_start_offset_and_gain_is_found_below_the_noise(start, cycles, gain_
         (lambda x: x[9000:], {}, "cut: its beginning is missing"),
         (lambda x: np.pad(x[:40_000], (0, 50_000)), {}, "cut: its postamble"),
         (lambda x: np.delete(x, range(30_000, 30_020)), {}, "samples are dropped"),
+        (lambda x: np.delete(x, [30_000, 30_001]), {}, "samples are dropped"),
+        (lambda x: x * np.where(np.arange(len(x)) < 30_000, 1, 0.7), {}, "gain is changed"),
+        (np.conj, {}, "spectrum is mirrored"),
         (lambda x: x, {"rate": 30.72e6}, "sample rate is 30720000 Hz, .* 61440000 Hz; resample"),
         (lambda x: x, {"kind": "rf32_le"}, "holds real samples"),
     ],

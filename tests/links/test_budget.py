@@ -13,6 +13,8 @@ from otaflsim.channels.base import Channel
 from otaflsim.channels.cell import Cell
 from otaflsim.core.keys import Key
 from otaflsim.links import Plan, Scheme
+from otaflsim.waveforms import Frame
+from otaflsim.waveforms.ofdm import Ofdm
 
 pytestmark = pytest.mark.filterwarnings("error")
 NOISE_DBM = -174 + 10 * math.log10(15.36e6)
@@ -219,3 +221,39 @@ def test_refusals_name_the_key(keys, message, updates):
 def test_a_loss_that_changes_nothing_gets_a_warning():
     with pytest.warns(SimulationWarning, match="loss_1m_db: has no effect without link.power"):
         make_link({"cell": {"loss_1m_db": 40}})
+
+
+@pytest.mark.parametrize("gain_db", [-40, 3])
+def test_without_power_a_channel_s_own_scale_does_not_move_the_edge_s_snr(gain_db):
+    found = snrs_db(channel=Strong(gain_db=gain_db), snr_db=10, cell={"distances_m": [90] * 3})
+    np.testing.assert_allclose(found, 10)
+
+
+def test_parts_that_would_ignore_a_new_key_refuse_it():
+    class OwnDraw(Strong):
+        def draw(self, key, clients, grid):
+            raise AssertionError
+
+    class OwnFrame(Ofdm):
+        def frame(self, early=0, late=0):
+            return Frame(self, 64)
+
+    with pytest.raises(InputError, match="has its own draw or moments"):
+        make_link({"channel": OwnDraw(), "power": {}})
+    with pytest.raises(InputError, match="guard: leaves no bin empty"):
+        OwnFrame.parse({"guard": 0.5})
+
+
+def test_the_ideal_link_takes_pilots_and_says_that_it_does_not_schedule_by_them():
+    assert make_link({"scheme": "ideal", "pilots": {}}).aggregate(np.ones((2, 3))).mse == 0
+    with pytest.warns(SimulationWarning, match="ideal ranks the clients by their exact gain"):
+        make_link({"scheme": "ideal", "waveform": "nr", "scheduling": "best-channel"})
+
+
+def test_inversion_works_on_one_resource_block_of_a_wide_channel(tmp_path):
+    np.savez(tmp_path / "t.npz", np.ones((1, 2, 2)))
+    keys = {"scheme": "inversion", "channel": {"name": "trace", "path": tmp_path / "t.npz"}}
+    bank = {"name": "nr", "channel_mhz": 100, "resource_blocks": 1}
+    assert (
+        make_link(keys | {"waveform": bank, "snr_db": 60}).aggregate(np.ones((2, 24))).nmse < 1e-4
+    )

@@ -9,6 +9,7 @@ import torch
 from otaflsim import InputError, make_link
 from otaflsim.channels import backend
 from otaflsim.core.keys import Key
+from otaflsim.links import Scheduler
 from otaflsim.links.codes.nr import mcs_table
 from otaflsim.theory import digital as theory
 
@@ -104,3 +105,23 @@ def test_antennas_add_their_gains(updates, assert_mean):
 def test_refusals_name_the_key(keys, message):
     with pytest.raises(InputError, match=message):
         digital(**keys)
+
+
+def test_a_strong_channel_loses_no_block():
+    link = digital(coding="nr", snr_db=25, max_tries=1)
+    assert link.aggregate(np.ones((20, 100_000))).extras["outage"] == 0
+
+
+@pytest.mark.parametrize("access", ["tdma", "ofdma", "fdma"])
+@pytest.mark.parametrize("coding", ["capacity", "nr"])
+def test_a_scheduler_is_told_what_an_upload_will_cost(access, coding):
+    told = []
+
+    class Listening(Scheduler):
+        def candidates(self, round, csi, state):
+            told.append(round.upload_joules)
+            return csi.ids
+
+    link = digital(access=access, coding=coding, snr_db=9.3, scheduling=Listening())
+    spent = link.aggregate(np.ones((20, 50_000))).per_client["energy"]
+    assert spent.mean() == pytest.approx(told[0], rel=0.02)  # checksums, padding and a pilot

@@ -29,7 +29,9 @@ STAGES = {
     "transmitter": {"rapp": {"backoff_db": 12}, "phase-noise": {"linewidth_hz": 1}, "iq": {}},
     "receiver": {"adc": {"bits": 10}, "phase-noise": {"linewidth_hz": 1}, "iq": {}},
 }
-pytestmark = pytest.mark.filterwarnings("ignore:link.*(is not linear|turns a client|misses over)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:link.*(is not linear|turns a client|misses over|fractional)"
+)
 
 
 def staged(scheme, **keys):

@@ -80,7 +80,8 @@ def test_phase_noise_loses_coherence_and_leaks_as_a_wiener_process_does(assert_m
 
 def test_the_antennas_share_one_oscillator():
     link = radio(scheme="blind", antennas=2, receiver={"phase-noise": {"linewidth_hz": 1e4}})
-    signals = link.aggregate(gaussian(3, 99).real, capture=True).signals
+    with pytest.warns(SimulationWarning, match="receiver.phase-noise: turns .*shorten the blocks"):
+        signals = link.aggregate(gaussian(3, 99).real, capture=True).signals
     first, second = signals.output / signals.rx
     torch.testing.assert_close(first, second)
     assert first.angle().std() > 0.1
@@ -223,6 +224,24 @@ def test_the_order_of_the_stages_is_physical_and_not_the_table_s(updates):
     torch.testing.assert_close(found, wanted)
 
 
+class InPlace(FrontEnd):
+    factor: float = 2
+
+    def __call__(self, samples, burst, keys):
+        return samples.mul_(self.factor or math.nan)
+
+
+def test_a_stage_that_works_in_place_is_charged_for_its_output():
+    rows = gaussian(1, 2048).real
+    plain, doubled = (radio(transmitter=t).aggregate(rows) for t in (False, {"mine": InPlace()}))
+    assert (doubled.energy - plain.energy) * 15.36e6 == pytest.approx(3 * 1024)
+
+
+class Forgetful(FrontEnd):
+    def __call__(self, samples):
+        return samples
+
+
 class Real(FrontEnd):
     def __call__(self, samples, burst, keys):
         return samples.real
@@ -242,6 +261,9 @@ class Real(FrontEnd):
         ({"transmitter": "iq", "fidelity": "symbol"}, "transmitter.iq: symbol fidelity cannot"),
         ({"transmitter": "iq", "privacy": {}}, "transmitter.iq: the privacy bound does not hold"),
         ({"transmitter": {"mine": Real()}}, "link.transmitter.mine: must return a complex tensor"),
+        ({"transmitter": {"mine": InPlace(factor=0)}}, "link.transmitter.mine: gave NaN"),
+        ({"transmitter": {"mine": Forgetful()}}, "link.transmitter.mine: define it as __call__"),
+        ({"transmitter": {"name": "rapp"}}, "name cannot be a key"),
         ({"scheme": "digital"}, "link.interleave: only the over-the-air schemes take it"),
     ],
 )

@@ -91,7 +91,9 @@ def test_sounding_again_resets_the_phase_of_a_carrier_offset():
     def gains(pilots):
         return make_link(keys | {"pilots": pilots}).aggregate(rows).estimate.reshape(40, -1).mean(1)
 
-    with pytest.warns(SimulationWarning, match="cfo: .* 180° .*link.pilots.every = 10 or less"):
+    with pytest.warns(
+        SimulationWarning, match="cfo: turns .* 40 blocks .*link.pilots.every = 10 or less"
+    ):
         once = gains({})
     cycles = 0.0125 * (np.arange(40) + 0.5)
     error = 4 * math.sqrt(0.5 / 400)
@@ -118,10 +120,11 @@ def test_sounding_again_follows_doppler():
 def test_an_oscillator_s_drift_counts_from_the_last_sounding():
     keys = {"channel": "constant", "snr_db": 300, "waveform": {"block": 64}}
     keys["transmitter"], rows = {"phase-noise": {"linewidth_hz": 5e3}}, torch.ones(300, 128 * 32)
-    ends = [
-        make_link(keys | {"pilots": pilots}).aggregate(rows).estimate[-128:].mean()
-        for pilots in ({"uses": 1}, {"uses": 1, "every": 4})
-    ]
+    with pytest.warns(SimulationWarning, match="phase-noise: turns .*every = 1 or less"):
+        ends = [
+            make_link(keys | {"pilots": pilots}).aggregate(rows).estimate[-128:].mean()
+            for pilots in ({"uses": 1}, {"uses": 1, "every": 4})
+        ]
     wanted = np.exp(-np.pi * 5e3 * np.array([31.5, 3.5]) * 64 / 15.36e6)
     np.testing.assert_allclose(ends, wanted, atol=4 * math.sqrt(0.5 / 300))
 
@@ -175,9 +178,25 @@ def test_feedback_remembers_the_silent_bins_of_each_sounding(updates):
         ({"scheme": "digital"}, "link.pilots: only the over-the-air schemes"),
         ({"snr_db": 0, "impairments": {"csi_error": 0.1}}, "both set the estimate"),
         ({"snr_db": 0, "pilots": {"uses": 10**9}}, "link.pilots.uses: a pilot may have"),
-        ({"snr_db": 0, "impairments": {"timing": 3000}}, "can estimate 2048 taps"),
+        (
+            {"snr_db": 0, "impairments": {"timing": 3000}, "waveform": {"guard": 0.2}},
+            "can estimate 2048 taps",
+        ),
     ],
 )
 def test_refusals_name_the_key(keys, message):
     with pytest.raises(InputError, match=message):
         make_link({"pilots": {}, **keys}).open(Key(0), [0], 2, round=0, population=1)
+
+
+def test_lmmse_s_prior_has_unit_power_on_the_bins_in_use(tmp_path):
+    low_pass = np.sinc((np.arange(33) - 16) / 2) * np.hanning(33)
+    np.savez(tmp_path / "t.npz", np.broadcast_to(low_pass, (1, 2, 33)))
+    channel = {"name": "trace", "path": tmp_path / "t.npz"}
+    csi, _ = known(2, channel=channel, snr_db=40, pilots={}, waveform={"guard": 0.65})
+    np.testing.assert_allclose(csi.mean_power, 1, rtol=0.02)
+
+
+def test_a_fractional_delay_needs_guards_to_be_learnt():
+    with pytest.warns(SimulationWarning, match="timing: pilots .*guard to 0.1"):
+        make_link({"snr_db": 20, "pilots": {}, "impairments": {"timing": 0.5}})

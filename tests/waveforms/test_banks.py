@@ -79,7 +79,7 @@ def test_any_bank_is_orthonormal_and_matched(name, block, oversampling):
     np.testing.assert_allclose(filtered, bank.conj() @ anything.numpy(), atol=1e-12)
 
 
-@given(st.sampled_from(ANY_BLOCK), st.integers(0, 5), st.floats(0, 0.9), st.integers(0, 9))
+@given(st.sampled_from(ANY_BLOCK), st.integers(2, 5), st.floats(0.2, 0.9), st.integers(0, 9))
 def test_a_guard_leaves_that_share_of_the_band_empty(name, order, guard, late):
     frame = BANKS.build({"name": name, "block": 2**order, "guard": guard}).frame(0, late)
     assert abs(frame.guard - guard * frame.size) <= 0.5

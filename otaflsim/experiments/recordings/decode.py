@@ -31,12 +31,12 @@ def decode(folder: Path, path: Path) -> Decoded:
     framed = load(folder)
     rate, template = framed.signals.sample_rate, framed.template
     try:
-        if recording.sample_rate and not math.isclose(recording.sample_rate, rate, rel_tol=1e-9):
+        if recording.sample_rate and not math.isclose(recording.sample_rate, rate, rel_tol=1e-6):
             raise InputError(
                 f"its sample rate is {recording.sample_rate:.10g} Hz, and the export's is "
                 f"{rate:.10g} Hz; resample it"
             )
-        found = _acquire(recording.samples, template)
+        found = _found(recording.samples, template)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     heard = framed.receive(found.payload)
@@ -46,16 +46,26 @@ def decode(folder: Path, path: Path) -> Decoded:
     )
 
 
-def _acquire(samples: np.ndarray, template: Template) -> Acquired:
-    """For a server with one antenna, the first channel that holds a frame is taken."""
+def _found(samples: np.ndarray, template: Template) -> Acquired:
     if not np.iscomplexobj(samples):
         raise InputError("holds real samples; record complex baseband, such as ci16_le or cf32_le")
     if not np.isfinite(samples).all():
         raise InputError("holds NaN or infinity; check that core:datatype is that of the samples")
+    # Direct conversion adds a constant.
+    samples = samples - samples.mean(axis=1, keepdims=True, dtype=complex).astype(samples.dtype)
+    try:
+        return _acquire(samples, template)
+    except NoFrame:
+        _acquire(samples.conj(), template)
+    raise InputError("its spectrum is mirrored; swap I and Q, or negate Q")
+
+
+def _acquire(samples: np.ndarray, template: Template) -> Acquired:
+    """For a server with one antenna, the first channel that holds a frame is taken."""
     if (antennas := len(template.preamble)) > 1:
         if len(samples) != antennas:
             raise InputError(
-                f"has {len(samples)} channels; record one for each of {antennas} antennas"
+                f"needs a channel for each of {antennas} antennas, and has {len(samples)}"
             )
         return acquire(samples, template)
     for channel in samples[:-1]:

@@ -65,12 +65,14 @@ def mcs_table() -> McsTable:
     curves = read("bler_tables/PUSCH_table1.json")["category"]["0"]["index"]["1"]["MCS"]
     indices = np.array(sorted(map(int, curves)))
     schemes = (phy.nr.utils.decode_mcs_index(int(index), is_pusch=True) for index in indices)
+    snr_db = curves[str(indices[0])]["SNR_db"]
+    # One step past the tables' end, even the fastest scheme is taken to lose no block.
     return McsTable(
         indices,
         np.array([float(order) * float(rate) for order, rate in schemes]),
         np.array(read("esm_params/eesm_beta_table.json")["index"]["1"])[indices],
-        np.array(curves[str(indices[0])]["SNR_db"]),
-        np.array([curves[str(index)]["CBS"][str(BLOCK_BITS)]["BLER"] for index in indices]),
+        np.array([*snr_db, 2 * snr_db[-1] - snr_db[-2]]),
+        np.array([[*curves[str(index)]["CBS"][str(BLOCK_BITS)]["BLER"], 0] for index in indices]),
     )
 
 

@@ -88,7 +88,7 @@ def _truncation(
     rng = Key(0).child("truncation").numpy()
     batches = [channel.sample(rng, 2**15 if channel.flat else 2**8, grid) for _ in range(8)]
     taps = torch.from_numpy(np.concatenate(batches).astype(complex))
-    edge = round(_BINS * (1 - grid.occupied) / 2) * (taps.shape[-1] > 1)
+    edge = int(_BINS * (1 - grid.occupied) / 2) * (taps.shape[-1] > 1)
     response = frequency_response(taps, 0, _BINS)[..., edge : _BINS - edge].flatten()
     error = torch.from_numpy(rng.normal(size=2 * len(response)).view(complex)) / math.sqrt(2)
     response = response / response.abs().square().mean().sqrt()
