@@ -197,6 +197,8 @@ class _Session:
         self._note_convolution()
         if not self.assumed and self.trainer.snr_db is not None:
             self.assumed = self.config.link.stated_assumptions(self.trainer.snr_db)
+            if self.folder:  # before any checkpoint from which this round could not be repeated
+                self._write_manifest("running", "")
 
     def _note_convolution(self) -> None:
         """A run that was resumed elsewhere may have taken both routes."""
@@ -264,8 +266,9 @@ class _Session:
             if ROUNDS_SENT in self.state.server:
                 rounds = pd.DataFrame({"rounds": self.state.server[ROUNDS_SENT].tolist()})
                 self.folder.write_table(PARTICIPATION, rounds.reset_index(names="client"))
-            self._write_manifest(status, message)
         self.saved_round = self.state.history.round
+        if self.folder is not None:
+            self._write_manifest(status, message)
         for store in self.trainer.stores:
             store.prune(self.state.server)
         now = time.monotonic()
@@ -285,7 +288,7 @@ class _Session:
             self.identity,
             status=status,
             message=message,
-            round=self.state.history.round,
+            round=self.saved_round,
             rounds=self.config.rounds,
             device=str(self.device),
             convolution=self.convolution,

@@ -72,11 +72,11 @@ class Bench:
 
     link: Link
     """As `normalised`."""
-    configured: Link
-    """With its link budget."""
     updates: np.ndarray
     """Real [N, d], in double precision."""
     seed: int
+    budgeted: Link | None = None
+    """The link as configured, if that has a link budget."""
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     @property

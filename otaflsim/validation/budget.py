@@ -9,6 +9,7 @@ import pandas as pd
 from otaflsim.core.keys import Key
 from otaflsim.core.settings import added_key
 from otaflsim.links import Scheme
+from otaflsim.links.budget import Power
 from otaflsim.links.digital import Digital
 from otaflsim.validation.bench import Bench, changed, sigma_g_of
 from otaflsim.validation.checks import ROUNDING, Check, near, sigmas, skipped
@@ -19,16 +20,16 @@ NAMES = (SNR, ENERGY)
 
 
 def check_budget(bench: Bench) -> Iterator[Check]:
-    link = bench.configured
-    if not (isinstance(link, Scheme | Digital) and link.budget_in_force.is_set):
+    link = bench.budgeted
+    if not isinstance(link, Scheme | Digital):
         yield from skipped("there is no power or cell, or no noise", *NAMES)
         return
     if sigma_g_of(link) is not None:
         yield from skipped("sigma_g sets the noise, whatever the gains", SNR)
     else:
         yield _check_snr(bench, link)
-    if isinstance(link, Scheme) and link.budget_in_force.power:
-        yield _check_power(bench)
+    if isinstance(link, Scheme) and (power := link.budget_in_force.power):
+        yield _check_power(bench, power)
     else:
         yield from skipped("it needs power and a waveform", ENERGY)
 
@@ -67,14 +68,12 @@ def _check_snr(bench: Bench, link: Scheme | Digital) -> Check:
     return near(SNR, measured[worst], predicted[worst], tolerance, note)
 
 
-def _check_power(bench: Bench) -> Check:
+def _check_power(bench: Bench, power: Power) -> Check:
     """What a second, equal payload adds to the joules, over what it adds to the time."""
-    power, frame = bench.configured.budget_in_force.power, bench.frame
-    assert power is not None
     link, probe = changed(bench.prober, power=power, sigma_g=None), bench.gaussian_probe("power", 1)
     once, twice = (link.aggregate(np.tile(probe, count), seed=bench.seed) for count in (1, 2))
     watts = (twice.energy - once.energy) / (twice.airtime_seconds - once.airtime_seconds)
-    predicted = power.tx_dbm + _db(frame.symbols / frame.bins)
+    predicted = power.tx_dbm + _db(bench.frame.symbols / bench.frame.bins)
     note = "of a client at its budget, from the joules and the airtime"
     return near(ENERGY, float(_db(watts)) + 30, float(predicted), ROUNDING, note)
 

@@ -108,7 +108,8 @@ def validate(
         raise InputError(f"{out} is a file; give a folder for the report")
     radio, left_out = _radio_alone(make_link(link))
     carried = _carried(updates, clients, seed)
-    bench = Bench(normalised(radio, seed, len(carried)), radio, carried, seed)
+    budgeted = radio if radio.budget_in_force.is_set else None
+    bench = Bench(normalised(radio, seed, len(carried)), carried, seed, budgeted)
     with warnings.catch_warnings(), torch.no_grad():
         # The link warns once, as configured. Its hundreds of variants below would only repeat that.
         bench.link.aggregate(bench.updates[:, :1], seed=seed)

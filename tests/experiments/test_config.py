@@ -39,6 +39,8 @@ def test_a_resolved_config_survives_toml(scheme, names):
         del names["algorithm.optimizer.name"]
     if scheme == "digital":
         del names["link.waveform.name"]
+    if names["link.scheduling.name"] == "cell-interior":
+        names |= {"link.power": {}, "link.cell": {}}
     config = parse_run({"link.scheme": scheme, **names})
     assert Config.parse(tomllib.loads(tomli_w.dumps(config.to_table()))) == config
 

@@ -236,12 +236,12 @@ def test_the_folder_holds_the_table_and_each_figure_with_its_csv(tmp_path):
     pd.testing.assert_frame_equal(saved, report.table)
     assert saved.loc[saved["passed"].isna(), "note"].str.startswith("does not apply: ").all()
     figures = {"gram", "waveforms", "spectrum", "papr", "matched_filter", "estimate", "fading"}
-    figures |= {"noise_qq", "noise_autocorrelation", "mse"}
+    figures |= {"noise_qq", "noise_autocorrelation", "mse", "emission"}
     files = {f"{name}.{suffix}" for name in figures for suffix in ("pdf", "png", "csv")}
-    assert {path.name for path in tmp_path.iterdir()} == files | {"checks.csv"}
+    assert {path.name for path in tmp_path.iterdir()} == files | {"checks.csv", "report.html"}
 
     validate({"scheme": "ideal"}, clients=2, out=tmp_path)
-    assert {path.stem for path in tmp_path.iterdir()} == {"checks", "estimate"}
+    assert {path.stem for path in tmp_path.iterdir()} == {"checks", "estimate", "report"}
 
 
 @pytest.mark.parametrize(
