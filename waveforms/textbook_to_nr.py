@@ -1,7 +1,7 @@
 """From the textbook link to an NR radio, a step at a time: NMSE, FOMAML's accuracy and airtime.
 
 Each step keeps all those before it. A step that loses something is followed by the setting that
-wins it back. It downloads NIST's archive (562 MB), and takes about 90 minutes of one core.
+wins it back. It downloads NIST's archive (562 MB), and takes about two hours of one core.
 
     python waveforms/textbook_to_nr.py --out runs/nr [--workers 2] [--data my.npz] [--quick]
 """
@@ -77,11 +77,13 @@ def draw(rows: pd.DataFrame, out: Path) -> None:
                 colour = {"+": style.COLOURS[1], "→": style.COLOURS[0]}.get(label[0], "black")
                 ax.plot(values, [place] * len(values), "o", color=colour, markerfacecolor="none")
                 ax.plot(values.mean(), place, "|", color=colour, markersize=9)
-            ax.set(xlabel=name, xscale="linear" if column == "accuracy" else "log")
+            ax.set(xlabel=name, xscale="log" if column == "airtime" else "linear")
+        axes[0].set_xlim(left=0)
+        axes[2].set_xticks([3, 10, 30, 100, 300], ["3", "10", "30", "100", "300"])
         axes[0].set_yticks(range(len(labels)), labels)
         axes[0].invert_yaxis()
         for suffix in (".pdf", ".png"):
-            style.save(figure, out.with_suffix(suffix))
+            style.save(figure, out.with_suffix(suffix), rows)
 
 
 if __name__ == "__main__":
@@ -95,6 +97,5 @@ if __name__ == "__main__":
     config |= {"data": EMNIST} | (QUICK if options.quick else {})
     config |= {"data": {"path": options.data}} if options.data else {}
     rows = last_rows(otaflsim.sweep(config, options.out / "sweep", workers=options.workers))
-    rows.to_csv(options.out / "textbook-to-nr.csv", index=False, float_format="%.5g")
     draw(rows, options.out / "textbook-to-nr")
     print(rows.groupby("label", sort=False)[list(PANELS)].agg(["mean", "sem"]).round(3).to_string())
