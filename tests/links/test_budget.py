@@ -73,6 +73,8 @@ def test_a_trace_keeps_its_own_gains(tmp_path):
 
 
 def test_umi_has_sionna_s_own_loss_at_the_cell_s_distances():
+    if backend._on_tensorflow():
+        pytest.skip("Sionna 1 draws a building's loss anew in each call; otaflsim keeps one draw")
     metres = np.geomspace(20, 400, 16).tolist()
     link = make_link({"channel": "umi", "power": {}, "cell": {"distances_m": metres}})
     channel, key, grid = link.budget_in_force.propagation, Key(3), link.grid(0, 16)

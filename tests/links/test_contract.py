@@ -84,7 +84,7 @@ def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates
         physical = link.aggregate(rows, capture=True)
         assert physical.estimate.isfinite().all()
         for fast in (link, small(scheme, fidelity="symbol", **keys)):
-            if bank == "nr" and not fast.makes_samples and len(physical.signals.gains.T) > 37:
+            if bank == "nr" and not fast.makes_samples and physical.signals.gains.shape[-1] > 37:
                 with pytest.raises(InputError, match="nr's prefix of 36 is shorter"):
                     fast.aggregate(rows)
                 continue
