@@ -50,8 +50,11 @@ class Chain(Transport):
         self._shares: list[torch.Tensor] = []
         self._recorded: torch.Tensor | None = None
 
-        # Sound the channels, once or every few blocks, and plan from what is then known.
+        # H is the DFT of the taps that the signals will really meet.
         self._frame, is_covered = radio.frame()
+        self._response = self._on_bins(self._fading.taps.gains, self._fading.taps.first_lag)
+
+        # Sound the channels, once or every few blocks, and plan from what is then known.
         self._sounding = radio.sounding(transmission, self._frame)
         self._blocks = self._frame.blocks(self._uses)
         every = radio.estimator.blocks_between(self._blocks)
@@ -60,8 +63,6 @@ class Chain(Transport):
         estimates = radio.estimator.estimates(self._sounding, self._instants)
         self._plans = Plans.of([self._plan(estimate) for estimate in estimates], every)
 
-        # H is the DFT of the taps that the signals will really meet.
-        self._response = self._on_bins(self._fading.taps.gains, self._fading.taps.first_lag)
         self._mixer = self._route(is_covered)
         must_wait = radio.hardware.needs_scale_first and radio.scale.rms is None
         self._held = Held() if must_wait else None
@@ -138,8 +139,9 @@ class Chain(Transport):
 
     def _plan(self, estimate: Estimate) -> Plan:
         planner, transmission = self._radio.planner, self.transmission
+        is_exact = estimate.gains is self._fading.taps.gains
         csi = Csi(
-            self._on_bins(estimate.gains, estimate.first_lag),
+            self._response if is_exact else self._on_bins(estimate.gains, estimate.first_lag),
             estimate.mean_power,
             self._radio.noise.level.power,
             self._frame.bins,

@@ -150,10 +150,9 @@ class OpenRound:
     def _silence(self) -> Reception:
         """A round in which nobody sends has no estimate and no error, but it had its pilots."""
         sounded = self._schedule.round.population if self._schedule.sounds_everyone else 0
-        seconds = sounded * self._costs.pilot / self._costs.bandwidth_hz
-        return Reception(
-            None, math.nan, math.nan, math.nan, 0, seconds, seconds * self._costs.watts
-        )
+        uses = sounded * self._costs.pilot
+        seconds, joules = uses / self._costs.bandwidth_hz, self._costs.joules(uses)
+        return Reception(None, math.nan, math.nan, math.nan, 0, seconds, joules)
 
     def _with_reports(self, reception: Reception) -> Reception:
         seconds = self._reports.duration / self._costs.bandwidth_hz
@@ -161,5 +160,5 @@ class OpenRound:
             reception,
             channel_uses=reception.channel_uses + self._reports.channel_uses,
             airtime_seconds=reception.airtime_seconds + seconds,
-            energy=reception.energy + seconds * self._costs.watts,
+            energy=reception.energy + self._costs.joules(self._reports.duration),
         )

@@ -23,7 +23,7 @@ from otaflsim.links.scaling import Scaling
 from otaflsim.waveforms import BANKS, Bank
 
 _LEAST_SAMPLES_PER_BIN = 3  # below it, an amplifier's fifth-order products fold into the band
-_FULLEST = 0.92
+_FULLEST = 0.92  # of the band, for pilots to learn a delay: a guard of 0.1, once it is rounded
 
 
 class RadioKeys(NoisyLink):

@@ -1,4 +1,4 @@
-"""The link budget, against the same sum in decibels; and the joules, against the samples."""
+"""The link budget, against the same sum in decibels; and the joules, against the watts."""
 
 import math
 from collections.abc import Iterator
