@@ -14,7 +14,7 @@ from otaflsim.channels.multipath import Mobile, Paths, Request
 from otaflsim.core.defaults import changed_keys
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np
-from otaflsim.core.settings import ADDED, BadKey, added_key
+from otaflsim.core.settings import BadKey
 
 
 class Cellular(Mobile):
@@ -87,7 +87,7 @@ def _drop(
         enable_pathloss=attenuated,
         enable_shadow_fading=attenuated,
         **channel._arguments,
-        **backend.specification(scenario, added_key(channel, "spec_version")),
+        **backend.specification(scenario, channel.spec_version),
         **backend.options(),
     )
     with backend.seeded(geometry.child(clients.start)):
@@ -118,7 +118,7 @@ def _as_text(version: object) -> object:
 class Urban(Cellular):
     """The scenarios whose parameters differ between the versions of TR 38.901."""
 
-    spec_version: Annotated[Literal["16.1", "19.2"] | None, BeforeValidator(_as_text), ADDED] = None
+    spec_version: Annotated[Literal["16.1", "19.2"] | None, BeforeValidator(_as_text)] = None
     """The version of TR 38.901 (default: Sionna's own, 19.2 from Sionna 2.1 and 16.1 before)."""
 
 

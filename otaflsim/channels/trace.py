@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -17,7 +17,7 @@ from otaflsim.channels.subcarriers import as_taps, look_like_responses
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np
-from otaflsim.core.settings import ADDED, BadKey, added_key, suggest
+from otaflsim.core.settings import BadKey, suggest
 
 MAX_TRACE_VALUES = 2**27
 """2 GiB as complex128."""
@@ -34,10 +34,10 @@ class Trace(Channel):
     """A .npz or .mat file of [rounds, clients, taps] or [rounds, clients, antennas, taps]."""
     variable: str | None = None
     """The array's name, if the file holds several; ``s.h`` for a field of a MATLAB struct."""
-    axes: Annotated[tuple[Axis, ...] | None, ADDED] = None
+    axes: tuple[Axis, ...] | None = None
     """The array's axes in their order, such as ``["subcarriers", "clients", "rounds"]``. Those of
     length one may be left out. Default: as under `path`."""
-    domain: Annotated[Literal["time", "frequency", "fft"] | None, ADDED] = None
+    domain: Literal["time", "frequency", "fft"] | None = None
     """``frequency`` reads, in place of taps, the response on subcarriers that fill the band from
     the lowest to the highest; ``fft``, from the carrier on, as an FFT orders them. Default: taps,
     with a warning if they look like a response, which ``time`` silences."""
@@ -45,10 +45,10 @@ class Trace(Channel):
     _has_own_path_loss: ClassVar[bool] = True
     _draws_by_itself: ClassVar[bool] = False
 
-    @field_validator("axes", mode="before", check_fields=False)
+    @field_validator("axes", mode="before")
     @classmethod
     def _in_any_case(cls, axes: object) -> object:
-        if isinstance(axes, list | tuple) and ADDED in cls.model_fields["axes"].metadata:
+        if isinstance(axes, list | tuple):
             return [str(axis).lower() for axis in axes]
         return axes
 
@@ -58,7 +58,7 @@ class Trace(Channel):
             raise BadKey("correlation", "a trace has its own course in time; remove the key")
         if self.path.suffix.lower() not in (".npz", ".mat"):
             raise BadKey("path", f"should be a .npz or .mat file, got {str(self.path)!r}")
-        if (axes := added_key(self, "axes")) is not None:
+        if (axes := self.axes) is not None:
             if "clients" not in axes or len(set(axes)) < len(axes):
                 raise BadKey("axes", "should name clients, and no axis twice; mend the list")
             if "subcarriers" in axes and not self._holds_responses:
@@ -69,7 +69,7 @@ class Trace(Channel):
 
     @property
     def _holds_responses(self) -> bool:
-        return added_key(self, "domain") in ("frequency", "fft")
+        return self.domain in ("frequency", "fft")
 
     def sample(self, rng: np.random.Generator, count: int, grid: Grid) -> np.ndarray:
         taps = self._recording(grid).taps
@@ -86,7 +86,7 @@ class Trace(Channel):
                 f"{self.path} looks like a frequency response, but is read as taps; set "
                 'channel.domain to "frequency" or "fft" or, if they are taps, to "time"'
             )
-        if grid.round >= rounds and "rounds" in (added_key(self, "axes") or _ORDER):
+        if grid.round >= rounds and "rounds" in (self.axes or _ORDER):
             message = f"{self.path} ends with round {rounds - 1}, and is replayed from its start"
             warn(message)
         return super().draw(key, clients, grid)
@@ -175,7 +175,7 @@ def _load(trace: Trace) -> _File:
         raise refuse(f"holds {found}; store complex [rounds, clients, taps]")
     if not np.isfinite(taps).all():
         raise refuse("holds NaN or infinity; remove or mend those rounds")
-    taps, domain = _arranged(taps.astype(complex), trace), added_key(trace, "domain")
+    taps, domain = _arranged(taps.astype(complex), trace), trace.domain
     if trace._holds_responses:
         return _File(*as_taps(taps if domain == "fft" else np.fft.ifftshift(taps, axes=-1)))
     return _File(taps, is_doubtful=domain is None and look_like_responses(taps))
@@ -184,7 +184,7 @@ def _load(trace: Trace) -> _File:
 def _arranged(stored: np.ndarray, trace: Trace) -> np.ndarray:
     """[rounds, clients, antennas, taps or subcarriers]."""
     found = f"{trace.path} has shape {list(stored.shape)}"
-    if (axes := added_key(trace, "axes")) is None:
+    if (axes := trace.axes) is None:
         if not 2 <= stored.ndim <= 4:
             raise InputError(f"channel.path: {found}; store [rounds, clients, taps], {_OR_AXES}")
         # MATLAB drops a last axis of length one, so a flat trace arrives as [rounds, clients].

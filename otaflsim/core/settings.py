@@ -1,10 +1,9 @@
 """Typed, immutable config tables whose errors fit on one line."""
 
 import difflib
-import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.fields import FieldInfo
@@ -12,13 +11,6 @@ from pydantic.fields import FieldInfo
 from otaflsim.core.errors import InputError
 
 Table = dict[str, Any]
-
-ADDED = object()
-"""Marks a key added after format 1, as in ``Annotated[bool, ADDED] = False``.
-
-Its default must be what earlier runs had in effect. At that value it is left out of the resolved
-table, and so of the experiment's identity, which keeps old folders and sweep points valid.
-"""
 
 
 class BadKey(ValueError):
@@ -58,15 +50,6 @@ class Settings(BaseModel):
         defer_build=True,
         protected_namespaces=(),
     )
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        # A plug-in's method keeps its name when a later release gives that name to a key.
-        super().__init_subclass__(**keywords)
-        own = inspect.get_annotations(cls)
-        parents = (base for base in cls.__bases__ if issubclass(base, Settings))
-        for name, field in (item for base in parents for item in base.model_fields.items()):
-            if ADDED in field.metadata and name not in own and name in dir(cls):
-                cls.__annotations__ = own = own | {name: ClassVar}
 
     @model_validator(mode="before")
     @classmethod
@@ -109,8 +92,7 @@ class Settings(BaseModel):
         table = {}
         for name, field in type(self).model_fields.items():
             value = getattr(self, name)
-            is_optional = value is None or ADDED in field.metadata
-            if not (is_optional and value == _default(field, self)):
+            if value is not None or _default(field, self) is not None:
                 table[name] = _plain(value)
         return table
 
@@ -129,12 +111,6 @@ def inner_tables(settings: Settings) -> Iterator[tuple[str, Settings]]:
             yield from ((f"{name}.{key}", part) for key, part in value.items())
         elif isinstance(value, Settings):
             yield name, value
-
-
-def added_key(settings: Settings, name: str) -> Any:
-    """The value of an `ADDED` key; None if a plug-in has a field or method of that name itself."""
-    field = type(settings).model_fields.get(name)
-    return getattr(settings, name) if field and ADDED in field.metadata else None
 
 
 def nothing_if_off(table: object) -> object:

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.family import is_built_in
-from otaflsim.core.settings import ADDED, BadKey, Settings, Table
+from otaflsim.core.settings import BadKey, Settings, Table
 from otaflsim.data import DataConfig
 from otaflsim.experiments.tables import nest
 from otaflsim.learning.algorithms import ALGORITHMS, Algorithm
@@ -54,7 +54,7 @@ class Config(Settings):
 
     data: DataConfig = Field(default_factory=DataConfig)
     """The samples and their partition."""
-    objective: Annotated[Objective, BeforeValidator(OBJECTIVES.build), ADDED] = Field(
+    objective: Annotated[Objective, BeforeValidator(OBJECTIVES.build)] = Field(
         default_factory=lambda: OBJECTIVES.build({})
     )
     """The loss and the score: ``classification``, ``regression`` or your own."""

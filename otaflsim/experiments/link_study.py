@@ -13,7 +13,7 @@ from otaflsim.core.errors import Diverged, InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.needs import Needs
-from otaflsim.core.settings import ADDED, BadKey, Settings
+from otaflsim.core.settings import BadKey, Settings
 from otaflsim.experiments import participation
 from otaflsim.experiments.config import MAX_ROUNDS, AnyLink, Seed
 from otaflsim.experiments.mutation import MutationWatch
@@ -98,7 +98,7 @@ class LinkStudy(Settings):
     """Transmissions to average over."""
     dtype: Literal["float32", "float64"] = "float32"
     """Precision of the updates and the radio."""
-    clients_per_round: Annotated[PositiveInt | None, ADDED] = None
+    clients_per_round: PositiveInt | None = None
     """The most clients that the scheduler picks. Default: all."""
     updates: Updates = Field(default_factory=Updates)
     """What the clients send."""

@@ -11,7 +11,6 @@ from torch.nn.parameter import UninitializedBuffer, is_lazy
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.family import is_built_in
 from otaflsim.core.keys import Key
-from otaflsim.core.settings import added_key
 from otaflsim.core.transfer import in_precision
 from otaflsim.data import Federation
 from otaflsim.data.encoding import kind_of
@@ -90,7 +89,7 @@ def check_batch_norm(algorithm: Algorithm, task: Task, module: nn.Module) -> Non
         "algorithm.batch_size or a client's data": min(
             algorithm.samples_per_pass(task), *map(len, task.train)
         ),
-        "algorithm.adapt_samples": added_key(algorithm, "adapt_samples"),
+        "algorithm.adapt_samples": getattr(algorithm, "adapt_samples", None),
     }
     for cause in (cause for cause, samples in causes.items() if samples == 1):
         problem = f"{cause} is one sample, too few for BatchNorm"

@@ -1,7 +1,7 @@
 """Changes to a flat config, from ``--set``, a case or an axis, and what they displace."""
 
 from otaflsim.core.errors import warn
-from otaflsim.core.settings import ADDED, Settings, Table
+from otaflsim.core.settings import Settings, Table
 from otaflsim.data import data_keys
 from otaflsim.experiments.tables import FAMILIES, flatten, other_spelling
 from otaflsim.links import SCHEMES, Link, build_link
@@ -21,7 +21,7 @@ _SELECTORS = _PART_SELECTORS | dict.fromkeys(_DATA_SELECTORS, "data")
 
 def override(flat: Table, changes: Table) -> Table:
     """``flat`` with ``changes``, less the inherited keys that the changes leave no place for."""
-    chosen = noise_keys(changes, flat)
+    chosen = noise_keys(changes)
     stale = noise_keys(flat) - chosen if chosen else set()
     stale |= {key for key, value in changes.items() if _replaces_table(value)}
     stale |= {key for key in flat if _is_off(flat[key]) and any(_lies_in(c, key) for c in changes)}
@@ -38,7 +38,6 @@ def override(flat: Table, changes: Table) -> Table:
             stale |= _replaced_source(flat, changes)
         kept = {key: value for key, value in inherited.items() if key not in stale}
         dropped = _keys_of(table, flat) - _keys_of(table, kept | changes)
-        dropped |= newly_taken(table, flat, kept | changes)
         stale |= {f"{table}.{key}" for key in dropped}
     kept = {k: v for k, v in inherited.items() if not any(_lies_in(k, old) for old in stale)}
     return kept | changes
@@ -50,9 +49,6 @@ def assign(flat: Table, changes: Table) -> Table:
     for selector in sorted(changes.keys() & _PART_SELECTORS):
         table, choice = _PART_SELECTORS[selector], changes[selector]
         gone = _keys_of(table, flat) - _keys_of(table, result)
-        gone |= newly_taken(table, flat, result) - {
-            key.removeprefix(f"{table}.") for key in changes
-        }
         lost = [key for key in flat if any(_lies_in(key, f"{table}.{name}") for name in gone)]
         if _replaces_table(choice) or not _keys_of(table, result):
             continue
@@ -63,38 +59,16 @@ def assign(flat: Table, changes: Table) -> Table:
             )
         usual = _defaults(table, flat) if lost else {}
         lost = [k for k in lost if k not in _NOISE_KEYS and flat[k] != usual.get(k, False)]
-        if anew := [k for k in lost if k.removeprefix(f"{table}.") in _keys_of(table, result)]:
-            warn(not_inherited(anew, choice))
-        if lost := [key for key in lost if key not in anew]:
+        if lost:
             warn(f"{', '.join(lost)}: dropped, as {choice} does not take it; remove it")
     return result
 
 
-def noise_keys(flat: Table, base: Table | None = None) -> set[str]:
-    """Which of the three keys that set the noise ``flat`` has, as a change to ``base``."""
+def noise_keys(flat: Table) -> set[str]:
+    """Which of the three keys that set the noise ``flat`` has."""
     keys = {key for key in _NOISE_KEYS if key in flat}
     has_power = any(_lies_in(key, _POWER) and not _is_off(value) for key, value in flat.items())
-    is_ours = has_power and "power" not in _own_keys("link", (base or {}) | flat)
-    return keys | {_POWER} if is_ours else keys
-
-
-def newly_taken(table: str, before: Table, after: Table) -> set[str]:
-    """Keys of one part that the next has gained since format 1, and so did not use to inherit."""
-    return _own_keys(table, before) & (_keys_of(table, after) - _own_keys(table, after))
-
-
-def not_inherited(keys: list[str], choice: object) -> str:
-    return (
-        f"{', '.join(keys)}: {choice} does not inherit it from another part, and has its default; "
-        "give it together with that choice, as in a sweep's case"
-    )
-
-
-def _own_keys(table: str, flat: Table) -> set[str]:
-    """Those of `_keys_of` that are not marked `ADDED`."""
-    fields = {} if table == "data" or not (kind := _part(table, flat)) else kind.model_fields
-    added = {name.lower() for name, field in fields.items() if ADDED in field.metadata}
-    return _keys_of(table, flat) - added
+    return keys | {_POWER} if has_power else keys
 
 
 def _part(table: str, flat: Table) -> type[Settings] | None:

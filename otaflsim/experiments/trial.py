@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from otaflsim.core.errors import InputError, warn
-from otaflsim.core.settings import added_key
 from otaflsim.data import Samples
 from otaflsim.learning.algorithms import Algorithm
 from otaflsim.learning.cohort import Cohort, Task
@@ -58,7 +57,7 @@ def _require_objective(algorithm: Algorithm, task: Task) -> None:
 
 
 def _warn_if_unread(algorithm: Algorithm, task: Task, key: str, method: str) -> None:
-    value, inherited = added_key(algorithm, key), getattr(type(algorithm), method).__module__
+    value, inherited = getattr(algorithm, key, None), getattr(type(algorithm), method).__module__
     if value is None or inherited.startswith("otaflsim."):
         return
     default = type(algorithm).model_fields[key].default

@@ -14,7 +14,7 @@ from otaflsim.channels.superposition import frequency_response
 from otaflsim.core import draws
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.settings import ADDED, BadKey, added_key
+from otaflsim.core.settings import BadKey
 from otaflsim.core.transfer import to_device_of
 from otaflsim.links import assumptions, costs
 from otaflsim.links.codes.base import Packets
@@ -53,15 +53,15 @@ class Digital(NoisyLink):
     access: Literal["tdma", "ofdma", "fdma"] = "tdma"
     """The whole band, in turn; or equal shares of it, waiting for the slowest client. Each share
     has 1/N of a client's power under ``ofdma``, and all of it under ``fdma``."""
-    coding: Annotated[Literal["capacity", "nr"], ADDED] = "capacity"
+    coding: Literal["capacity", "nr"] = "capacity"
     """Ideal codes; or NR's, with its choice of modulation and rate, and retransmissions."""
-    max_tries: Annotated[int, Field(ge=1, le=64), ADDED] = _USUAL_TRIES
+    max_tries: Annotated[int, Field(ge=1, le=64)] = _USUAL_TRIES
     """Under ``nr``, how often a code block may be sent before the packet is given up."""
-    antennas: Annotated[int, Field(ge=1, le=1024), ADDED] = 1
+    antennas: Annotated[int, Field(ge=1, le=1024)] = 1
     """Antennas at the server, which it combines for the best SNR of each client in turn."""
 
     def grid(self, round: int = 0, population: int = 1) -> Grid:
-        return replace(super().grid(round, population), antennas=added_key(self, "antennas") or 1)
+        return replace(super().grid(round, population), antennas=self.antennas)
 
     def make_transport(self, transmission: Transmission, state: LinkState) -> Transport:
         return _Uploads(self, transmission)
@@ -78,7 +78,7 @@ class Digital(NoisyLink):
         if not self._is_coded:
             return AtCapacity(snr, bits, self.rate)
         keys = [transmission.stream_key("blocks", client) for client in clients]
-        return NrPackets(snr, bits, added_key(self, "max_tries") or _USUAL_TRIES, keys)
+        return NrPackets(snr, bits, self.max_tries, keys)
 
     def concentration(self, senders: int) -> int:
         """A client's power per channel use, over what it has when it fills the band."""
@@ -128,7 +128,7 @@ class Digital(NoisyLink):
 
     @property
     def _is_coded(self) -> bool:
-        return bool(added_key(self, "coding") == "nr")
+        return self.coding == "nr"
 
     def _usable_snr(self, key: Key, grid: Grid) -> float:
         snr_db = self.population_snr_db(key, grid)
@@ -142,7 +142,7 @@ class Digital(NoisyLink):
         for key in ("rate", "ber"):
             if self._is_coded and getattr(self, key) is not None:
                 raise BadKey(key, 'coding = "nr" chooses its own modulation and rate; keep one')
-        if not self._is_coded and added_key(self, "max_tries") not in (None, _USUAL_TRIES):
+        if not self._is_coded and self.max_tries != _USUAL_TRIES:
             raise BadKey("max_tries", 'has no effect without coding = "nr"; set that too')
         return self
 

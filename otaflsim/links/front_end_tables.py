@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, ValidationError
 
 from otaflsim.core.errors import InputError
-from otaflsim.core.settings import ADDED, BadKey, Parts, explain
+from otaflsim.core.settings import BadKey, Parts, explain
 from otaflsim.frontends import FRONT_ENDS, FrontEnd
 from otaflsim.frontends.base import Side
 
@@ -55,7 +55,5 @@ def _front_end(key: str, entry: object, side: Side) -> FrontEnd:
     return part
 
 
-Transmitter = Annotated[
-    Parts | None, BeforeValidator(partial(_front_ends, side="transmitter")), ADDED
-]
-Receiver = Annotated[Parts | None, BeforeValidator(partial(_front_ends, side="receiver")), ADDED]
+Transmitter = Annotated[Parts | None, BeforeValidator(partial(_front_ends, side="transmitter"))]
+Receiver = Annotated[Parts | None, BeforeValidator(partial(_front_ends, side="receiver"))]

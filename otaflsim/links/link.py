@@ -20,7 +20,7 @@ from otaflsim.core.family import Family
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.needs import Needs
-from otaflsim.core.settings import ADDED, BadKey, Settings, added_key, nothing_if_off, suggest
+from otaflsim.core.settings import BadKey, Settings, nothing_if_off, suggest
 from otaflsim.links.aggregation import Aggregation
 from otaflsim.links.attackers import Attackers, refuse_without_data
 from otaflsim.links.attacks import ATTACKS, Attack
@@ -95,19 +95,19 @@ class Link(Settings):
     """Who takes part when not all do."""
     downlink: Annotated[Downlink, BeforeValidator(nothing_if_off)] = Field(default_factory=Downlink)
     """The server's broadcast."""
-    compressor: Annotated[
-        Compressor | None, BeforeValidator(partial(_optional, COMPRESSORS)), ADDED
-    ] = None
+    compressor: Annotated[Compressor | None, BeforeValidator(partial(_optional, COMPRESSORS))] = (
+        None
+    )
     """Send fewer values than an upload has. A table without a name is ``rand-k``."""
-    error_feedback: Annotated[bool, ADDED] = False
+    error_feedback: bool = False
     """Clients add to their next upload what compression, truncation or outage dropped."""
-    power: Annotated[Power | None, ADDED] = None
+    power: Power | None = None
     """Watts and a noise floor, in place of ``snr_db`` or ``sigma_g``. True gains then count."""
-    cell: Annotated[Cell | None, ADDED] = None
+    cell: Cell | None = None
     """Place the clients, with path loss. Without ``power``, ``snr_db`` is that at the edge."""
-    attack: Annotated[Attack | None, BeforeValidator(partial(_optional, ATTACKS)), ADDED] = None
+    attack: Annotated[Attack | None, BeforeValidator(partial(_optional, ATTACKS))] = None
     """Byzantine clients. A table without a name is ``sign-flip``."""
-    groups: Annotated[Groups | None, ADDED] = None
+    groups: Groups | None = None
     """Send in groups, whose means the server combines robustly."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -293,22 +293,22 @@ class Link(Settings):
 
     @property
     def chosen_attack(self) -> Attack | None:
-        return cast("Attack | None", added_key(self, "attack"))
+        return cast("Attack | None", self.attack)
 
     @property
     def chosen_groups(self) -> Groups | None:
-        return cast("Groups | None", added_key(self, "groups"))
+        return cast("Groups | None", self.groups)
 
     @property
     def budget_in_force(self) -> LinkBudget:
-        return LinkBudget(self.channel, added_key(self, "power"), added_key(self, "cell"))
+        return LinkBudget(self.channel, self.power, self.cell)
 
     def for_residuals(self) -> Self:
         """This link, for uploads that make up by themselves for whatever did not arrive.
 
         Nothing may then be scaled up, as under error feedback. Give it a state that forgets.
         """
-        is_off = self._compressors and added_key(self, "error_feedback") is False
+        is_off = self._compressors and self.error_feedback is False
         return self.model_copy(update={"error_feedback": True}) if is_off else self
 
     def grid(self, round: int = 0, population: int = 1) -> Grid:
@@ -398,11 +398,11 @@ class Link(Settings):
 
     @property
     def _feeds_back(self) -> bool:
-        return bool(added_key(self, "error_feedback"))
+        return bool(self.error_feedback)
 
     @property
     def _compressors(self) -> list[Compressor]:
-        return list(filter(None, [added_key(self, "compressor")]))
+        return list(filter(None, [self.compressor]))
 
     def _joules(self, d: int, senders: int, key: Key, grid: Grid) -> float:
         uses = self.payload_uses(self.compressed_size(d), senders, key, grid) if d else 0.0

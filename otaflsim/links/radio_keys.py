@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from otaflsim.channels.base import Grid
 from otaflsim.channels.surface import Surface
 from otaflsim.core.defaults import changed_keys
-from otaflsim.core.settings import ADDED, BadKey, Table, added_key, nothing_if_off
+from otaflsim.core.settings import BadKey, Table, nothing_if_off
 from otaflsim.links.estimators import Estimator
 from otaflsim.links.estimators.gaussian_error import GaussianError
 from otaflsim.links.estimators.pilots import PilotEstimator, Pilots
@@ -46,22 +46,22 @@ class RadioKeys(NoisyLink):
     privacy: Privacy | None = None
     """Clip the uploads, and account for the privacy that the noise gives. An empty table
     switches it on, and ``false`` off."""
-    scaling: Annotated[Scaling, ADDED] = "largest"
+    scaling: Scaling = "largest"
     """The rms per entry that uses the whole power budget: each round's largest, the first round's
     largest, or this number. A client above it is scaled down to its budget."""
-    pilots: Annotated[Pilots | None, ADDED] = None
+    pilots: Pilots | None = None
     """Estimate the channels from pilots, instead of knowing them."""
-    interleave: Annotated[bool, ADDED] = False
+    interleave: bool = False
     """Shuffle the entries and their signs, alike in all clients and anew in each round."""
-    packing: Annotated[Literal["complex", "real"], ADDED] = "complex"
+    packing: Literal["complex", "real"] = "complex"
     """Two entries on each waveform; or one, as eq. 9 is printed, in twice the time."""
     transmitter: Transmitter = None
     """Each client's front ends."""
     receiver: Receiver = None
     """The server's front ends."""
-    ris: Annotated[Surface | None, ADDED] = None
+    ris: Surface | None = None
     """A reconfigurable surface. The key that sets the noise then describes the direct path."""
-    neighbours: Annotated[Neighbours | None, ADDED] = None
+    neighbours: Neighbours | None = None
     """Other cells that send at the same time. They need a ``cell``."""
 
     def grid(self, round: int = 0, population: int = 1) -> Grid:
@@ -77,21 +77,17 @@ class RadioKeys(NoisyLink):
                 'effect; remove it, or set link.fidelity = "waveform"'
             )
         hardware = self.radio_hardware
-        if hardware.nonlinear and added_key(self, "interleave") is False:
+        if hardware.nonlinear and self.interleave is False:
             yield (
                 f"link.{hardware.nonlinear[0]}: is not linear, and uploads that are sent in order "
                 "have far higher peaks than noise has; set link.interleave = true"
             )
-        if (
-            added_key(self, "pilots")
-            and self.impairments.timing
-            and self.grid().occupied > _FULLEST
-        ):
+        if self.pilots and self.impairments.timing and self.grid().occupied > _FULLEST:
             yield (
                 "link.impairments.timing: pilots estimate taps, which cannot follow a fractional "
                 "delay at the very edges of the band; set link.waveform.guard to 0.1 or more"
             )
-        if added_key(self, "ris") and self.chosen_scheduler.reads_channels:
+        if self.ris and self.chosen_scheduler.reads_channels:
             yield (
                 "link.scheduling: sees only the direct paths, as the surface is set for those "
                 "whom it picks; where those paths are weak, choose a scheduler that reads none"
@@ -115,17 +111,17 @@ class RadioKeys(NoisyLink):
 
     @property
     def uplink_has_state(self) -> bool:
-        return super().uplink_has_state or added_key(self, "scaling") == "first-round"
+        return super().uplink_has_state or self.scaling == "first-round"
 
     @property
     def radio_hardware(self) -> Hardware:
-        tables = (added_key(self, side) or {} for side in ("transmitter", "receiver"))
+        tables = (getattr(self, side) or {} for side in ("transmitter", "receiver"))
         return Hardware(self.impairments, *tables)
 
     @property
     def estimator_in_force(self) -> Estimator:
         impairments = self.impairments
-        if pilots := added_key(self, "pilots"):
+        if pilots := self.pilots:
             factor = self.waveform.oversampling if self.radio_hardware.needing_samples else 1
             return PilotEstimator(pilots, impairments.timing, factor)
         return GaussianError(impairments.csi_error) if impairments.csi_error else Estimator()
@@ -139,7 +135,7 @@ class RadioKeys(NoisyLink):
             return [key for key in keys if key in impaired]
 
         drifting = ["phase noise"] * bool(hardware.oscillators)
-        sent = [f"{pilots.estimator} pilots"] if (pilots := added_key(self, "pilots")) else []
+        sent = [f"{pilots.estimator} pilots"] if (pilots := self.pilots) else []
         return {
             "channel knowledge": sent + among("csi_error") + ["Doppler"] * self.channel.varies,
             "synchronisation": among("timing", "cfo", "phase") + drifting,
@@ -154,11 +150,11 @@ class RadioKeys(NoisyLink):
 
     @property
     def fixes_scale(self) -> bool:
-        return added_key(self, "scaling") not in (None, "largest")
+        return self.scaling not in (None, "largest")
 
     @property
     def _limits_control(self) -> bool:
-        return super()._limits_control or bool(added_key(self, "pilots"))
+        return super()._limits_control or bool(self.pilots)
 
     @model_validator(mode="after")
     def _follow_the_numerology(self) -> Self:
@@ -172,7 +168,7 @@ class RadioKeys(NoisyLink):
 
     @model_validator(mode="after")
     def _check_surroundings(self) -> Self:
-        surface, neighbours = added_key(self, "ris"), added_key(self, "neighbours")
+        surface, neighbours = self.ris, self.neighbours
         if surface:
             surface.check(self.channel, self.budget_in_force.cell)
         if neighbours:
@@ -191,7 +187,7 @@ class RadioKeys(NoisyLink):
                 effect or "impairments.interference",
                 f'symbol fidelity cannot model {what}; set link.fidelity = "waveform"',
             )
-        if self.impairments.csi_error and added_key(self, "pilots"):
+        if self.impairments.csi_error and self.pilots:
             raise BadKey("pilots", "it and impairments.csi_error both set the estimate; keep one")
         if self.privacy:
             scheduler = self.chosen_scheduler

@@ -21,7 +21,7 @@ from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.needs import Needs
 from otaflsim.core.norms import norms
-from otaflsim.core.settings import BadKey, added_key
+from otaflsim.core.settings import BadKey
 from otaflsim.links import assumptions
 from otaflsim.links.chain import Chain
 from otaflsim.links.coders import Coder, Interleaved, RealSymbols
@@ -133,7 +133,7 @@ class Scheme(RadioKeys):
         return self.estimator_in_force.pilot_length(self._first_sounding(fading))
 
     def sounded_gains(self, fading: Fading) -> torch.Tensor:
-        if not added_key(self, "pilots"):
+        if not self.pilots:
             return fading.gain
         [estimate] = self.estimator_in_force.estimates(self._first_sounding(fading), [0])
         return fading.gain_of(estimate.gains)
@@ -146,17 +146,17 @@ class Scheme(RadioKeys):
             del departures["channel knowledge"]
         channel = assumptions.of_channel(self.budget_in_force, snr_db, fixed)
         channel += ", with interference" if self.impairments.interference else ""
-        if surface := added_key(self, "ris"):
+        if surface := self.ris:
             how = "phases from exact channels" if surface.phases == "optimised" else "random phases"
             channel += f", with a surface of {surface.elements} elements and {how}"
-        if neighbours := added_key(self, "neighbours"):
+        if neighbours := self.neighbours:
             channel += f", before the interference of {neighbours.cells} cells"
         return f"{channel}; {assumptions.of_radio(departures)}"
 
     def expected_mse(self, updates: np.ndarray) -> float | None:
         impairments, channel = self.impairments, self.channel
         effects = impairments.timing, impairments.interference, self.median_clip, self.privacy
-        added = (added_key(self, key) for key in ("pilots", "ris"))
+        added = (getattr(self, key) for key in ("pilots", "ris"))
         stages = self.sample_effect, self.fixes_scale, *added
         is_plain = not (
             any(effects) or any(stages) or self.budget_in_force.is_set or channel.path_loss
@@ -190,7 +190,7 @@ class Scheme(RadioKeys):
     @property
     def symbol_coder(self) -> Coder:
         """From entries to symbols and back, interleaving aside."""
-        return RealSymbols(self) if added_key(self, "packing") == "real" else self
+        return RealSymbols(self) if self.packing == "real" else self
 
     @property
     def needs_levels(self) -> bool:
@@ -199,24 +199,24 @@ class Scheme(RadioKeys):
 
     def _radio(self, transmission: Transmission, state: LinkState) -> Radio:
         radio, budget = self._direct_radio(transmission, state), self.budget_in_force
-        if surface := added_key(self, "ris"):
+        if surface := self.ris:
             reflection = Reflection(surface, budget, (type(self), repr(self)), self.surface_phases)
             radio = reflection.added_to(radio, transmission)
-        if neighbours := added_key(self, "neighbours"):
+        if neighbours := self.neighbours:
             like_ours = partial(self._direct_radio, state=state)
             radio = neighbours.beside(radio, transmission, budget, like_ours)
         return radio
 
     def _direct_radio(self, transmission: Transmission, state: LinkState) -> Radio:
         key, grid = transmission.key, self.grid(transmission.round, transmission.population)
-        scale = PowerScale.of(added_key(self, "scaling"), transmission, state)
+        scale = PowerScale.of(self.scaling, transmission, state)
         remedy = "lower spacing_khz" if self.waveform.standard_numerology else "lengthen it"
         problem = None if self.makes_samples else f'; {remedy}, or set link.fidelity = "waveform"'
         if self.privacy:
             scale = self.privacy.scale(transmission.size)
             problem = f", and the privacy bound does not hold then; {remedy}"
         coder, hardware = self.symbol_coder, self.radio_hardware
-        if added_key(self, "interleave"):
+        if self.interleave:
             coder = Interleaved(coder, transmission.stream_key("interleave"), transmission.size)
         level = self.antenna_noise
         if (
@@ -268,13 +268,13 @@ class Scheme(RadioKeys):
     @model_validator(mode="after")
     def _refuse_what_the_scheme_cannot_use(self) -> Self:
         estimates = {"impairments.csi_error": self.impairments.csi_error}
-        for key, is_on in (estimates | {"pilots": added_key(self, "pilots")}).items():
+        for key, is_on in (estimates | {"pilots": self.pilots}).items():
             if is_on and self.knows == "nothing":
                 raise BadKey(key, "this scheme uses no channel estimate; drop it")
         for key, is_on in {"privacy": self.privacy, "scaling": self.fixes_scale}.items():
             if is_on and not self.sends_linearly:
                 raise BadKey(key, "needs a scheme that sends uploads linearly, such as inversion")
-        surface = added_key(self, "ris")
+        surface = self.ris
         if surface and surface.phases == "optimised" and self.knows != "each":
             problem = "optimising needs each client's channel, which this scheme does without"
             raise BadKey("ris.phases", f'{problem}; set it to "random"')

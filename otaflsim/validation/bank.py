@@ -10,7 +10,6 @@ import torch
 from scipy import signal
 
 from otaflsim.channels.noise import complex_normal
-from otaflsim.core.settings import added_key
 from otaflsim.theory.signals import papr_ccdf
 from otaflsim.validation.bench import Bench, changed, parts
 from otaflsim.validation.checks import ROUNDING, Check, law_of, near, same, sigmas, skipped
@@ -63,7 +62,7 @@ def _check_guards(bench: Bench, waves: np.ndarray) -> Check:
     bank, rate = bench.radio.waveform, bench.signals.sample_rate
     if standard := bank.standard_numerology:
         edge_hz = standard.measured_hz / 2
-    elif guard := added_key(bank, "guard"):
+    elif guard := bank.guard:
         edge_hz = bench.link.bandwidth_hz * ((1 - guard) / 2 + 0.5 / bench.frame.size)
     else:
         return skipped("the bins fill the band", GUARDS)[0]
@@ -85,7 +84,7 @@ def _check_numerology(bench: Bench) -> Check:
 
 def _check_interleaver(bench: Bench) -> Check:
     """Ascending entries must come back as they were, and show no order or sign on the air."""
-    if not added_key(bench.link, "interleave"):
+    if not getattr(bench.link, "interleave", None):
         return skipped("interleave is not set", INTERLEAVER)[0]
     ramp = np.linspace(1, 2, bench.long_updates.shape[1])[None]
     link = changed(bench.prober, interleave=True, sigma_g=0.0)

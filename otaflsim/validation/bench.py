@@ -12,7 +12,7 @@ import torch
 from otaflsim.channels.base import Channel, Grid, Taps
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
-from otaflsim.core.settings import Settings, added_key
+from otaflsim.core.settings import Settings
 from otaflsim.links import Csi, Link, Plan, Reception, Scheme, Signals, make_link
 from otaflsim.links.impairments import Impairments
 from otaflsim.links.noisy import NoisyLink
@@ -38,7 +38,7 @@ def changed(settings: S, **keys: Any) -> S:
 
 def without(link: L, *keys: str) -> L:
     """A copy with these later keys switched off. A plug-in's own of such a name stays."""
-    on = [key for key in keys if added_key(link, key)]
+    on = [key for key in keys if getattr(link, key, None)]
     return changed(link, **{key: type(link).model_fields[key].default for key in on})
 
 

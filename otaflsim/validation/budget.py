@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from otaflsim.core.keys import Key
-from otaflsim.core.settings import added_key
 from otaflsim.links import Scheme
 from otaflsim.links.budget import Power
 from otaflsim.links.digital import Digital
@@ -39,7 +38,7 @@ def _check_snr(bench: Bench, link: Scheme | Digital) -> Check:
     budget, key, taps = link.budget_in_force, Key(bench.seed), bench.taps
     channel, gains = budget.propagation, taps.mean_power.numpy()
     if isinstance(link, Scheme):
-        own = {name: value for name in ("power", "cell") if (value := added_key(link, name))}
+        own = {name: value for name in ("power", "cell") if (value := getattr(link, name, None))}
         plain = changed(bench.plain, channel=link.channel, snr_db=link.snr_db, **own)
         signals = bench.capture(plain, bench.long_updates)
         measured = _db(gains * signals.scale**2 / np.mean(abs(signals.noise) ** 2))

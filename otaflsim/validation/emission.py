@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from otaflsim.core.settings import added_key
 from otaflsim.frontends.iq import IqImbalance
 from otaflsim.frontends.phase_noise import PhaseNoise
 from otaflsim.frontends.rapp import Rapp
@@ -88,7 +87,7 @@ def _sent(bench: Bench, link: Scheme, updates: np.ndarray) -> tuple[np.ndarray, 
     radio, bank = bench.radio, bench.radio.waveform
     if not bank.standard_numerology:
         bank = changed(bank, prefix=bench.frame.prefix, block=bench.frame.symbols)
-    stages = {key: v for key in ("interleave", "transmitter") if (v := added_key(radio, key))}
+    stages = {key: v for key in ("interleave", "transmitter") if (v := getattr(radio, key, None))}
     ideal = changed(link, waveform=bank, **{k: v for k, v in stages.items() if k == "interleave"})
     real = changed(ideal, impairments=Impairments(clip_db=radio.impairments.clip_db), **stages)
     return bench.capture(ideal, updates).tx, bench.capture(real, updates).tx

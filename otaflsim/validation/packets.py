@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from otaflsim.channels.base import CHANNELS
-from otaflsim.core.settings import added_key
 from otaflsim.links.codes.nr import BLOCK_BITS, mcs_table
 from otaflsim.links.digital import Digital
 from otaflsim.theory import digital as theory
@@ -28,7 +27,7 @@ def check_packets(bench: Bench) -> Iterator[Check]:
         yield from skipped("the link sends no packets", *NAMES)
         return
     link = changed(bench.link, channel=CHANNELS.build("constant"))
-    is_coded = added_key(link, "coding") == "nr"
+    is_coded = getattr(link, "coding", None) == "nr"
     yield _check_airtime(bench, link, is_coded)
     if not is_coded:
         yield from skipped('coding is not "nr"', TRIES)

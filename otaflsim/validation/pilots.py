@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from otaflsim.core.settings import added_key
 from otaflsim.links.estimators.pilots import Pilots
 from otaflsim.links.impairments import Impairments
 from otaflsim.theory.estimation import pilot_error
@@ -23,7 +22,7 @@ _MOST_PROBE_SYMBOLS = 2**20
 
 def check_pilots(bench: Bench) -> Iterator[Check]:
     """Without offsets, front ends or path loss."""
-    if not (pilots := added_key(bench.link, "pilots")):
+    if not (pilots := getattr(bench.link, "pilots", None)):
         yield from skipped("pilots is not set", *NAMES)
         return
     yield _check_error(bench, pilots)

@@ -13,7 +13,6 @@ import torch
 
 from otaflsim.core.errors import InputError, SimulationWarning
 from otaflsim.core.files import write_text
-from otaflsim.core.settings import added_key
 from otaflsim.experiments.first_round import gaussian_updates
 from otaflsim.links import Link, Scheme, make_link
 from otaflsim.links.arrays import as_rows
@@ -140,7 +139,9 @@ def validate(
 
 def _radio_alone(link: Link) -> tuple[Link, list[Check]]:
     """The link in which everyone sends everything, and a row for each key that this leaves out."""
-    on = {k: off for k, off in _AROUND_THE_RADIO.items() if added_key(link, k) not in (None, off)}
+    on = {
+        k: off for k, off in _AROUND_THE_RADIO.items() if getattr(link, k, None) not in (None, off)
+    }
     on |= {} if link.scheduling == "uniform" else {"scheduling": "uniform"}
     reason = (
         "switched off here, as the checks are of the radio alone, with everyone sending everything"

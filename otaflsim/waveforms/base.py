@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from otaflsim.core.family import Component, Family
 from otaflsim.core.lazy import torch
-from otaflsim.core.settings import ADDED, BadKey, added_key
+from otaflsim.core.settings import BadKey
 from otaflsim.waveforms.frame import Frame
 
 _DEFAULT_BLOCK = 1024
@@ -41,7 +41,7 @@ class Bank(Component):
     """Cyclic prefix, in samples at the bandwidth. By default it just covers the channel."""
     oversampling: int = Field(4, ge=1, le=64)
     """Samples of the waveform per sample at the bandwidth."""
-    guard: Annotated[float, Field(ge=0, le=0.99), ADDED] = 0.0
+    guard: Annotated[float, Field(ge=0, le=0.99)] = 0.0
     """The share of the band's bins left empty, half at each edge. Blocks grow to make room."""
 
     @property
@@ -66,13 +66,13 @@ class Bank(Component):
         symbols = self.block or _DEFAULT_BLOCK
         while self.block is None and symbols < _BLOCK_PER_PREFIX * prefix:
             symbols *= 2
-        share = added_key(self, "guard") or 0
+        share = self.guard
         guard = round(self.bins(symbols) * share / (1 - share))
         return Frame(self, symbols, prefix, advance(prefix, early, late), guard)
 
     @model_validator(mode="after")
     def _refuse_an_unused_guard(self) -> Self:
-        if added_key(self, "guard") and not self.frame().guard:
+        if self.guard and not self.frame().guard:
             problem = "leaves no bin empty, as the block is too short or the bank has its own frame"
             raise BadKey("guard", f"{problem}; raise it, or remove it")
         return self

@@ -9,7 +9,7 @@ from otaflsim import InputError
 from otaflsim.core.family import Component, Family
 from otaflsim.core.files import replacing, write_text
 from otaflsim.core.keys import Key
-from otaflsim.core.settings import ADDED, Settings, added_key
+from otaflsim.core.settings import Settings
 
 PARTS = Family("part", Component, {"plain": "otaflsim.core.family:Component"})
 
@@ -72,12 +72,6 @@ class Later(Settings):
     limit: float | None = 5.0
     count: int | None = None
     table: Outer | None = None
-    boost: Annotated[float, ADDED] = 0.0
-
-
-def test_an_added_key_is_in_the_table_only_when_it_is_used():
-    assert Later.parse({"boost": 0}).to_table() == {"limit": 5.0}
-    assert Later.parse({"boost": 2}).to_table() == {"limit": 5.0, "boost": 2.0}
 
 
 @pytest.mark.parametrize("off", [None, False])
@@ -90,17 +84,3 @@ def test_what_is_switched_off_stays_off(off):
 def test_false_is_not_taken_for_a_missing_number():
     with pytest.raises(InputError, match="count: expected a number, got false"):
         Later.parse({"count": False})
-
-
-def test_a_plug_in_keeps_a_name_that_a_later_key_takes():
-    class WithField(Later):
-        boost: str = "mine"
-
-    class WithMethod(Later):
-        def boost(self):
-            return self.limit
-
-    assert WithField().to_table()["boost"] == "mine"
-    assert WithMethod().boost() == 5
-    assert added_key(Later(boost=2), "boost") == 2
-    assert added_key(WithField(), "boost") is added_key(WithMethod(), "boost") is None

@@ -27,8 +27,8 @@ def apply_assignments(flat: Table, changes: Table) -> Table:
 
 def refuse_clash(changes: Table, taken: Table, problem: str) -> None:
     for key, value in changes.items():
-        own = overrides.noise_keys({key: value}, taken | changes)
-        if key in taken or (own and overrides.noise_keys(taken, changes) - own):
+        own = overrides.noise_keys({key: value})
+        if key in taken or (own and overrides.noise_keys(taken) - own):
             raise InputError(f"{key}: {problem}")
 
 

@@ -82,10 +82,6 @@ def _warn_of_dropped_keys(base: Table, points: list[Point]) -> None:
         unused -= kept.keys()
         if "link.sigma_g" in base and not overrides.noise_keys(kept):
             unmatched.append(point)
-        for table, selector in (("link", "link.scheme"), ("algorithm", "algorithm.name")):
-            anew = {f"{table}.{key}" for key in overrides.newly_taken(table, base, kept)}
-            if keys := sorted(anew & base.keys() - kept.keys()):
-                warn(overrides.not_inherited(keys, kept[selector]))
     if unmatched:
         warn(
             f"link.sigma_g: only analog takes it, so the point {unmatched[0]} has its default "

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import ClassVar
 
 from otaflsim.core.lazy import torch
-from otaflsim.core.settings import added_key
 from otaflsim.learning.algorithms.base import Upload
 from otaflsim.learning.algorithms.meta_steps import MetaSteps
 from otaflsim.learning.cohort import Cohort, Task
@@ -33,7 +32,7 @@ class Maml(MetaSteps):
         return Upload(outer, logs={"loss": loss, "grad_norm": path[0][1].detach().norm(dim=1)})
 
     def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        usual, steps = super().memory_footprint(task, rounds), added_key(self, "inner_steps") or 1
+        usual, steps = super().memory_footprint(task, rounds), self.inner_steps
         if steps == 1:
             return usual
         # The graph of every inner step is kept.

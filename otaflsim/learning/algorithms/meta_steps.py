@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Annotated
 
 from pydantic import PositiveInt
 
 from otaflsim.core.lazy import torch
-from otaflsim.core.settings import ADDED, added_key
 from otaflsim.learning.algorithms.base import Upload
 from otaflsim.learning.algorithms.one_step import OneStep
 from otaflsim.learning.cohort import Cohort, State, Task
@@ -17,9 +15,9 @@ from otaflsim.learning.cohort import Cohort, State, Task
 class MetaSteps(OneStep):
     """A client takes steps w ← w − βg along its meta-gradient g, and uploads the sum of the g."""
 
-    inner_steps: Annotated[PositiveInt, ADDED] = 1
+    inner_steps: PositiveInt = 1
     """Steps of size α inside a meta-gradient, each on a fresh batch."""
-    local_steps: Annotated[PositiveInt, ADDED] = 1
+    local_steps: PositiveInt = 1
     """Meta-steps of size β in a round."""
 
     @abstractmethod
@@ -27,7 +25,7 @@ class MetaSteps(OneStep):
         """g [n, d] at ``weights`` [n, d], through so many inner ``steps``."""
 
     def local(self, server: State, cohort: Cohort) -> Upload:
-        inner, count = (added_key(self, key) or 1 for key in ("inner_steps", "local_steps"))
+        inner, count = self.inner_steps, self.local_steps
         first = self._meta_gradient_at(cohort.weights, cohort, inner)
         total, logs = first.update, first.logs
         for _ in range(count - 1):
@@ -37,6 +35,6 @@ class MetaSteps(OneStep):
 
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
         keys = super().ineffective_keys(task, rounds)
-        if self.alpha == 0 and added_key(self, "inner_steps"):
+        if self.alpha == 0 and self.inner_steps:
             keys["inner_steps"] = "with alpha = 0 they do not move; raise algorithm.alpha"
         return keys

@@ -8,7 +8,6 @@ from typing import Annotated, ClassVar
 from pydantic import BeforeValidator
 
 from otaflsim.core.errors import InputError
-from otaflsim.core.settings import ADDED, added_key
 from otaflsim.learning.algorithms.base import Algorithm
 from otaflsim.learning.cohort import Task
 from otaflsim.learning.schedules import SCHEDULES, Schedule
@@ -23,21 +22,19 @@ class Scheduled(Algorithm):
 
     scheduled_key: ClassVar[str] = "learning_rate"
 
-    schedule: Annotated[Schedule | None, BeforeValidator(_schedule), ADDED] = None
+    schedule: Annotated[Schedule | None, BeforeValidator(_schedule)] = None
     """Multiplies ``beta`` or ``learning_rate`` in each round. Adaptation for a test ignores it."""
 
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
         step, copies = self.scheduled_key, (in_round(self, t) for t in range(rounds))
-        if added_key(self, "schedule") and all(
-            getattr(c, step) == getattr(self, step) for c in copies
-        ):
+        if self.schedule and all(getattr(c, step) == getattr(self, step) for c in copies):
             return {"schedule": f"it never changes {step} in this run; shorten it, or raise rounds"}
         return {}
 
 
 def in_round(algorithm: Algorithm, round: int) -> Algorithm:
     """``algorithm`` with the step size of the zero-based ``round``."""
-    if not isinstance(algorithm, Scheduled) or not (schedule := added_key(algorithm, "schedule")):
+    if not isinstance(algorithm, Scheduled) or not (schedule := algorithm.schedule):
         return algorithm
     factor, step = float(schedule.factor(round)), algorithm.scheduled_key
     if not 0 <= factor < math.inf:

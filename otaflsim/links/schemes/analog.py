@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.settings import BadKey, added_key
+from otaflsim.core.settings import BadKey
 from otaflsim.links.fading import is_rayleigh
 from otaflsim.links.noise import Decibels, FixedNoise, NoiseLevel
 from otaflsim.links.plan import Csi, Plan, align
@@ -59,7 +59,7 @@ class Analog(Scheme):
             raise BadKey("sigma_g", f"sigma_g and {other} both set the noise; keep one")
         if self.sigma_g is None and not other:
             object.__setattr__(self, "sigma_g", _DEFAULT_SIGMA_G)
-        if self.sigma_g is not None and added_key(self, "pilots"):
+        if self.sigma_g is not None and self.pilots:
             problem = "need an SNR to be sent at, and sigma_g gives none"
             raise BadKey("pilots", f"{problem}; set link.snr_db or link.power")
         if self.sigma_g == 0 and self.impairments.interference:

@@ -13,7 +13,7 @@ from otaflsim.channels.superposition import frequency_response
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.settings import BadKey, added_key
+from otaflsim.core.settings import BadKey
 from otaflsim.links.fading import is_rayleigh
 from otaflsim.links.plan import Csi, Plan
 from otaflsim.links.scheme import Scheme
@@ -72,7 +72,7 @@ class Inversion(Scheme):
 
     @model_validator(mode="after")
     def _needs_one_law(self) -> Self:
-        if added_key(self, "ris") and self.budget_in_force.propagation.path_loss:
+        if self.ris and self.budget_in_force.propagation.path_loss:
             problem = "under path loss it gives each client another share of bins in use"
             raise BadKey("ris", f"{problem}, which would bias this scheme; use cotaf")
         return self

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 from pydantic import PositiveFloat
 
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.settings import ADDED, added_key
 from otaflsim.core.transfer import to_device_of
 from otaflsim.links.costs import Knowledge
 from otaflsim.links.plan import Csi, Plan, pack, unpack
@@ -23,13 +22,13 @@ class _Vote(Scheme):
 
     scaled_for_average_gain: ClassVar[bool] = False
 
-    step: Annotated[PositiveFloat | None, ADDED] = None
+    step: PositiveFloat | None = None
     """The size of every entry of the estimate, in place of the mean |x|. With 1, the server moves
     by its learning rate times the sign, as in the papers, and no rms is reported."""
 
     @property
     def needs_levels(self) -> bool:
-        return not added_key(self, "step")
+        return not self.step
 
     def level(self, upload: torch.Tensor) -> torch.Tensor:
         return torch.stack([row.abs().mean() for row in upload])
@@ -39,7 +38,7 @@ class _Vote(Scheme):
 
     def _size(self, levels: torch.Tensor) -> torch.Tensor:
         # An upload that is not finite must show in the estimate, although it has signs.
-        step = added_key(self, "step")
+        step = self.step
         return step + 0 * levels.mean() if step else levels.mean()
 
 
