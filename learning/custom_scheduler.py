@@ -13,7 +13,6 @@ from otaflsim.links import Round, Scheduler, SchedulerCsi
 
 class AgeAware(Scheduler):
     reads_channels: ClassVar[bool] = True
-    favours_strong_channels: ClassVar[bool] = True
 
     exponent: float = Field(1.0, ge=0, le=20)
     """The power of the age, the rounds since a client last sent. At 0 this is best-channel."""

@@ -53,6 +53,10 @@ class SionnaModel(Multipath):
         return _survey(self).doppler_hz
 
     @property
+    def is_normalised(self) -> bool:
+        return False
+
+    @property
     def _group_size(self) -> int:
         gains = _survey(self).long_term_gains
         return super()._group_size if gains is None else len(gains)

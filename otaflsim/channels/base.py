@@ -16,7 +16,7 @@ from otaflsim.channels.memory import last_renewal
 from otaflsim.channels.taps import Grid, Moments, Taps
 from otaflsim.core.declarations import still_holds
 from otaflsim.core.errors import InputError
-from otaflsim.core.family import Component, Family
+from otaflsim.core.family import Component, Family, is_built_in
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey
@@ -164,6 +164,23 @@ class Channel(Component):
     def is_one_law(self) -> bool:
         """Whether every client's fading is a draw of `sample`, scaled by a path loss of ours."""
         return not (self._brings_gains or self._draws_by_itself)
+
+    @property
+    def replays_rounds(self) -> bool:
+        """Whether it has a course in time of its own, so that rounds may depend on one another."""
+        return self._draws_by_itself or self.name == "trace"
+
+    @property
+    def is_normalised(self) -> bool:
+        """Whether the scale of its draws means nothing, so that true powers need a cell."""
+        return is_built_in(self) and not self._brings_gains
+
+    def draw_bytes(self, clients: int, grid: Grid) -> int:
+        """The memory that the taps of so many clients take while they are drawn."""
+        if grid.antennas == 1 or not self.is_one_law or self.flat:
+            return 0  # little, or already held in a file
+        taps = self._checked_sample(Key(0), 1, grid.of_any_client)
+        return 2 * max(clients, self._group_size) * taps.nbytes
 
     @property
     def has_distances(self) -> bool:

@@ -48,7 +48,7 @@ class Surface(Settings):
     """The mean power through one element, over that of the client's direct path. With
     ``position_m``, it holds for a client at the cell's edge and a surface halfway there."""
     phases: Literal["optimised", "random"] = "optimised"
-    """Chosen in each round for its senders, from their exact channels; or drawn uniformly."""
+    """Chosen in each round for its senders, from the estimates of their paths; or at random."""
     phase_bits: Annotated[int, Field(ge=1, le=16)] | None = None
     """Round each phase to the nearest of 2^bits. By default, any phase can be set."""
     position_m: tuple[Coordinate, Coordinate] | None = None

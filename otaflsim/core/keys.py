@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 from otaflsim.core.lazy import np, torch
 
+_TWISTER = slice(24, 24 + 624 * 8)  # the Mersenne Twister's words in a CPU generator's saved state
+
 
 @dataclass(frozen=True)
 class Key:
     """The address of one private random stream.
 
     ``Key(seed).child("fading", round, client).numpy()`` gives the same draws whenever and
-    wherever it is called, independent of those of any other address. `torch` is weaker: see there.
+    wherever it is called, independent of those of any other address.
     """
 
     seed: int
@@ -33,13 +35,16 @@ class Key:
         return int.from_bytes(hashlib.blake2b(address, digest_size=8).digest(), "big") >> 1
 
     def numpy(self) -> np.random.Generator:
-        """A fresh generator. Use it for new draws: it keeps all 63 bits, and knows no device."""
+        """A fresh numpy generator, whose draws are the same on every device."""
         return np.random.Generator(np.random.PCG64(self.integer()))
 
     def torch(self, device: torch.device | str = "cpu") -> torch.Generator:
-        """A fresh torch generator. On a CPU it keeps only 32 bits of the seed.
-
-        So two of n addresses share their draws with a chance of about n²/2³³, which is 1% at
-        10,000. Where that matters, draw from `numpy`.
-        """
-        return torch.Generator(device).manual_seed(self.integer())
+        """A fresh torch generator for ``device``, which depends on all 63 bits of the seed."""
+        generator = torch.Generator(device).manual_seed(self.integer())
+        if generator.device.type == "cpu":
+            # manual_seed keeps 32 bits here, so two of 77,000 addresses would share a stream.
+            state = generator.get_state()
+            words = state.numpy()[_TWISTER].view(np.uint64)
+            words[:] = self.numpy().integers(2**32, size=len(words))
+            generator.set_state(state)
+        return generator

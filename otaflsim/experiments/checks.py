@@ -16,7 +16,7 @@ from otaflsim.data import Federation
 from otaflsim.experiments import memory
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.model_checks import check_batch_norm
-from otaflsim.experiments.participation import warn_of_idle_scheduler
+from otaflsim.experiments.participation import refuse_idle_scheduler
 from otaflsim.experiments.poisoning import poisoned
 from otaflsim.experiments.trainer import participants, task_of
 from otaflsim.experiments.trial import try_plug_in
@@ -33,7 +33,8 @@ _AUDITED_SAMPLES = 4
 
 def check_data(config: Config, federation: Federation) -> None:
     population = len(federation.train)
-    warn_of_idle_scheduler(config.link, participants(config, population), population)
+    count = participants(config, population)
+    refuse_idle_scheduler(config.link, config.clients_per_round, count, population)
     poisoned(config.link, federation.train, federation.classes)
     if config.patience and not (federation.validation or federation.novel_validation):
         raise InputError("patience: needs validation data; set data.validation_fraction")
@@ -47,6 +48,7 @@ def check_link(link: Link, population: int, count: int) -> None:
 
     They go on a stream that is not compressed, as a compressor may need more entries.
     """
+    memory.require(link.channel_memory(population, count))
     memory.require(link.memory_need(population, 1, 2, torch.float32))
     with warnings.catch_warnings(action="ignore"):  # the real rounds will warn
         uplink = link.open(
@@ -55,13 +57,13 @@ def check_link(link: Link, population: int, count: int) -> None:
         uplink.add([population - 1], torch.ones(1, 2))
         uplink.close()
     link.chosen_scheduler.check_count(count)
-    if link.chosen_groups:
-        link.chosen_groups.check_count(count)
+    if link.groups:
+        link.groups.check_count(count)
     cell = link.budget_in_force.cell
     if cell and len(cell.distances_m or ()) > population:
-        warn(
+        raise InputError(
             f"link.cell.distances_m: has more distances than the {population} clients, and the "
-            "largest of all is the cell's edge; give one for each"
+            "largest of all would be the cell's edge; give one for each"
         )
     for message in link.cautions():
         warn(message)
@@ -108,7 +110,7 @@ def _warn_of_unused_link(config: Config) -> None:
     exempt = {"scheme"} if config.link.scheme == "ideal" else set()
     if any(key.partition(".")[0] == "scheduling" for key in changed):
         exempt |= _SCHEDULING_KEYS
-    if isinstance(config.link.chosen_attack, DataAttack):
+    if isinstance(config.link.attack, DataAttack):
         exempt.add("attack")
     if keys := [f"link.{key}" for key in changed if key.partition(".")[0] not in exempt]:
         warn(

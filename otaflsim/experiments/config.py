@@ -97,7 +97,7 @@ class Config(Settings):
         if self.algorithm.needs_each_upload and not self.link.separable:
             problem = f"{self.link.scheme} delivers only a sum, but {self.algorithm.name} needs"
             raise BadKey("link.scheme", f"{problem} each client's update; use ideal or digital")
-        if self.algorithm.needs_each_upload and self.link.chosen_groups:
+        if self.algorithm.needs_each_upload and self.link.groups:
             problem = f"{self.algorithm.name} uses each client's update, and not their combination"
             raise BadKey("link.groups", f"{problem}; remove the groups")
         self._check_objective()

@@ -46,7 +46,7 @@ def gaussian_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
     rows, count = rows.to(getattr(torch, config.dtype)), participants(config, population)
     link, key = config.link, Key(config.seed)
     check_link(link, population, count)
-    refuse_without_data(link.chosen_attack)
+    refuse_without_data(link.attack)
     current = link.open_round(key, 0, population, count, _GAUSSIAN_ENTRIES, link.start())
     if current.needs_reports:
         current.report(current.candidates, rows[current.candidates])

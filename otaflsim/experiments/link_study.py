@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zipfile
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -14,7 +14,7 @@ from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.needs import Needs
 from otaflsim.core.settings import BadKey, Settings
-from otaflsim.experiments import participation
+from otaflsim.experiments import participation, standard_error
 from otaflsim.experiments.config import MAX_ROUNDS, AnyLink, Seed
 from otaflsim.experiments.mutation import MutationWatch
 from otaflsim.links import build_link, costs
@@ -122,7 +122,7 @@ class LinkStudy(Settings):
         return updates | self.link.memory_need(clients, sending, size, dtype)
 
     def measure(self) -> dict[str, float]:
-        """Means per round, the closed form, and the standard error for independent rounds.
+        """Means per round, the closed form, and the standard error of ``mse``.
 
         The errors and the SNR are means over the rounds in which somebody sent.
         """
@@ -131,12 +131,12 @@ class LinkStudy(Settings):
         count = participation.places(self.clients_per_round, len(updates))
         series: dict[str, list[float]] = {name: [] for name in _MEASURED}
         rounds_sent, plug_ins = torch.zeros(len(updates), dtype=torch.int64), MutationWatch(self)
-        # Only what is needed, since a plug-in's own `aggregate` may take no more than in 0.1.0.
-        options: dict[str, Any] = {"count": count} if count < len(updates) else {}
+        state = self.link.start()
         for round in range(self.rounds):
-            heard = self.link.aggregate(updates, seed=self.seed, round=round, **options)
-            chosen = heard.per_client.get("chosen", torch.ones(len(updates), dtype=torch.bool))
-            options |= {"state": heard.state} if self.link.has_state else {}
+            heard = self.link.aggregate(
+                updates, seed=self.seed, round=round, count=count, state=state
+            )
+            chosen, state = heard.per_client["chosen"], heard.state
             rounds_sent += chosen
             if chosen.any() and not math.isfinite(heard.mse):
                 raise Diverged(f"diverged in round {round + 1}: the link's error is not finite")
@@ -153,13 +153,23 @@ class LinkStudy(Settings):
         predicted = self.link.predicted_mse(updates) if count == len(updates) else None
         row = {
             "mse": math.nan,
-            "mse_sem": float(np.std(errors, ddof=1)) / math.sqrt(len(errors)),
+            "mse_sem": self._standard_error(errors, updates.shape[1], count / len(updates)),
             "mse_predicted": math.nan if predicted is None else predicted,
         } | {name: float(np.mean(np.array(values, float))) for name, values in series.items()}
         if not participation.takes_everyone(self.link, count, len(updates)):
             row["participation"] = float(rounds_sent.double().mean()) / self.rounds
             row["fairness"] = participation.fairness(rounds_sent)
         return row
+
+    def _standard_error(self, errors: list[float], size: int, share: float) -> float:
+        """Of the mean of the rounds' ``errors``, when this ``share`` of the clients sends."""
+        link = self.link
+        if not (link.has_state or link.channel.correlation or link.channel.replays_rounds):
+            return standard_error.of_independent(errors)
+        # An entry waits about so many rounds for its turn, and its error is remembered as long.
+        waiting = size / link.compressed_size(size) / share if link.has_state else 1
+        fading = standard_error.correlation_time(link.channel.correlation)
+        return standard_error.by_batch_means(errors, max(waiting, fading))
 
 
 def _mapped(path: Path) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from otaflsim.core.errors import InputError, warn
+from otaflsim.core.errors import InputError
 from otaflsim.core.lazy import torch
 from otaflsim.links import Link
 
@@ -21,9 +21,13 @@ def takes_everyone(link: Link, count: int, population: int) -> bool:
     return count == population and link.chosen_scheduler.fills_count
 
 
-def warn_of_idle_scheduler(link: Link, count: int, population: int) -> None:
-    if takes_everyone(link, count, population) and link.scheduling != "uniform":
-        warn("link.scheduling: every client takes part, so it has no effect; set clients_per_round")
+def refuse_idle_scheduler(link: Link, wanted: int | None, count: int, population: int) -> None:
+    """A scheduler has no choice if ``clients_per_round``, which is ``wanted``, was forgotten."""
+    if not wanted and takes_everyone(link, count, population) and link.scheduling != "uniform":
+        raise InputError(
+            "link.scheduling: every client takes part, so there is nothing to choose; "
+            "set clients_per_round, or remove the scheduler"
+        )
 
 
 def fairness(rounds: torch.Tensor) -> float:

@@ -11,7 +11,7 @@ from otaflsim.links import DataAttack, Link
 
 def poisoned(link: Link, train: Sequence[Samples], classes: int) -> Sequence[Samples]:
     """Every client's data for training rounds. Evaluations use the clean ``train``."""
-    attack = link.chosen_attack
+    attack = link.attack
     if not isinstance(attack, DataAttack):
         return train
     attackers = train[: attack.clients]

@@ -40,7 +40,7 @@ class FrontEnd(Component):
     """Its place, counted from the digital end towards the antenna: ``adc`` has 0, ``iq`` 10,
     ``phase-noise`` 20 and ``rapp`` 30."""
     linear: ClassVar[bool] = False
-    """Whether it treats all amplitudes alike, and so needs no ``link.interleave``."""
+    """Whether it treats all amplitudes alike. A transmitter needs oversampling otherwise."""
     reads_amplitude: ClassVar[bool] = True
     """Whether it reads ``burst.amplitude``. Uploads are then held until the largest is known."""
 

@@ -20,11 +20,7 @@ from otaflsim.links.weights import as_weights
 
 
 class Aggregation:
-    """A sum in the air cannot be weighted afterwards, so each client scales what it sends.
-
-    Its factor is its weight over the senders' mean weight, which makes the plain mean of the
-    uploads the weighted mean of the updates.
-    """
+    """The rows, ids and weights of one call, checked."""
 
     def __init__(
         self,
@@ -38,7 +34,7 @@ class Aggregation:
         self._has_tensors = isinstance(updates, torch.Tensor)
         if self._layers:
             updates, self._has_tensors = self._layers.rows, self._layers.has_tensors
-        self.rows, self._feeds_back = as_rows(updates), feeds_back
+        self.rows = as_rows(updates)
         count = len(self.rows)
         self.ids = list(range(count)) if clients is None else [int(client) for client in clients]
         if len(self.ids) != count:
@@ -48,17 +44,17 @@ class Aggregation:
         pairs = list(zip(self.ids, self._weights.tolist(), strict=True))
         self.taking_part = [client for client, weight in pairs if weight]
         """A client of weight zero is as good as absent."""
-        self.is_weighted = len({weight for _, weight in pairs if weight}) > 1
-        self.is_weighted |= self._weights.requires_grad  # equal ones have a gradient too
 
     def through(self, current: OpenRound, *, capture: bool) -> Reception:
         """Send in a round that was opened for those `taking_part`."""
+        self._refuse_what_is_not_finite()
         if current.needs_reports:
             # Who will send is not known yet, so the reports are relative to everyone's mean weight.
-            current.report(current.candidates, self._uploads(current.candidates, self.taking_part))
-        senders = current.senders
-        if senders:
-            current.add(senders, uploads := self._uploads(senders, senders), capture=capture)
+            reported = self._weighted(current.candidates, self.taking_part)
+            current.report(current.candidates, reported)
+        if senders := current.senders:
+            weights = self._weights[self._places(senders)]
+            current.add(senders, self._rows_of(senders), capture=capture, weights=weights)
         receptions = current.close(self._layers.integers.shape[1] if self._layers else 0)
         per_client = current.per_client(self.ids, receptions)
         reception = replace(receptions[MAIN_STREAM], per_client=per_client, state=current.state)
@@ -66,48 +62,48 @@ class Aggregation:
         shares = self._weights.new_zeros(0)
         if not senders:
             reception = replace(reception, estimate=self.rows.new_zeros(self.rows.shape[1]))
-        elif self.is_weighted or self._layers:
+        elif self._layers:
             shares = self._weights.new_tensor(current.weights(senders))
-            shares = shares * self._factors(senders, senders)
-            reception = self._finished(reception, uploads, shares)
+            reception = self._rounded(reception, self._layers, senders)
         converted = reception if self._has_tensors else as_arrays(reception)
         if not self._layers:
             return converted
-        integers = _nearest_mean(self._layers.integers[self._places(senders)], shares.detach())
+        integers = _nearest_mean(self._layers.integers[self._places(senders)], shares)
         return replace(converted, estimate=self._layers.restored(reception.estimate, integers))
 
     def _places(self, clients: list[int]) -> list[int]:
         return [self._row_of[client] for client in clients]
 
-    def _factors(self, clients: list[int], among: list[int]) -> torch.Tensor:
-        return self._weights[self._places(clients)] / self._weights[self._places(among)].mean()
+    def _rows_of(self, clients: list[int]) -> torch.Tensor:
+        return self.rows if clients == self.ids else self.rows[self._places(clients)]
 
-    def _uploads(self, clients: list[int], among: list[int]) -> torch.Tensor:
-        rows = self.rows if clients == self.ids else self.rows[self._places(clients)]
-        if not (self.is_weighted and rows.is_floating_point()):  # the uplink refuses other types
-            return rows
+    def _weighted(self, clients: list[int], among: list[int]) -> torch.Tensor:
+        """The rows of ``clients``, each times its weight over the mean weight of ``among``."""
+        factors = self._weights[self._places(clients)] / self._weights[self._places(among)].mean()
+        rows = self._rows_of(clients).detach()
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-        return rows * self._factors(clients, among).to(rows)[:, None]
+        return rows * factors.detach().to(rows)[:, None]
+
+    def _refuse_what_is_not_finite(self) -> None:
+        # A sum is finite only if every term is, and costs one pass with no temporary.
+        if self.rows.detach().sum().isfinite():
+            return
+        for row in self._places(self.taking_part):
+            if len(places := (~self.rows[row].isfinite()).nonzero()):
+                entry = self._layers.name_at(int(places[0])) if self._layers else int(places[0])
+                raise InputError(
+                    f"updates[{row}][{entry!r}]: holds NaN or infinity, which would spoil the "
+                    "estimate; find out why that client's training diverged, or leave it out"
+                )
 
     @as_typed()
-    def _finished(
-        self, reception: Reception, uploads: torch.Tensor, shares: torch.Tensor
-    ) -> Reception:
-        """With the estimate as the caller gets it, and the error of that.
-
-        ``shares`` [n] are what each sender's update counts in the mean of the uploads that arrived.
-        """
-        estimate = reception.estimate
-        # After an outage, the server divides by the weight that arrived. Under error feedback it
-        # must not, since the rest comes later.
-        if self.is_weighted and not self._feeds_back and shares.any() and not shares.all():
-            estimate = estimate / shares.sum().to(estimate)
-        estimate = estimate.to(self.rows.dtype)
-        estimate = self._layers.rounded(estimate) if self._layers else estimate
+    def _rounded(self, reception: Reception, layers: Layers, senders: list[int]) -> Reception:
+        """With the estimate rounded to each entry's own type, and the error of that."""
+        estimate = layers.rounded(reception.estimate)
         if torch.equal(estimate, reception.estimate):
             return replace(reception, estimate=estimate)
 
-        mean = uploads.detach().mean(0, dtype=torch.promote_types(uploads.dtype, torch.float32))
+        mean = self._weighted(senders, senders).mean(0)
         error, length = norms(torch.stack([estimate.detach() - mean, mean]).double()).tolist()
         if math.isfinite(reception.mse) and not math.isfinite(error):
             warn("link: the estimate is not finite in the updates' type; use a wider one")

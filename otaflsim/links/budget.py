@@ -14,13 +14,15 @@ from otaflsim.core.keys import Key
 from otaflsim.core.settings import Settings
 
 _SNR_RANGE_DB = -100, 300
+# No radio path loses less than this, and no receiver has more SNR than that.
+_NORMALISED_GAIN_DB, _IMPLAUSIBLE_SNR_DB = -20, 80
 
 
 class Power(Settings):
     """A client's SNR is its power times its mean gain, over the noise in the bins in use."""
 
     tx_dbm: float = Field(23.0, ge=-200, le=100)
-    """Each client's power budget. NR's usual power class has 23 dBm."""
+    """The most that a client radiates over a round. NR's usual power class has 23 dBm."""
     noise_dbm_hz: float = Field(-174.0, ge=-300, le=0)
     """The noise density; −174 is thermal noise at 290 K."""
     noise_figure_db: float = Field(0.0, ge=0, le=100)
@@ -55,6 +57,12 @@ class LinkBudget:
             noise_dbm = self.power.noise_dbm_hz + _db(grid.bandwidth_hz * grid.occupied)
             gain_db = _db(self.propagation.unscaled_power(key, grid))
             mean = self.power.tx_dbm + gain_db - noise_dbm - self.power.noise_figure_db
+            if not self.cell and gain_db > _NORMALISED_GAIN_DB and mean > _IMPLAUSIBLE_SNR_DB:
+                raise InputError(
+                    f"link.power: this channel's mean gain is {gain_db:.0f} dB, so it has no path "
+                    f"loss, and the SNR would be {mean:.0f} dB; give its true gains, add a "
+                    "link.cell, or set link.snr_db in place of link.power"
+                )
         elif self.cell and snr_db is not None:
             mean = snr_db + _db(self.propagation.mean_path_gain(key, grid) / self.cell.edge_gain)
         else:

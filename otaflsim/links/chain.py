@@ -26,6 +26,7 @@ from otaflsim.links.hardware import root_energy
 from otaflsim.links.held import Held
 from otaflsim.links.mixers import SampleMixer
 from otaflsim.links.pieces import through_noise
+from otaflsim.links.privacy import refuse_side_values
 from otaflsim.links.radio import Radio
 from otaflsim.links.reception import Signals
 from otaflsim.links.senders import Senders
@@ -54,7 +55,7 @@ class Chain(Transport):
 
     def send(self, rows: list[int], values: torch.Tensor) -> None:
         """Eq. 9: values become symbols, which the mixer puts on the bank's waveforms and adds."""
-        values, shares = self._radio.scale.limit(values)
+        values, shares = self._radio.scale.limit(rows, values)
         self._shares += shares
         levels = self._coder.level(values)
         self._levels.update(zip(rows, levels, strict=True))
@@ -71,11 +72,12 @@ class Chain(Transport):
     def receive(self, side_values: int) -> Arrival:
         """Eq. 13: the matched filters turn the combined signal into the estimate."""
         radio, noise = self._radio, self._radio.noise.level
-        levels = radio.scale.known(in_row_order(self._levels))
+        own_levels = in_row_order(self._levels)
+        levels = radio.scale.known(own_levels)
         self._scale = self._coder.scale(levels)
         sigma = noise.rms(self._scale, self.transmission.all_senders, self._fading.rms)
         for rows, values in self._held.release() if self._held else ():
-            self._radiate(rows, values, levels[rows])
+            self._radiate(rows, values, own_levels[rows])
 
         bins, signals = self._combine(sigma / math.sqrt(2))
         symbols = self._frame.despread(bins, self._own.uses)
@@ -88,8 +90,10 @@ class Chain(Transport):
             w.values.detach() for w in (self._plans.precoder, self._plans.combiner)
         )
         extras = self._plans.extras | self._fading.extras | radio.scale.extras(self._shares)
-        for account in radio.accounts:
-            extras |= account(self._own.response, precoder.abs().amax(1), noise_rms, side_values)
+        if radio.privacy:
+            refuse_side_values(side_values)
+            sent = self._fading.taps, self._frame, precoder.abs().amax(1), self.transmission.weights
+            extras[costs.PRIVACY_COST] = radio.privacy.cost(*sent, noise_rms)
         if self._foreign:
             ratios = torch.stack(self._foreign) / (budget_rms or math.inf)
             extras["interference"] = float(ratios.square().mean()) / self._own.uses
@@ -100,14 +104,15 @@ class Chain(Transport):
             self._charge(side_values + radio.reports_levels, budget_rms),
             self._fading.gain,
             sent=(precoder != 0).double().mean((1, 2)),
-            noise=combined_rms * combined_rms / 2,
+            # A vote's noise is in the units of its symbols, and says nothing of the entries.
+            noise=combined_rms * combined_rms / 2 if radio.planner.codes_linearly else 0.0,
             extras=extras,
             signals=signals,
         )
 
     def carried(self, rows: list[int], values: torch.Tensor) -> torch.Tensor:
         """As the scale limited them, and without what fell on bins where the client was silent."""
-        values, _ = self._radio.scale.limit(values)
+        values, _ = self._radio.scale.limit(rows, values)
         if not self._radio.planner.defers_silent_bins:
             return values
         precoder = self._plans.precoder.of(rows)

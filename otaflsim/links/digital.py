@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -20,17 +21,19 @@ from otaflsim.links import assumptions, costs
 from otaflsim.links.codes.base import Packets
 from otaflsim.links.codes.capacity import AtCapacity
 from otaflsim.links.codes.nr import NrPackets, mcs_table
-from otaflsim.links.fading import Fading, is_flat_rayleigh
+from otaflsim.links.fading import Fading, is_rayleigh
+from otaflsim.links.framing import frame_for
 from otaflsim.links.link import unused_mu_h
 from otaflsim.links.noisy import NoisyLink
+from otaflsim.links.schemes.inversion import above
 from otaflsim.links.state import LinkState
 from otaflsim.links.transmission import Transmission
 from otaflsim.links.transport import Arrival, RunningSum, Transport
 from otaflsim.theory import digital as theory
+from otaflsim.waveforms import Frame
 
-_BINS = 1024
 _RANGE_VALUES = 2
-_USUAL_TRIES = 4
+_USUAL_TRIES, _USUAL_THRESHOLD = 4, 0.1
 
 
 class Digital(NoisyLink):
@@ -47,6 +50,9 @@ class Digital(NoisyLink):
     rate: float | None = Field(None, gt=0, le=100)
     """Bits per channel use; a client whose channel cannot support it is in outage. By default,
     each client sends as fast as its channel allows."""
+    threshold: float | None = Field(None, ge=0, le=10)
+    """A client whose |H|² is below this fraction of its own mean stays silent, and is in outage.
+    By default 0.1, which bounds the mean airtime; or 0 where ``rate`` bounds it."""
     ber: float | None = Field(None, gt=0, lt=0.04)
     """The error rate that uncoded QAM is sized for, which costs SNR; the errors themselves are
     not simulated. By default, codes reach capacity."""
@@ -66,17 +72,28 @@ class Digital(NoisyLink):
     def make_transport(self, transmission: Transmission, state: LinkState) -> Transport:
         return _Uploads(self, transmission)
 
+    def frame(self, fading: Fading) -> Frame:
+        """The blocks that the packets fill, one after another."""
+        refusal = ", and a rate model has no interference between blocks; lengthen it"
+        is_standard = self.bank.standard_numerology
+        return frame_for(self.bank, fading.taps, refusal=None if is_standard else refusal)[0]
+
+    def sending(self, fading: Fading) -> torch.Tensor:
+        """Which clients [N] are not in a deep fade."""
+        return above(fading.gain, self._threshold * fading.taps.mean_power)
+
     def packets(self, fading: Fading, transmission: Transmission, bits: int) -> Packets:
-        """The fate of so many bits from each sender."""
-        taps, key, clients = fading.taps, transmission.key, transmission.clients
+        """The fate of so many bits from each client that is `sending`."""
+        taps, frame, sending = fading.taps, self.frame(fading), self.sending(fading)
         gain = sum(
-            frequency_response(own, taps.first_lag, _BINS).abs().square()
+            frame.in_use(frequency_response(own, taps.first_lag, frame.size)).abs().square()
             for own in taps.gains.unbind(1)
         )
-        snr = torch.as_tensor(gain) * self._usable_snr(key, fading.grid)
-        snr = snr * self.concentration(len(clients))
-        if not self._is_coded:
+        snr = torch.as_tensor(gain)[sending] * self._usable_snr(transmission.key, fading.grid)
+        snr = snr * self.concentration(len(snr))
+        if not (self._is_coded and len(snr)):
             return AtCapacity(snr, bits, self.rate)
+        clients = compress(transmission.clients, sending.tolist())
         keys = [transmission.stream_key("blocks", client) for client in clients]
         return NrPackets(snr, bits, self.max_tries, keys)
 
@@ -91,9 +108,9 @@ class Digital(NoisyLink):
         if self._is_coded:
             [row], _ = mcs_table().choose(np.full((1, 1), snr))
             rate = float(mcs_table().efficiency[row])
-        return boost * size * self.bits / rate
+        return boost * size * self.bits / rate / grid.occupied
 
-    def stated_assumptions(self, snr_db: float) -> str:
+    def uplink_assumptions(self, snr_db: float) -> str:
         departures: dict[str, list[str]] = {
             "codes": ["nr"] * self._is_coded + ["uncoded QAM"] * bool(self.ber),
             "channel knowledge": [],
@@ -110,21 +127,32 @@ class Digital(NoisyLink):
 
     @property
     def drops_values(self) -> bool:
-        return self.rate is not None or self._is_coded
+        return self.rate is not None or self._is_coded or self._threshold > 0
 
     def expected_mse(self, updates: np.ndarray) -> float | None:
-        if not self.drops_values:
-            return theory.digital_mse(updates, self.bits)
-        grid = self.grid(population=len(updates))
-        if (
-            self.rate is None
-            or self.budget_in_force.is_set
-            or not is_flat_rayleigh(self.channel, grid)
-        ):
+        outage = self._outage(len(updates)) if self.drops_values else 0.0
+        return None if outage is None else theory.digital_mse(updates, self.bits, outage)
+
+    def _outage(self, clients: int) -> float | None:
+        """The chance that a packet does not arrive, where a closed form is known."""
+        grid, channel = self.grid(population=clients), self.channel
+        if self._is_coded or self.budget_in_force.is_set or not channel.flat or channel.path_loss:
             return None
-        snr = self._usable_snr(Key(0), grid) * self.concentration(len(updates))
-        outage = theory.rayleigh_outage(self.rate, snr, grid.antennas)
-        return theory.digital_mse(updates, self.bits, outage)
+        moments = channel.moments(Key(0), grid)
+        if self.rate is None and math.isclose(moments.mean**2, moments.power):
+            return float(self._threshold > 1)
+        if self.rate is None and grid.antennas == 1 and (law := channel.distribution()):
+            return float(law.cdf(math.sqrt(self._threshold * moments.power)))
+        if not is_rayleigh(moments) or (self.rate and self._threshold and self.access == "fdma"):
+            return None
+        snr = self._usable_snr(Key(0), grid) * self.concentration(clients)
+        least = math.log2(1 + snr * grid.antennas * self._threshold)
+        return theory.rayleigh_outage(max(self.rate or 0, least), snr, grid.antennas)
+
+    @property
+    def _threshold(self) -> float:
+        usual = _USUAL_THRESHOLD if self.rate is None else 0.0
+        return usual if self.threshold is None else self.threshold
 
     @property
     def _is_coded(self) -> bool:
@@ -156,7 +184,8 @@ class _Uploads(Transport):
         key, grid = transmission.key, link.grid(transmission.round, transmission.population)
         self._fading = Fading(link.budget_in_force.propagation, key, transmission.clients, grid)
         self._packets = link.packets(self._fading, transmission, self._bits(0))
-        self._arrives = self._packets.arrives
+        self._sending, fates = link.sending(self._fading), iter(self._packets.arrives)
+        self._arrives = [sends and next(fates) for sends in self._sending.tolist()]
         self._arrived = sum(self._arrives)
 
     @property
@@ -180,15 +209,19 @@ class _Uploads(Transport):
 
     def receive(self, side_values: int) -> Arrival:
         link, clients = self._link, len(self._arrives)
-        each = self._packets.uses(self._bits(side_values))
-        uses = int(each.sum() if link.access == "tdma" else clients * each.max())
+        each, senders = torch.zeros(clients, dtype=torch.float64), int(self._sending.sum())
+        each[self._sending] = self._packets.uses(self._bits(side_values)).double()
+        uses = int(each.sum() if link.access == "tdma" else senders * each.max())
+        frame = link.frame(self._fading)
+        block = frame.duration(frame.period) / frame.period
+        energy = each * link.concentration(senders) * block / frame.bins
         pilots = costs.pilots(self.transmission, self._fading.length, "each")
         snr_db = link.population_snr_db(self.transmission.key, self._fading.grid)
         assert snr_db is not None
         return Arrival(
             self._sum.value / self.divisor,
             snr_db,
-            costs.Charge(uses, uses, each * link.concentration(clients)) + pilots,
+            costs.Charge(uses, uses * block / frame.symbols, energy) + pilots,
             self._fading.gain,
             sent=torch.tensor(self._arrives, dtype=torch.float64),
             extras={"outage": 1 - self._arrived / clients}

@@ -30,11 +30,17 @@ class Groups(Settings):
         ids, rng = sorted(whole.clients), whole.key.child("groups", whole.round).numpy()
         slot_of = dict(zip(ids, rng.permutation(len(ids)) % self.count, strict=True))
         members: list[list[int]] = [[] for _ in range(min(self.count, len(ids)))]
-        for client in whole.clients:
-            members[slot_of[client]].append(client)
+        for row, client in enumerate(whole.clients):
+            members[slot_of[client]].append(row)
         return [
-            replace(whole, clients=tuple(own), slot=slot, in_other_slots=len(ids) - len(own))
-            for slot, own in enumerate(members)
+            replace(
+                whole,
+                clients=tuple(whole.clients[row] for row in rows),
+                weights=whole.weights and tuple(whole.weights[row] for row in rows),
+                slot=slot,
+                in_other_slots=len(ids) - len(rows),
+            )
+            for slot, rows in enumerate(members)
         ]
 
     def combine(self, means: list[torch.Tensor], sizes: list[int]) -> torch.Tensor:

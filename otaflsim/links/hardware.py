@@ -38,12 +38,6 @@ class Hardware:
         return own + [key for key, _ in self._front_ends()]
 
     @property
-    def nonlinear(self) -> list[str]:
-        """The keys of the stages that distort a waveform's peaks."""
-        clipping = [] if self.impairments.clip_db is None else ["impairments.clip_db"]
-        return clipping + [key for key, stage in self._front_ends() if not stage.linear]
-
-    @property
     def oscillators(self) -> dict[str, float]:
         """The linewidth in Hz of each stage of phase noise, by its key."""
         stages = self._front_ends()
@@ -71,6 +65,8 @@ class Emission:
     """From the start of the payload."""
     cuts: Sequence[int] = ()
     """Where, within it, the channels are sounded again and another burst begins."""
+    filled: float = 1.0
+    """The share of the blocks' symbols that are not padding."""
 
 
 class Radios:
@@ -79,7 +75,7 @@ class Radios:
     def __init__(
         self, hardware: Hardware, transmission: Transmission, bandwidth_hz: float, size: int
     ) -> None:
-        """``size`` is the payload's `Frame.size`, whose bin spacing is the unit of ``cfo``."""
+        """``size`` is a full block's `Frame.size`, whose bin spacing is the unit of ``cfo``."""
         self._hardware, self.transmission = hardware, transmission
         self._bandwidth_hz, impairments = bandwidth_hz, hardware.impairments
         key = transmission.key.child("impairments", transmission.round)
@@ -96,7 +92,10 @@ class Radios:
         """The samples [n, T] of precoded ``bins`` [n, blocks, K], and their root energy [n]."""
         frame, factor = emission.frame, emission.frame.bank.oversampling
         impairments, radiated = self._hardware.impairments, root_energy(bins)
-        stages: list[Stage] = [] if impairments.clip_db is None else [Limiter(impairments.clip_db)]
+        stages: list[Stage] = []
+        if impairments.clip_db is not None:
+            # The limiter measures all samples, whose mean power the padding has lowered.
+            stages.append(Limiter(impairments.clip_db - 10 * math.log10(emission.filled)))
         if self.delay is not None:
             shifts = (self.delay * factor).ceil()
             stages.append(Delay(shifts.long().tolist()))

@@ -29,11 +29,12 @@ class Impairments(Settings):
     timing: float = Field(default=0.0, ge=0, le=2**16)
     """Each client's delay is uniform within ± this many samples at the bandwidth."""
     cfo: float = Field(default=0.0, ge=0)
-    """Each client's carrier offset is uniform within ± this many bin spacings."""
+    """Each client's carrier offset is uniform within ± this many bin spacings. They are those
+    of a full block, also where a short upload shrinks it."""
     phase: float = Field(default=0.0, ge=0)
     """The standard deviation of each client's Gaussian phase error, in radians."""
     clip_db: float | None = Field(default=None, ge=-100, le=100)
-    """Each client's envelope is limited this far above its own rms."""
+    """Each client's envelope is limited this far above the rms of its own payload."""
     interference: Interference | None = None
     """α-stable interference at the server. An empty table switches it on, and ``false`` off."""
 

@@ -54,6 +54,11 @@ class Layers:
         )
         """[N, m], on the CPU: counters and flags, which noise would make meaningless."""
 
+    def name_at(self, place: int) -> Any:
+        """The entry that holds this place of a row."""
+        parts = self._parts(torch.arange(self.rows.shape[1]), self._real)
+        return next(name for name, places in parts.items() if place in places)
+
     def rounded(self, row: torch.Tensor) -> torch.Tensor:
         """``row`` [d] as it will be once each entry has its own type again."""
         parts = self._parts(row, self._real).items()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Annotated, Any, ClassVar, Self, cast
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -41,7 +40,7 @@ from otaflsim.links.state import LinkState
 from otaflsim.links.transmission import MAIN_STREAM, Round, Transmission, check_round
 from otaflsim.links.transport import Transport
 from otaflsim.links.uplink import Uplink
-from otaflsim.links.weights import check_weighable
+from otaflsim.links.weights import check_weighable, weight_factors
 
 _FEEDBACK_COPIES = 3  # x + e, what arrived of it, and the next e
 _OVER_THE_AIR_KEYS = (
@@ -54,12 +53,13 @@ _OVER_THE_AIR_KEYS = (
     "ris",
     "neighbours",
 )
+_USUAL_CELL = Cell()
 _ATTACK_COPIES = 3  # the honest rows, their deviations, and the squares of those
 _GROUP_COPIES = 5  # of each group's mean: as summed, as stacked, and in double precision
 
 
 def _scheduling(value: object) -> str | Scheduler:
-    """A built-in scheduler that has no keys stays a name, as format 1 has it."""
+    """A built-in scheduler that has no keys stays a name."""
     scheduler = SCHEDULERS.build(value)
     is_bare = scheduler.name in SCHEDULERS.builtin and type(scheduler).model_fields.keys() == {
         "name"
@@ -80,9 +80,6 @@ class Link(Settings):
     separable: ClassVar[bool] = False
     """Whether the server can tell the uploads apart."""
 
-    names_own_schedules: ClassVar[bool] = False
-    """Whether a plug-in has its own ``scheduling`` field, which its own `schedule` reads."""
-
     scheme: str = ""
     """The name that selects this link."""
     bandwidth_hz: float = Field(15.36e6, gt=0)
@@ -99,22 +96,18 @@ class Link(Settings):
         None
     )
     """Send fewer values than an upload has. A table without a name is ``rand-k``."""
-    error_feedback: bool = False
-    """Clients add to their next upload what compression, truncation or outage dropped."""
+    error_feedback: bool | None = None
+    """Clients add to their next upload what compression, truncation or outage dropped. By default
+    they do so under a biased compressor, such as ``top-k`` or ``projection``."""
     power: Power | None = None
-    """Watts and a noise floor, in place of ``snr_db`` or ``sigma_g``. True gains then count."""
+    """Watts and a noise floor, in place of ``snr_db`` or ``sigma_g``. True gains then count,
+    so a statistical channel gets the default ``cell``."""
     cell: Cell | None = None
     """Place the clients, with path loss. Without ``power``, ``snr_db`` is that at the edge."""
     attack: Annotated[Attack | None, BeforeValidator(partial(_optional, ATTACKS))] = None
     """Byzantine clients. A table without a name is ``sign-flip``."""
     groups: Groups | None = None
     """Send in groups, whose means the server combines robustly."""
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        own = [base for base in cls.__mro__ if base is not Link]
-        has_field = any("scheduling" in inspect.get_annotations(base) for base in own)
-        cls.names_own_schedules = has_field and any("schedule" in vars(base) for base in own)
 
     def aggregate(
         self,
@@ -145,9 +138,7 @@ class Link(Settings):
         ```
         """
         given = Aggregation(updates, clients, weights, feeds_back=self._feeds_back)
-        if given.is_weighted:
-            check_weighable(self)
-        refuse_without_data(self.chosen_attack)
+        refuse_without_data(self.attack)
         ids, among, d = given.ids, given.taking_part, given.rows.shape[1]
         state = self._state_for(round, state, is_needed=self.has_state)
         population = (state.population or max(ids) + 1) if population is None else population
@@ -182,11 +173,13 @@ class Link(Settings):
         separate: bool = False,
         capture: bool = False,
         state: LinkState | None = None,
+        weights: Any = None,
     ) -> Uplink:
         """Begin a round in which ``clients`` each send ``d`` values. ``key`` is ``Key(seed)``.
 
         Another ``stream`` of the round has the same fading, its own noise and scale, and needs
         no pilots of its own. It is not compressed, and has no error feedback.
+        ``weights``, one above zero for each client, make the estimate a weighted mean.
         """
         if separate and not self.separable:
             raise InputError(
@@ -198,13 +191,15 @@ class Link(Settings):
                 "capture: this link makes no samples; "
                 'use an over-the-air scheme with link.fidelity = "waveform"'
             )
-        if (groups := self.chosen_groups) and (capture or separate):
+        if (groups := self.groups) and (capture or separate):
             problem = "each has its own waveform, so there is no one to capture or export"
             problem = problem if capture else "they combine uploads that are wanted apart"
             raise InputError(f"link.groups: {problem}; remove the groups")
         ids, is_main = tuple(int(client) for client in clients), stream == MAIN_STREAM
         check_round(ids, d, round, population)
         state = self._state_for(round, state, is_needed=self.uplink_has_state)
+        if (factors := weight_factors(weights, len(ids))) is not None:
+            check_weighable(self)
         feedback = is_main and self._feeds_back
         shared = key.child("link", round, stream, "compressor")
         joules = self._joules(d, len(ids), key, self.grid(round, population))
@@ -214,14 +209,16 @@ class Link(Settings):
         transmission = Transmission(
             key, ids, compression.size, round, population, stream, capture, feedback, sounded
         )
+        if factors is not None:
+            transmission = replace(transmission, weights=tuple(factors.tolist()))
         slots = Slots(
             compression, transmission, lambda own: self.make_transport(own, state), groups
         )
         attackers = None
-        if attack := self.chosen_attack:
+        if attack := self.attack:
             attackers = Attackers(attack, replace(this, key=transmission.stream_key("attack")))
         units = self.bandwidth_hz, self.budget_in_force.watts
-        return Uplink(compression, slots, attackers, state, d, *units, separate=separate)
+        return Uplink(compression, slots, attackers, state, d, *units, factors, separate=separate)
 
     def schedule(self, key: Key, *, round: int, population: int, count: int) -> list[int]:
         """The clients that take part in a round, in ascending order: at most ``count``."""
@@ -246,7 +243,7 @@ class Link(Settings):
 
         None where no closed form is known. Clients are taken to be scheduled uniformly.
         """
-        stages = self._compressors or self.chosen_attack or self.chosen_groups
+        stages = self._compressors or self.attack or self.groups
         if self.scheduling != "uniform" or stages or self.has_state:
             return None
         return self.expected_mse(Aggregation(updates).rows.detach().double().cpu().numpy())
@@ -274,42 +271,33 @@ class Link(Settings):
         clients = range(population) if among is None else among
         schedule = self._schedule(key, round, clients, population, count, d, state)
         count = schedule.round.count
-        if self.chosen_groups:
-            self.chosen_groups.check_count(count)
-        # A plug-in may override `schedule` and `open`, with the arguments that they had in 0.1.0.
-        senders = None
-        if among is None and (isinstance(self.scheduling, str) or self.names_own_schedules):
-            senders = partial(self.schedule, key, round=round, population=population, count=count)
-        kept: dict[str, Any] = {"state": state} if self.uplink_has_state else {}
-        open_uplink = partial(self.open, key, round=round, population=population, **kept)
+        if self.groups:
+            self.groups.check_count(count)
+        open_uplink = partial(self.open, key, round=round, population=population, state=state)
         signalling = partial(self.signalling_costs, key, self.grid(round, population))
-        return OpenRound(schedule, open_uplink, signalling, state, senders)
+        return OpenRound(schedule, open_uplink, signalling, state)
 
     @property
     def chosen_scheduler(self) -> Scheduler:
-        if self.names_own_schedules:
-            return _named("best-channel" if self.scheduling == "best-channel" else "uniform")
         return _named(self.scheduling) if isinstance(self.scheduling, str) else self.scheduling
 
     @property
-    def chosen_attack(self) -> Attack | None:
-        return cast("Attack | None", self.attack)
-
-    @property
-    def chosen_groups(self) -> Groups | None:
-        return cast("Groups | None", self.groups)
-
-    @property
     def budget_in_force(self) -> LinkBudget:
-        return LinkBudget(self.channel, self.power, self.cell)
+        needs_cell = self.power and not self.cell and self.channel.is_normalised
+        return LinkBudget(self.channel, self.power, _USUAL_CELL if needs_cell else self.cell)
 
     def for_residuals(self) -> Self:
         """This link, for uploads that make up by themselves for whatever did not arrive.
 
         Nothing may then be scaled up, as under error feedback. Give it a state that forgets.
         """
-        is_off = self._compressors and self.error_feedback is False
-        return self.model_copy(update={"error_feedback": True}) if is_off else self
+        return self.model_copy(update={"error_feedback": True}) if self.compressor else self
+
+    def stated_assumptions(self, snr_db: float) -> str:
+        """One line on what is simulated and what is ideal. ``snr_db`` is a first round's."""
+        noisy = self.downlink.snr_db
+        downlink = "perfect downlink" if noisy is None else f"downlink at {noisy:g} dB"
+        return f"{self.uplink_assumptions(snr_db)}; {downlink}"
 
     def grid(self, round: int = 0, population: int = 1) -> Grid:
         """What this link asks its channel for."""
@@ -345,12 +333,18 @@ class Link(Settings):
         """Of the pilots and the reports that a scheduler asks for."""
 
     @abstractmethod
-    def stated_assumptions(self, snr_db: float) -> str:
-        """One line on what is simulated and what is ideal. ``snr_db`` is a first round's."""
+    def uplink_assumptions(self, snr_db: float) -> str:
+        """The uplink's part of `stated_assumptions`."""
 
     def sounded_gains(self, fading: Fading) -> torch.Tensor:
         """Each client's |H|² [n], as a scheduler learns it."""
         return fading.gain
+
+    def channel_memory(self, population: int, sending: int) -> Needs:
+        """The bytes of a round's taps. Check these first, since `memory_need` draws some."""
+        drawn = population if self.chosen_scheduler.reads_channels else sending
+        taps = self.channel.draw_bytes(drawn, self.grid(0, population))
+        return {("link.antennas", "use fewer antennas, or a channel with fewer taps"): taps}
 
     def memory_need(self, population: int, sending: int, d: int, dtype: torch.dtype) -> Needs:
         """The bytes of a round in which ``sending`` clients each send ``d`` values."""
@@ -360,9 +354,9 @@ class Link(Settings):
         """What the stages around the radio hold while so many clients are added together."""
         copies = sum(stage.working_copies for stage in self._compressors)
         rows = (copies + _FEEDBACK_COPIES * self._feeds_back) * clients
-        rows += clients + _GROUP_COPIES * self.chosen_groups.count if self.chosen_groups else 0
+        rows += clients + _GROUP_COPIES * self.groups.count if self.groups else 0
         held = 0
-        if attack := self.chosen_attack:
+        if attack := self.attack:
             rows, held = rows + _ATTACK_COPIES * clients, attack.clients * d * dtype.itemsize
         return rows * d * dtype.itemsize + min(held, HELD_BYTES)
 
@@ -398,11 +392,13 @@ class Link(Settings):
 
     @property
     def _feeds_back(self) -> bool:
-        return bool(self.error_feedback)
+        if self.error_feedback is None:
+            return any(stage.is_biased for stage in self._compressors)
+        return self.error_feedback
 
     @property
     def _compressors(self) -> list[Compressor]:
-        return list(filter(None, [self.compressor]))
+        return [self.compressor] if self.compressor else []
 
     def _joules(self, d: int, senders: int, key: Key, grid: Grid) -> float:
         uses = self.payload_uses(self.compressed_size(d), senders, key, grid) if d else 0.0
@@ -430,9 +426,10 @@ class Link(Settings):
 
     def _state_for(self, round: int, state: LinkState | None, *, is_needed: bool) -> LinkState:
         if state is None and round > 0 and is_needed:
+            without = "; or set link.error_feedback = false" if self._feeds_back else ""
             raise InputError(
-                "state: this link remembers earlier rounds; pass the last reception.state, or "
-                "link.start() to begin afresh"
+                "state: this link remembers earlier rounds; pass state=reception.state from the "
+                f"last round, or link.start() to begin afresh{without}"
             )
         if not isinstance(state, LinkState | None):
             raise InputError(f"state: expected a reception.state, got a {type(state).__name__}")
@@ -452,6 +449,9 @@ class Link(Settings):
     @model_validator(mode="after")
     def _check_geometry(self) -> Self:
         budget = self.budget_in_force
+        if budget.cell and self.cell is None and "cell" in self.model_fields_set:
+            problem = "link.power needs path loss, and this channel has none of its own"
+            raise BadKey("cell", f"{problem}; leave the cell on, or set link.snr_db instead")
         if budget.is_set:
             self.channel.check_link_budget(budget.cell, is_absolute=bool(budget.power))
         if self.chosen_scheduler.reads_distances and not budget.propagation.has_distances:

@@ -45,11 +45,8 @@ class OpenRound:
         open_uplink: Callable[..., Uplink],
         signalling: Callable[[], Signalling],
         state: LinkState,
-        senders: Callable[[], Sequence[int]] | None,
     ) -> None:
-        """``senders`` takes the place of the schedule's choice."""
         self._schedule, self._open, self._signalling = schedule, open_uplink, signalling
-        self._senders = senders
         self.state = state
         """After `close`, the link's next state."""
         self.needs_reports = schedule.needs_reports
@@ -67,8 +64,6 @@ class OpenRound:
 
     @cached_property
     def senders(self) -> list[int]:
-        if self._senders:
-            return [int(client) for client in self._senders()]
         reported = [self._norms[client] for client in self.candidates if self.needs_reports]
         return self._schedule.senders(torch.stack(reported).tolist() if reported else None)
 
@@ -77,7 +72,7 @@ class OpenRound:
         clients: Sequence[int],
         upload: torch.Tensor,
         stream: str = MAIN_STREAM,
-        **options: bool,
+        **options: Any,
     ) -> None:
         """Send ``upload`` [n, d] on a stream. ``options`` are those of `Link.open`."""
         if stream not in self._uplinks:
@@ -98,9 +93,9 @@ class OpenRound:
             for stream, uplink in self._uplinks.items()
         }
         before, round = self.state, self._schedule.round
-        server = dict(before.server)
+        server, kept = dict(before.server), before.server
         for reception in receptions.values():
-            server |= {k: v for k, v in reception.state.server.items() if k not in before.server}
+            server |= {k: v for k, v in reception.state.server.items() if v is not kept.get(k)}
         main = receptions.get(MAIN_STREAM) if round.error_feedback else None
         self.state = LinkState(server, (main.state if main else before).clients, round.index + 1)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -106,6 +107,26 @@ def checked(plan: object, csi: Csi) -> Plan:
         _weights(plan.combiner, "combiner", "antennas", antennas, csi.bins),
         plan.extras,
     )
+
+
+def check_power(plan: Plan) -> None:
+    """Refuse a `checked` plan in which a client sends above its power budget."""
+    power = float(plan.precoder.detach().abs().square().mean(1).max())
+    if power > 1 + 1e-6:
+        raise InputError(
+            f"link.scheme: plan has a client send {10 * math.log10(power):.2g} dB above "
+            "link.power.tx_dbm, which is a maximum; keep each precoder's mean square within 1, "
+            "or set link.snr_db in place of link.power"
+        )
+
+
+def with_gain(plan: Plan, csi: Csi, gain: float) -> Plan:
+    """A `checked` plan, its combiner scaled so that equal uploads arrive with this mean ``gain``.
+
+    The planned gain is Σ_a combiner[a]·Σ_n Ĥ[n, a]·precoder[n], averaged over the bins.
+    """
+    planned = (plan.combiner * (csi.response * plan.precoder[:, None]).sum(0)).sum(0).mean().real
+    return replace(plan, combiner=plan.combiner * gain / planned) if planned > 0 else plan
 
 
 def _weights(given: object, name: str, axis: str, rows: int, bins: int) -> torch.Tensor:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from otaflsim.channels.base import Grid
 from otaflsim.channels.surface import Surface
 from otaflsim.core.defaults import changed_keys
-from otaflsim.core.settings import BadKey, Table, nothing_if_off
+from otaflsim.core.settings import BadKey, nothing_if_off
 from otaflsim.links.estimators import Estimator
 from otaflsim.links.estimators.gaussian_error import GaussianError
 from otaflsim.links.estimators.pilots import PilotEstimator, Pilots
@@ -22,10 +20,11 @@ from otaflsim.links.neighbours import Neighbours
 from otaflsim.links.noisy import NoisyLink
 from otaflsim.links.privacy import Privacy
 from otaflsim.links.scaling import Scaling
-from otaflsim.waveforms import BANKS, Bank
+from otaflsim.waveforms import Bank
 
 _LEAST_SAMPLES_PER_BIN = 3  # below it, an amplifier's fifth-order products fold into the band
-_FULLEST = 0.92  # of the band, for pilots to learn a delay: a guard of 0.1, once it is rounded
+_GUARD = 0.1  # of the band, for pilots to learn a fractional delay
+_FULLEST = 0.92  # what that guard leaves, once it is rounded
 
 
 class RadioKeys(NoisyLink):
@@ -33,10 +32,6 @@ class RadioKeys(NoisyLink):
 
     fidelity: Literal["waveform", "symbol"] = "waveform"
     """Simulate oversampled signals, or stay on the bins."""
-    waveform: Annotated[Bank, BeforeValidator(BANKS.build)] = Field(
-        default_factory=lambda: BANKS.build({})
-    )
-    """The bank of orthonormal waveforms."""
     impairments: Annotated[Impairments, BeforeValidator(nothing_if_off)] = Field(
         default_factory=Impairments
     )
@@ -48,11 +43,13 @@ class RadioKeys(NoisyLink):
     switches it on, and ``false`` off."""
     scaling: Scaling = "largest"
     """The rms per entry that uses the whole power budget: each round's largest, the first round's
-    largest, or this number. A client above it is scaled down to its budget."""
+    largest, or this number. A client above it is scaled down to its budget. Under error feedback
+    ``first-round`` rises with the remembered errors, and never falls."""
     pilots: Pilots | None = None
     """Estimate the channels from pilots, instead of knowing them."""
-    interleave: bool = False
-    """Shuffle the entries and their signs, alike in all clients and anew in each round."""
+    interleave: bool | None = None
+    """Shuffle the entries and their signs, alike in all clients and anew in each round. By default
+    it is on wherever the link is not flat and linear."""
     packing: Literal["complex", "real"] = "complex"
     """Two entries on each waveform; or one, as eq. 9 is printed, in twice the time."""
     transmitter: Transmitter = None
@@ -64,9 +61,18 @@ class RadioKeys(NoisyLink):
     neighbours: Neighbours | None = None
     """Other cells that send at the same time. They need a ``cell``."""
 
-    def grid(self, round: int = 0, population: int = 1) -> Grid:
-        frame = self.waveform.frame()
-        return replace(super().grid(round, population), occupied=frame.bins / frame.size)
+    @property
+    def bank(self) -> Bank:
+        if self.waveform.guard is None and self.pilots and self.impairments.timing:
+            return self.waveform.model_copy(update={"guard": _GUARD})
+        return self.waveform
+
+    @property
+    def interleaves(self) -> bool:
+        """Without it, peaks pile up in an amplifier, and the same entries meet the weak bins."""
+        if self.interleave is not None:
+            return self.interleave
+        return bool(self.sample_effect or self.impairments.timing or not self.channel.flat)
 
     def cautions(self) -> Iterator[str]:
         yield from super().cautions()
@@ -76,34 +82,16 @@ class RadioKeys(NoisyLink):
                 "link.waveform.oversampling: symbol fidelity makes no samples, so it has no "
                 'effect; remove it, or set link.fidelity = "waveform"'
             )
-        hardware = self.radio_hardware
-        if hardware.nonlinear and self.interleave is False:
-            yield (
-                f"link.{hardware.nonlinear[0]}: is not linear, and uploads that are sent in order "
-                "have far higher peaks than noise has; set link.interleave = true"
-            )
         if self.pilots and self.impairments.timing and self.grid().occupied > _FULLEST:
             yield (
                 "link.impairments.timing: pilots estimate taps, which cannot follow a fractional "
                 "delay at the very edges of the band; set link.waveform.guard to 0.1 or more"
             )
-        if self.ris and self.chosen_scheduler.reads_channels:
+        if self.ris and self.ris.phases == "optimised" and self.chosen_scheduler.reads_channels:
             yield (
                 "link.scheduling: sees only the direct paths, as the surface is set for those "
                 "whom it picks; where those paths are weak, choose a scheduler that reads none"
             )
-        is_coarse = self.waveform.oversampling < _LEAST_SAMPLES_PER_BIN * self.grid().occupied
-        if is_coarse and not all(stage.linear for stage in hardware.transmitter.values()):
-            yield (
-                "link.waveform.oversampling: is too low for an amplifier, whose distortion folds "
-                "back into the band; raise it to 4"
-            )
-
-    def to_table(self) -> Table:
-        table = super().to_table()
-        if self.waveform.standard_numerology:
-            del table["bandwidth_hz"]  # so that another channel width can be set on this table
-        return table
 
     @property
     def makes_samples(self) -> bool:
@@ -115,8 +103,7 @@ class RadioKeys(NoisyLink):
 
     @property
     def radio_hardware(self) -> Hardware:
-        tables = (getattr(self, side) or {} for side in ("transmitter", "receiver"))
-        return Hardware(self.impairments, *tables)
+        return Hardware(self.impairments, self.transmitter or {}, self.receiver or {})
 
     @property
     def estimator_in_force(self) -> Estimator:
@@ -150,21 +137,11 @@ class RadioKeys(NoisyLink):
 
     @property
     def fixes_scale(self) -> bool:
-        return self.scaling not in (None, "largest")
+        return self.scaling != "largest"
 
     @property
     def _limits_control(self) -> bool:
         return super()._limits_control or bool(self.pilots)
-
-    @model_validator(mode="after")
-    def _follow_the_numerology(self) -> Self:
-        if standard := self.waveform.standard_numerology:
-            hertz = standard.bandwidth_hz
-            if "bandwidth_hz" in self.model_fields_set and self.bandwidth_hz != hertz:
-                problem = f"{self.waveform.name} sets it to {hertz:.0f}, its FFT size × its spacing"
-                raise BadKey("bandwidth_hz", f"{problem}; remove it, or give that")
-            vars(self)["bandwidth_hz"] = hertz
-        return self
 
     @model_validator(mode="after")
     def _check_surroundings(self) -> Self:
@@ -187,6 +164,10 @@ class RadioKeys(NoisyLink):
                 effect or "impairments.interference",
                 f'symbol fidelity cannot model {what}; set link.fidelity = "waveform"',
             )
+        is_coarse = self.waveform.oversampling < _LEAST_SAMPLES_PER_BIN * self.grid().occupied
+        if is_coarse and not all(stage.linear for stage in (self.transmitter or {}).values()):
+            problem = "is too low for an amplifier, whose distortion would fold back into the band"
+            raise BadKey("waveform.oversampling", f"{problem}; raise it to 4")
         if self.impairments.csi_error and self.pilots:
             raise BadKey("pilots", "it and impairments.csi_error both set the estimate; keep one")
         if self.privacy:
@@ -195,7 +176,7 @@ class RadioKeys(NoisyLink):
                 raise BadKey(
                     effect, f"the privacy bound does not hold with {what}; drop one of them"
                 )
-            if self.chosen_attack:
+            if self.attack:
                 problem = "attackers overhear the honest uploads, which the privacy bound does not"
                 raise BadKey("attack", f"{problem} cover; drop one of them")
             if self.fixes_scale:

@@ -8,7 +8,7 @@ an error in it changes no client's SNR.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
@@ -19,6 +19,7 @@ from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.links.budget import LinkBudget
+from otaflsim.links.estimators import Estimator
 from otaflsim.links.fading import Fading
 from otaflsim.links.phase_search import max_min_phases
 from otaflsim.links.radio import Radio
@@ -34,6 +35,8 @@ class Reflection:
 
     surface: Surface
     budget: LinkBudget
+    estimator: Estimator
+    """Gives the estimates of the paths, from which the phases are chosen."""
     chooser: tuple[type, str]
     """What tells one ``choose`` from another: the scheme's class and settings."""
     choose: Callable[[Cascade], torch.Tensor | None] = field(compare=False)
@@ -46,7 +49,8 @@ class Reflection:
         first, second = self.surface.hops(key, direct.clients, grid, direct.channel.correlation)
         first = first * torch.from_numpy(np.sqrt(through))[:, None]
         paths = Cascade(direct.taps.gains[None, ..., 0], first[None], second[None], noise.power)
-        [response] = self.responses(paths, transmission.of_slot(key.child("phases", grid.round)))
+        draws = key.child("phases", grid.round)
+        [response] = self.responses(paths, power[None], through[None], draws, direct.clients)
 
         # Without path loss, the seed and the size of the population change nothing.
         place = Key(0), grid.of_any_client
@@ -60,9 +64,7 @@ class Reflection:
         control = radio.control
         if control.snr_db is not None:
             control = replace(control, snr_db=control.snr_db + 10 * math.log10(measured.power))
-        # A scheduler's pilots were of the direct path, and each element needs one more.
-        is_tuned = self.surface.phases == "optimised"
-        probes = self.surface.elements if is_tuned else int(transmission.sounds_everyone)
+        probes = self.surface.elements if self.surface.phases == "optimised" else 0
         noise_with = replace(radio.noise, level=level)
         return replace(radio, fading=fading, noise=noise_with, control=control, probes=probes)
 
@@ -73,15 +75,38 @@ class Reflection:
         gains = self.surface.placed_gains(self.budget.cell, key.child("geometry"), grid.population)
         return gains[np.asarray(ids)] / self.budget.propagation.mean_path_gain(key, grid)
 
-    def responses(self, paths: Cascade, key: Key) -> torch.Tensor:
-        """H [rounds, N, antennas], for ``paths`` with a leading axis of rounds."""
+    def responses(
+        self, paths: Cascade, direct: np.ndarray, through: np.ndarray, key: Key, ids: Sequence[int]
+    ) -> torch.Tensor:
+        """H [rounds, N, antennas], for ``paths`` with a leading axis of rounds.
+
+        ``direct`` and ``through`` [rounds, N] are the mean powers of a client's paths.
+        """
         if self.surface.phases == "random":
             shape = len(paths.direct), self.surface.elements
             phases = torch.from_numpy(key.numpy().uniform(0, 2 * math.pi, shape))
         else:
-            chosen = list(self._chosen(paths))
-            phases = torch.stack(chosen) if chosen else max_min_phases(paths)
+            known = self._estimated(paths, direct, through, key, ids)
+            chosen = list(self._chosen(known))
+            phases = torch.stack(chosen) if chosen else max_min_phases(known)
         return paths.response(self.surface.rounded(phases))
+
+    def _estimated(
+        self, paths: Cascade, direct: np.ndarray, through: np.ndarray, key: Key, ids: Sequence[int]
+    ) -> Cascade:
+        """The paths as L + 1 pilots under orthogonal phases show them. The hop S is known."""
+        if self.estimator == Estimator():
+            return paths
+        rounds, _, antennas = paths.direct.shape
+        shape = rounds, antennas + self.surface.elements
+        draws = [complex_normal(key.child("error", id).numpy(), shape) for id in ids]
+        errors = torch.from_numpy(np.stack(draws, 1)).tensor_split([antennas], -1)
+        powers = (torch.from_numpy(power)[..., None] for power in (direct, through))
+        noise = torch.tensor(paths.noise / (self.surface.elements + 1), dtype=torch.float64)
+        noises = noise, noise / paths.to_server.abs().square().sum(1, keepdim=True)
+        gains = paths.direct, paths.to_surface
+        first, second = map(self.estimator.of_paths, gains, powers, noises, errors)
+        return replace(paths, direct=first, to_surface=second)
 
     def _chosen(self, paths: Cascade) -> Iterator[torch.Tensor]:
         """The scheme's own phases for each round; nothing, if it leaves them to the search."""
@@ -139,7 +164,8 @@ def _measure(reflection: Reflection, key: Key, grid: Grid, senders: int, noise: 
         second = complex_normal(rng, (len(part), grid.antennas, elements))
         hops = torch.from_numpy(first), torch.from_numpy(second)
         paths = Cascade(torch.from_numpy(part), *hops, noise)
-        sizes.append(reflection.responses(paths, Key(0).child("surface", start)).abs())
+        means, draws = (power[start : start + step], gains[..., 0]), Key(0).child("surface", start)
+        sizes.append(reflection.responses(paths, *means, draws, range(senders)).abs())
     size = torch.cat(sizes)
     mean_power, untuned = float(size.square().mean()), float(np.mean(power + elements * through))
     law = size[..., 0].flatten() / math.sqrt(mean_power)

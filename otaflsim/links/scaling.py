@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Annotated, Literal
@@ -14,6 +14,7 @@ from pydantic import BeforeValidator
 from otaflsim.core.errors import warn
 from otaflsim.core.lazy import torch
 from otaflsim.core.norms import norms
+from otaflsim.core.transfer import to_device_of
 from otaflsim.links.state import LinkState
 from otaflsim.links.transmission import MAIN_STREAM, Transmission
 from otaflsim.links.transport import in_row_order
@@ -44,6 +45,11 @@ class PowerScale:
 
     That is the time-varying precoding of COTAF (Sery, Shlezinger, Cohen and Eldar, 2021).
     """
+    weights: Sequence[float] | None = None
+    """What each row was multiplied by. A fixed rms bounds the uploads before that, so that it
+    cannot undo the weights, and the heaviest client then uses the whole budget."""
+    least: float = 0.0
+    """The rms below which the largest is not followed."""
     kept_as: str | None = None
     """The stream under whose name that largest rms is kept for later rounds."""
     is_chosen: bool = False
@@ -51,22 +57,32 @@ class PowerScale:
 
     @classmethod
     def of(
-        cls, scaling: Scaling | None, transmission: Transmission, state: LinkState
+        cls, scaling: Scaling, transmission: Transmission, state: LinkState, *, has_backlog: bool
     ) -> PowerScale:
-        """As the key ``scaling`` asks. A number is in the units of the main stream alone."""
+        """As the key ``scaling`` asks. A number is in the units of the main stream alone.
+
+        If the clients have a backlog of errors, their values outgrow the first round's. The scale
+        then rises with them, and never falls.
+        """
+        stream, weights = transmission.stream, transmission.weights
         if scaling == "first-round":
-            if (kept := state.of(_OWNER).get(transmission.stream)) is None:
-                return cls(kept_as=transmission.stream, is_chosen=True)
-            return cls(float(kept), is_chosen=True)
-        if isinstance(scaling, int | float) and transmission.stream == MAIN_STREAM:
-            return cls(float(scaling), is_chosen=True)
+            kept = float(state.of(_OWNER).get(stream, 0))
+            if kept and not has_backlog:
+                return cls(kept, weights, is_chosen=True)
+            return cls(None, weights, kept, kept_as=stream, is_chosen=True)
+        if isinstance(scaling, int | float) and stream == MAIN_STREAM:
+            return cls(float(scaling), weights, is_chosen=True)
         return cls()
 
-    def limit(self, upload: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    def limit(
+        self, rows: list[int], upload: torch.Tensor
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """``upload`` [n, d], each row scaled down to its budget; and the factors [n], if any."""
         if self.rms is None:
             return upload, []
-        longest = self.rms * math.sqrt(upload.shape[1])
+        longest: float | torch.Tensor = self.rms * math.sqrt(upload.shape[1])
+        if self.weights:
+            longest = longest * to_device_of(upload, [self.weights[row] for row in rows])
         factors = longest / norms(upload).clamp_min(longest)
         return upload * factors[:, None], [factors.detach()]
 
@@ -84,11 +100,18 @@ class PowerScale:
 
     def known(self, levels: torch.Tensor) -> torch.Tensor:
         """What the server takes the clients' rms values [N] to be."""
-        return levels if self.rms is None else torch.full_like(levels, self.rms)
+        heaviest = max(self.weights or [1])
+        if self.rms is None:
+            return levels.clamp_min(self.least * heaviest) if self.least else levels
+        return torch.full_like(levels, self.rms * heaviest)
 
     def remember(self, levels: Mapping[int, torch.Tensor], state: LinkState) -> LinkState:
         """The next state. A round of all zeros sets no scale."""
-        if self.kept_as is None or not (largest := float(in_row_order(levels).detach().max())) > 0:
+        if self.kept_as is None:
+            return state
+        sent = in_row_order(levels).detach()
+        largest = float((sent / to_device_of(sent, self.weights) if self.weights else sent).max())
+        if not largest > 0:
             return state
         largest = max(largest, float(state.of(_OWNER).get(self.kept_as, 0)))  # an earlier slot's
         kept = {self.kept_as: torch.tensor(largest, dtype=torch.float64)}

@@ -54,20 +54,21 @@ class Schedule:
         """Who computes, in the order of ``round.clients``."""
         if not self._has_choice:
             return list(self.round.clients)
-        csi = self._csi(self.round.clients)
-        choice = self.scheduler.candidates(self.round, csi, self._own_state())
-        return _ids(choice, "candidates", self.round.clients, csi)
+        round, csi = self._among(self.round.clients)
+        choice = self.scheduler.candidates(round, csi, self._own_state)
+        return self._chosen(choice, "candidates", round, csi)
 
     def senders(self, norms: Sequence[float] | None = None) -> list[int]:
         """Who sends, in that order. ``norms`` are the candidates', if it `needs_reports`."""
         if not (self._has_choice and self.candidates):
             return self.candidates
-        reports = _Reports(
-            {} if norms is None else {"norm": torch.tensor(norms, dtype=torch.float64)}
-        )
-        round, csi = replace(self.round, clients=tuple(self.candidates)), self._csi(self.candidates)
-        choice = self.scheduler.select(round, csi, reports, self._own_state())
-        chosen = _ids(choice, "select", self.candidates, csi)
+        round, csi = self._among(self.candidates)
+        reports = _Reports()
+        if norms is not None:
+            norm_of = dict(zip(self.candidates, norms, strict=True))
+            reports["norm"] = torch.tensor([norm_of[c] for c in round.clients], dtype=torch.float64)
+        choice = self.scheduler.select(round, csi, reports, self._own_state)
+        chosen = self._chosen(choice, "select", round, csi)
         if len(chosen) > round.count:
             raise InputError(
                 f"link.scheduling: chose {len(chosen)} clients, and round.count is {round.count}; "
@@ -77,18 +78,32 @@ class Schedule:
 
     def remember(self, senders: Sequence[int], spent: torch.Tensor, state: LinkState) -> LinkState:
         """``state`` with the scheduler's next one. ``spent`` [population] is in joules."""
-        round = replace(self.round, clients=tuple(senders))
-        entries = self.scheduler.update(round, spent, self._own_state())
+        round = replace(self.round, clients=tuple(sorted(senders)))
+        entries = self.scheduler.update(round, spent, self._own_state)
         state = state.replacing(_OWNER, _tensors(entries, "update"))
         return replace(state, population=round.population)
 
+    @cached_property
     def _own_state(self) -> dict[str, torch.Tensor]:
+        """One copy for the whole round, so that what the scheduler writes into it is kept."""
         return self._state.of(_OWNER) or _tensors(
             self.scheduler.start(self.round.population), "start"
         )
 
-    def _csi(self, clients: Sequence[int]) -> SchedulerCsi:
-        return SchedulerCsi(self._draw(clients), self._sound if self.sounds_everyone else None)
+    def _among(self, clients: Sequence[int]) -> tuple[Round, SchedulerCsi]:
+        """What the scheduler is shown. It goes by id, so that the order of rows changes nothing."""
+        ids = tuple(sorted(clients))
+        csi = SchedulerCsi(self._draw(ids), self._sound if self.sounds_everyone else None)
+        return replace(self.round, clients=ids), csi
+
+    def _chosen(self, choice: Any, method: str, round: Round, csi: SchedulerCsi) -> list[int]:
+        if self.scheduler.stateless and self._own_state:
+            raise InputError(
+                f"link.scheduling: {method} writes to its state, but the class keeps none; "
+                "define start, and return the first state from it"
+            )
+        chosen = set(_ids(choice, method, round.clients, csi))
+        return [client for client in self.round.clients if client in chosen]
 
 
 class _Reports(dict[str, Any]):
@@ -119,4 +134,4 @@ def _ids(choice: Any, method: str, clients: Sequence[int], csi: SchedulerCsi) ->
 def _tensors(state: Any, method: str) -> dict[str, torch.Tensor]:
     if not (isinstance(state, dict) and all(torch.is_tensor(each) for each in state.values())):
         raise InputError(f"link.scheduling: {method} must return a dict of tensors; mend it")
-    return {str(name): tensor.detach() for name, tensor in state.items()}
+    return {str(name): tensor.detach().clone() for name, tensor in state.items()}

@@ -6,7 +6,7 @@ import copy
 import math
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -16,7 +16,6 @@ from pydantic import Field, model_validator
 from otaflsim.channels.base import Grid
 from otaflsim.channels.surface import Cascade
 from otaflsim.core.declarations import still_holds
-from otaflsim.core.errors import warn
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.needs import Needs
@@ -58,7 +57,8 @@ class Scheme(RadioKeys):
     """Whether error feedback may remember the bins where a client's precoder is 0. `plan` must then
     not scale up for them if ``csi.error_feedback``. Defining `plan` or the coding ends that."""
     scaled_for_average_gain: ClassVar[bool] = False
-    """Whether the estimate is unbiased only for clients of typical fading."""
+    """Whether the estimate is unbiased only for clients of typical fading. For senders who were
+    chosen for their channels, the link then scales the combiner to the `average_gain`."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -107,6 +107,13 @@ class Scheme(RadioKeys):
     def antenna_noise(self) -> NoiseLevel:
         return RelativeNoise(self.snr_db)
 
+    def average_gain(self, estimated_power: float) -> float:
+        """The mean gain that `plan` aims at for uniformly chosen clients, by their estimates.
+
+        ``estimated_power`` is the estimates' mean power over that of the channels.
+        """
+        return 1.0
+
     def closed_form_mse(self, updates: np.ndarray) -> float | None:
         """The MSE per entry under flat fading and Gaussian noise, if a formula is known."""
         return None
@@ -115,30 +122,24 @@ class Scheme(RadioKeys):
         return self.privacy.epsilon(privacy_cost) if self.privacy else math.inf
 
     def make_transport(self, transmission: Transmission, state: LinkState) -> Transport:
-        scheduler = self.chosen_scheduler
-        is_picked = len(transmission.clients) < transmission.population and (
-            transmission.sounds_everyone or scheduler.reads_distances
-        )
-        if is_picked and self.scaled_for_average_gain and scheduler.favours_strong_channels:
-            warn(
-                "link.scheduling: this scheme is scaled for an average client's gain, so the "
-                "best channels make its estimate too large; cotaf divides by what it receives"
-            )
         return Chain(self._radio(transmission, state), transmission)
 
     def payload_uses(self, size: int, senders: int, key: Key, grid: Grid) -> float:
         return self.symbol_coder.uses(size) / grid.occupied
 
     def sounding_length(self, fading: Fading) -> int:
-        return self.estimator_in_force.pilot_length(self._first_sounding(fading))
+        return self.estimator_in_force.pilot_length(
+            self._first_sounding(fading, self._direct_radio)
+        )
 
     def sounded_gains(self, fading: Fading) -> torch.Tensor:
-        if not self.pilots:
-            return fading.gain
-        [estimate] = self.estimator_in_force.estimates(self._first_sounding(fading), [0])
+        # Optimised phases are set for those who are chosen, so only the direct paths are known.
+        is_reflected = self.ris and self.ris.phases == "random"
+        assemble = self._reflected_radio if is_reflected else self._direct_radio
+        [estimate] = self.estimator_in_force.estimates(self._first_sounding(fading, assemble), [0])
         return fading.gain_of(estimate.gains)
 
-    def stated_assumptions(self, snr_db: float) -> str:
+    def uplink_assumptions(self, snr_db: float) -> str:
         noise = self.antenna_noise
         fixed = f"sigma_g = {noise.sigma_g:g}" if isinstance(noise, FixedNoise) else ""
         departures = self.departures_from_ideal
@@ -147,8 +148,7 @@ class Scheme(RadioKeys):
         channel = assumptions.of_channel(self.budget_in_force, snr_db, fixed)
         channel += ", with interference" if self.impairments.interference else ""
         if surface := self.ris:
-            how = "phases from exact channels" if surface.phases == "optimised" else "random phases"
-            channel += f", with a surface of {surface.elements} elements and {how}"
+            channel += f", with a surface of {surface.elements} elements, {surface.phases} phases"
         if neighbours := self.neighbours:
             channel += f", before the interference of {neighbours.cells} cells"
         return f"{channel}; {assumptions.of_radio(departures)}"
@@ -156,8 +156,7 @@ class Scheme(RadioKeys):
     def expected_mse(self, updates: np.ndarray) -> float | None:
         impairments, channel = self.impairments, self.channel
         effects = impairments.timing, impairments.interference, self.median_clip, self.privacy
-        added = (getattr(self, key) for key in ("pilots", "ris"))
-        stages = self.sample_effect, self.fixes_scale, *added
+        stages = self.sample_effect, self.fixes_scale, self.pilots, self.ris
         is_plain = not (
             any(effects) or any(stages) or self.budget_in_force.is_set or channel.path_loss
         )
@@ -175,7 +174,7 @@ class Scheme(RadioKeys):
         one = Transmission(Key(0), (population - 1,), 1, 0, population)
         with warnings.catch_warnings(action="ignore"):  # the real rounds will warn
             radio = self._radio(one, LinkState())
-            slots = self.chosen_groups.count if self.chosen_groups else 1
+            slots = self.groups.count if self.groups else 1
             return radio.memory_need(sending, self.compressed_size(d), dtype, slots)
 
     def cautions(self) -> Iterator[str]:
@@ -198,25 +197,32 @@ class Scheme(RadioKeys):
         return self.antenna_noise.follows_scale
 
     def _radio(self, transmission: Transmission, state: LinkState) -> Radio:
-        radio, budget = self._direct_radio(transmission, state), self.budget_in_force
-        if surface := self.ris:
-            reflection = Reflection(surface, budget, (type(self), repr(self)), self.surface_phases)
-            radio = reflection.added_to(radio, transmission)
+        radio = self._reflected_radio(transmission, state)
         if neighbours := self.neighbours:
             like_ours = partial(self._direct_radio, state=state)
-            radio = neighbours.beside(radio, transmission, budget, like_ours)
+            radio = neighbours.beside(radio, transmission, self.budget_in_force, like_ours)
         return radio
+
+    def _reflected_radio(self, transmission: Transmission, state: LinkState) -> Radio:
+        radio = self._direct_radio(transmission, state)
+        if not self.ris:
+            return radio
+        chooser = (type(self), repr(self)), self.surface_phases
+        reflection = Reflection(self.ris, self.budget_in_force, radio.estimator, *chooser)
+        return reflection.added_to(radio, transmission)
 
     def _direct_radio(self, transmission: Transmission, state: LinkState) -> Radio:
         key, grid = transmission.key, self.grid(transmission.round, transmission.population)
-        scale = PowerScale.of(self.scaling, transmission, state)
+        defers = transmission.error_feedback and self.defers_silent_bins
+        has_backlog = defers or (transmission.error_feedback and bool(self.compressor))
+        scale = PowerScale.of(self.scaling, transmission, state, has_backlog=has_backlog)
         remedy = "lower spacing_khz" if self.waveform.standard_numerology else "lengthen it"
         problem = None if self.makes_samples else f'; {remedy}, or set link.fidelity = "waveform"'
         if self.privacy:
-            scale = self.privacy.scale(transmission.size)
+            scale = self.privacy.scale(transmission.size, transmission.weights)
             problem = f", and the privacy bound does not hold then; {remedy}"
         coder, hardware = self.symbol_coder, self.radio_hardware
-        if self.interleave:
+        if self.interleaves:
             coder = Interleaved(coder, transmission.stream_key("interleave"), transmission.size)
         level = self.antenna_noise
         if (
@@ -225,11 +231,12 @@ class Scheme(RadioKeys):
         ):
             level = RelativeNoise(snr_db)
         sets_scale = bool(scale.kept_as) or (hardware.needs_scale_first and self.sends_linearly)
+        rescales = self.scaled_for_average_gain and not defers and self._is_choosy(transmission)
         return Radio(
             planner=self,
             coder=coder,
             packs_plainly=self.sends_linearly and coder is self,
-            bank=self.waveform,
+            bank=self.bank,
             fading=Fading(self.budget_in_force.propagation, key, transmission.clients, grid),
             fidelity=self.fidelity,
             scale=scale,
@@ -239,15 +246,29 @@ class Scheme(RadioKeys):
             estimator=self.estimator_in_force,
             control=self.control_channel(key, grid),
             filters=[MedianClip(self.median_clip)] if self.median_clip else [],
-            accounts=[self.privacy.account] if self.privacy else [],
+            privacy=self.privacy,
             short_prefix_problem=problem,
+            power_is_maximum=bool(self.power),
+            average_gain=self.average_gain if rescales else None,
         )
 
-    def _first_sounding(self, fading: Fading) -> Sounding:
+    def _is_choosy(self, transmission: Transmission) -> bool:
+        """Whether the senders' channels may be better or worse than those of a uniform choice."""
+        scheduler, senders = self.chosen_scheduler, transmission.all_senders
+        if scheduler.sounds_everyone(senders, transmission.population):
+            return True
+        has_path_loss = self.budget_in_force.propagation.path_loss
+        return (
+            has_path_loss and senders < transmission.population and not scheduler.treats_all_alike
+        )
+
+    def _first_sounding(
+        self, fading: Fading, assemble: Callable[[Transmission, LinkState], Radio]
+    ) -> Sounding:
         """The one in which everybody takes part, for the scheduler."""
         place = tuple(fading.clients), 1, fading.grid.round, fading.grid.population
         everyone = Transmission(fading.key, *place, sounds_everyone=True)
-        radio = replace(self._direct_radio(everyone, LinkState()), fading=fading)
+        radio = assemble(everyone, LinkState())
         return radio.sounding(everyone, radio.frame()[0])
 
     def _plans_from_absolute_gain(self) -> bool:
@@ -257,7 +278,7 @@ class Scheme(RadioKeys):
             response,
             response.real[:, 0, 0],
             self.antenna_noise.power,
-            self.waveform.frame().bins,
+            self.bank.frame().bins,
             1.0,
             torch.zeros(1).long(),
         )
@@ -267,9 +288,9 @@ class Scheme(RadioKeys):
 
     @model_validator(mode="after")
     def _refuse_what_the_scheme_cannot_use(self) -> Self:
-        estimates = {"impairments.csi_error": self.impairments.csi_error}
-        for key, is_on in (estimates | {"pilots": self.pilots}).items():
-            if is_on and self.knows == "nothing":
+        estimates = {"impairments.csi_error": self.impairments.csi_error, "pilots": self.pilots}
+        for key, estimate in estimates.items():
+            if estimate and self.knows == "nothing":
                 raise BadKey(key, "this scheme uses no channel estimate; drop it")
         for key, is_on in {"privacy": self.privacy, "scaling": self.fixes_scale}.items():
             if is_on and not self.sends_linearly:

@@ -8,7 +8,7 @@ from otaflsim.links.estimators import Estimate
 from otaflsim.links.fading import Fading
 from otaflsim.links.hardware import Emission, budget_amplitude
 from otaflsim.links.mixers import BinMixer, FlatMixer, SampleMixer
-from otaflsim.links.plan import Csi, Plan, Plans, checked
+from otaflsim.links.plan import Csi, Plan, Plans, check_power, checked, with_gain
 from otaflsim.links.radio import Radio
 from otaflsim.links.transmission import Transmission, id_tensor
 
@@ -26,13 +26,14 @@ class Senders:
         """The root of the energy of each row that has sent."""
 
         # H is the DFT of the taps that the signals will really meet.
-        self.frame, is_covered = radio.frame()
+        usual, is_covered = radio.frame()
+        self.frame = radio.bank.fitted(usual, self.uses)
         self.response = self._on_bins(path.taps.gains, path.taps.first_lag)
 
         # Sound the channels, once or every few blocks, and plan from what is then known.
-        self.sounding = radio.sounding(transmission, self.frame)
+        self.sounding = radio.sounding(transmission, usual)
         self.blocks = self.frame.blocks(self.uses)
-        every = radio.estimator.blocks_between(self.blocks)
+        every = radio.blocks_between_soundings(self.frame, self.blocks)
         radio.warn_of_turning(self.frame, every)
         self.instants = [self.frame.duration(block) for block in range(0, self.blocks, every)]
         estimates = radio.estimator.estimates(self.sounding, self.instants)
@@ -62,7 +63,8 @@ class Senders:
 
     def payload(self, scale: torch.Tensor) -> Emission:
         key, amplitude = self._transmission.stream_key(), budget_amplitude(scale, self.frame)
-        return Emission(self.frame, key, amplitude, cuts=self.instants[1:])
+        filled = self.uses / (self.blocks * self.frame.symbols)
+        return Emission(self.frame, key, amplitude, cuts=self.instants[1:], filled=filled)
 
     def _plan(self, estimate: Estimate) -> Plan:
         radio, transmission = self._radio, self._transmission
@@ -79,7 +81,13 @@ class Senders:
             estimate.error,
             radio.fading.law,
         )
-        return checked(radio.planner.plan(csi), csi)
+        plan = checked(radio.planner.plan(csi), csi)
+        if radio.power_is_maximum:
+            check_power(plan)
+        if radio.average_gain is None:
+            return plan
+        estimated = float(estimate.mean_power.sum() / radio.fading.taps.mean_power.sum())
+        return with_gain(plan, csi, radio.average_gain(estimated))
 
     def _on_bins(self, taps: torch.Tensor, first_lag: int) -> torch.Tensor:
         return self.frame.in_use(frequency_response(taps, first_lag, self.frame.size))

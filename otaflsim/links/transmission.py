@@ -55,6 +55,8 @@ class Transmission:
     error_feedback: bool = False
     sounds_everyone: bool = False
     """Whether the whole population has sent pilots, for the scheduler."""
+    weights: tuple[float, ...] | None = None
+    """What each row's upload has been multiplied by, if the mean is weighted."""
     slot: int | None = None
     """Which of the stream's time slots this is, if it has several."""
     in_other_slots: int = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from otaflsim.core.devices import as_typed
 from otaflsim.core.errors import InputError, warn
@@ -32,10 +33,12 @@ class Uplink:
         d: int,
         bandwidth_hz: float,
         watts: float,
+        factors: torch.Tensor | None,
         *,
         separate: bool,
     ) -> None:
-        self.transmission = slots.transmission
+        """``factors`` [N] multiply the uploads, which makes their mean a weighted one."""
+        self.transmission, self._factors = slots.transmission, factors
         self._compression, self._slots, self._attackers = compression, slots, attackers
         self._state = state
         self._d, self._bandwidth_hz, self._separate = d, bandwidth_hz, separate
@@ -59,6 +62,9 @@ class Uplink:
         self._waiting -= set(ids)
         self._dtype = upload.dtype
         upload = upload.to(torch.promote_types(upload.dtype, torch.float32))
+        if self._factors is not None:
+            factors = self._factors[[self._rows[client] for client in ids]]
+            upload = upload * factors.to(upload)[:, None]
         self._exact.add_rows(upload.detach())
 
         upload = self._compression.with_errors(ids, upload)
@@ -70,7 +76,17 @@ class Uplink:
 
     def weights(self, clients: Sequence[int]) -> list[float]:
         """What each of ``clients`` counts in a mean of values that travel with the uploads."""
-        return self._slots.weights(list(clients))
+        if self._factors is None:
+            return self._slots.weights(list(clients))
+        shares = self._shares.detach()
+        shares = shares / shares.sum() if shares.any() else shares
+        return shares[[self._rows[client] for client in clients]].tolist()
+
+    @cached_property
+    def _shares(self) -> torch.Tensor:
+        """What each client's update counts [N] in the mean of the weighted uploads that arrive."""
+        assert self._factors is not None
+        return self._factors * self._factors.new_tensor(self._slots.weights(list(self._rows)))
 
     @as_typed()
     def close(self, side_values: int = 0) -> Reception:
@@ -81,7 +97,12 @@ class Uplink:
         for ids, due, forged in self._attackers.release() if self._attackers else ():
             self._send(ids, forged, due)
         arrival = self._slots.receive(side_values)
-        estimate = arrival.estimate.to(self._dtype)
+        estimate = arrival.estimate
+        # After an outage, the server divides by the weight that arrived. Under error feedback it
+        # must not, since the rest comes later.
+        if self._factors is not None and not self.transmission.error_feedback:
+            estimate = estimate / (self._shares.sum().to(estimate) if self._shares.any() else 1)
+        estimate = estimate.to(self._dtype)
 
         charge, hertz = arrival.charge, self._bandwidth_hz
         joules = (torch.zeros_like(arrival.gain) + charge.energy) * self._joules_per_use

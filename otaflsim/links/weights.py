@@ -27,20 +27,29 @@ def as_weights(weights: Any, count: int) -> torch.Tensor:
     return values / values.max()
 
 
-def check_weighable(link: Any) -> None:
+def weight_factors(weights: Any, count: int) -> torch.Tensor | None:
+    """Each weight over their mean [count], or None if all are equal.
+
+    A sum in the air cannot be weighted afterwards, so each client multiplies its upload by this.
+    """
+    if weights is None:
+        return None
+    values = as_weights(weights, count)
+    if not values.all():
+        raise InputError("weights: one is zero; leave that client out of the uplink")
+    is_equal = bool(values.min() == 1) and not values.requires_grad
+    return None if is_equal else values / values.mean()
+
+
+def check_weighable(link: Any, key: str = "weights", remedy: str = "leave them out") -> None:
     """Refuse a link that may discard an upload's size, which is all that carries its weight."""
     if not getattr(link, "codes_linearly", True):
         raise InputError(
-            f"weights: {link.scheme or 'this scheme'} does not send the values as they are (a vote "
-            "sends signs), so it may lose them; leave them out, or use a scheme such as cotaf"
+            f"{key}: {link.scheme or 'this scheme'} does not send the values as they are (a vote "
+            f"sends signs), so it would lose the weights; {remedy}, or use a scheme such as cotaf"
         )
-    if link.chosen_groups and link.chosen_groups.rule.name != "mean":
+    if link.groups and link.groups.rule.name != "mean":
         raise InputError(
-            "weights: link.groups takes a group whose uploads are scaled up for an outlier; "
-            "leave out one of the two"
-        )
-    if getattr(link, "privacy", None):
-        raise InputError(
-            "weights: link.privacy clips every upload to one norm, which would undo them; "
-            "leave out one of the two"
+            f"{key}: link.groups would take a group whose uploads are weighted up for an outlier; "
+            f"{remedy}, or remove the groups"
         )

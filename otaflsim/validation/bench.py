@@ -1,6 +1,7 @@
 """The link under test, the updates that it carries, and what the checks share."""
 
 import math
+import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -14,10 +15,12 @@ from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.settings import Settings
 from otaflsim.links import Csi, Link, Plan, Reception, Scheme, Signals, make_link
+from otaflsim.links.framing import frame_for
 from otaflsim.links.impairments import Impairments
 from otaflsim.links.noisy import NoisyLink
 from otaflsim.links.plan import checked
 from otaflsim.links.schemes.analog import Analog
+from otaflsim.links.schemes.inversion import Inversion
 from otaflsim.waveforms import Bank, Frame
 
 MAX_BLOCK_SAMPLES = 2**17
@@ -28,7 +31,6 @@ _NOISE_SYMBOLS = 8192
 _SEEDS_TRIED = 64
 
 S = TypeVar("S", bound=Settings)
-L = TypeVar("L", bound=Link)
 
 
 def changed(settings: S, **keys: Any) -> S:
@@ -36,10 +38,18 @@ def changed(settings: S, **keys: Any) -> S:
     return settings.model_copy(update=keys)
 
 
-def without(link: L, *keys: str) -> L:
-    """A copy with these later keys switched off. A plug-in's own of such a name stays."""
-    on = [key for key in keys if getattr(link, key, None)]
-    return changed(link, **{key: type(link).model_fields[key].default for key in on})
+def settled(link: Link, clients: int) -> Link:
+    """The same link with its automatic keys spelt out, so that the checks' variants keep them."""
+    if not isinstance(link, Scheme):
+        return link
+    bank = link.bank
+    if not bank.standard_numerology:
+        taps = link.channel.draw(Key(0), [0], link.grid(population=clients))
+        with warnings.catch_warnings(action="ignore"):  # the link itself will warn
+            frame, _ = frame_for(bank, taps, math.ceil(link.impairments.timing))
+        bank = changed(bank, block=frame.symbols)
+    peak = {"budget": "peak"} if isinstance(link, Inversion) and link.power else {}
+    return changed(link, waveform=bank, interleave=link.interleaves, **peak)
 
 
 def normalised(link: Link, seed: int, clients: int) -> Link:
@@ -48,7 +58,7 @@ def normalised(link: Link, seed: int, clients: int) -> Link:
     if not (budget.is_set and isinstance(link, NoisyLink)):
         return link
     snr_db = link.population_snr_db(Key(seed), link.grid(population=clients))
-    return changed(without(link, "power", "cell"), channel=budget.propagation, snr_db=snr_db)
+    return changed(link, power=None, cell=None, channel=budget.propagation, snr_db=snr_db)
 
 
 class _Covering(Bank):
@@ -117,7 +127,7 @@ class Bench:
         bank = changed(self.radio.waveform, prefix=None, block=self.frame.symbols)
         if bank.standard_numerology:
             bank = _Covering(standard=self.radio.waveform, oversampling=bank.oversampling)
-        ideal = without(self.radio, "transmitter", "receiver", "pilots", "interleave")
+        ideal = changed(self.radio, transmitter=None, receiver=None, pilots=None, interleave=False)
         return changed(
             ideal, waveform=bank, impairments=Impairments(), median_clip=None, privacy=None
         )
@@ -125,7 +135,8 @@ class Bench:
     @cached_property
     def prober(self) -> Scheme:
         """`plain`'s bank over a constant channel, under which every client sends all it has."""
-        link = make_link({"channel": "constant", "bandwidth_hz": self.link.bandwidth_hz})
+        keys = {"channel": "constant", "sigma_g": 1e-3, "interleave": False}
+        link = make_link(keys | {"bandwidth_hz": self.link.bandwidth_hz})
         assert isinstance(link, Scheme)
         return changed(link, waveform=self.plain.waveform)
 

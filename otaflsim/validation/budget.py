@@ -38,8 +38,8 @@ def _check_snr(bench: Bench, link: Scheme | Digital) -> Check:
     budget, key, taps = link.budget_in_force, Key(bench.seed), bench.taps
     channel, gains = budget.propagation, taps.mean_power.numpy()
     if isinstance(link, Scheme):
-        own = {name: value for name in ("power", "cell") if (value := getattr(link, name, None))}
-        plain = changed(bench.plain, channel=link.channel, snr_db=link.snr_db, **own)
+        own = {"channel": link.channel, "power": link.power, "cell": link.cell}
+        plain = changed(bench.plain, snr_db=link.snr_db, **own)
         signals = bench.capture(plain, bench.long_updates)
         measured = _db(gains * signals.scale**2 / np.mean(abs(signals.noise) ** 2))
         tolerance = float(_db(1 + sigmas() / math.sqrt(signals.noise.size)))

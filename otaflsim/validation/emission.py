@@ -87,9 +87,9 @@ def _sent(bench: Bench, link: Scheme, updates: np.ndarray) -> tuple[np.ndarray, 
     radio, bank = bench.radio, bench.radio.waveform
     if not bank.standard_numerology:
         bank = changed(bank, prefix=bench.frame.prefix, block=bench.frame.symbols)
-    stages = {key: v for key in ("interleave", "transmitter") if (v := getattr(radio, key, None))}
-    ideal = changed(link, waveform=bank, **{k: v for k, v in stages.items() if k == "interleave"})
-    real = changed(ideal, impairments=Impairments(clip_db=radio.impairments.clip_db), **stages)
+    ideal = changed(link, waveform=bank, interleave=radio.interleave)
+    clipping = Impairments(clip_db=radio.impairments.clip_db)
+    real = changed(ideal, impairments=clipping, transmitter=radio.transmitter)
     return bench.capture(ideal, updates).tx, bench.capture(real, updates).tx
 
 

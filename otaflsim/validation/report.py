@@ -31,7 +31,7 @@ from otaflsim.validation import (
     packets,
     pilots,
 )
-from otaflsim.validation.bench import Bench, changed, normalised
+from otaflsim.validation.bench import Bench, changed, normalised, settled
 from otaflsim.validation.checks import UNDECIDED, Check, skipped
 
 MAX_CLIENTS = 1000
@@ -116,8 +116,9 @@ def validate(
         raise InputError(f"{out} is a file; give a folder for the report")
     radio, left_out = _radio_alone(make_link(link))
     carried = _carried(updates, clients, seed)
-    budgeted = radio if radio.budget_in_force.is_set else None
-    bench = Bench(normalised(radio, seed, len(carried)), carried, seed, budgeted)
+    fixed = settled(radio, len(carried))
+    budgeted = fixed if fixed.budget_in_force.is_set else None
+    bench = Bench(normalised(fixed, seed, len(carried)), carried, seed, budgeted)
     with warnings.catch_warnings(), torch.no_grad():
         # The link warns once, as configured. Its hundreds of variants below would only repeat that.
         bench.link.aggregate(bench.updates[:, :1], seed=seed)

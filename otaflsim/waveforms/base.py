@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from otaflsim.core.family import Component, Family
+from otaflsim.core.family import Component, Family, is_built_in
 from otaflsim.core.lazy import torch
 from otaflsim.core.settings import BadKey
 from otaflsim.waveforms.frame import Frame
 
-_DEFAULT_BLOCK = 1024
+_DEFAULT_BLOCK, _SHORTEST_BLOCK = 1024, 16
 _BLOCK_PER_PREFIX = 4
 
 
@@ -36,13 +36,15 @@ class Bank(Component):
     """
 
     block: int | None = Field(None, ge=1, le=2**20)
-    """Symbols per block. By default 1024, doubled until it is four times the prefix."""
+    """Symbols per block. By default 1024, doubled until it is four times the prefix, or halved
+    for as long as a short upload still fits in one block."""
     prefix: int | None = Field(None, ge=0, le=2**20)
     """Cyclic prefix, in samples at the bandwidth. By default it just covers the channel."""
     oversampling: int = Field(4, ge=1, le=64)
     """Samples of the waveform per sample at the bandwidth."""
-    guard: Annotated[float, Field(ge=0, le=0.99)] = 0.0
-    """The share of the band's bins left empty, half at each edge. Blocks grow to make room."""
+    guard: Annotated[float, Field(ge=0, le=0.99)] | None = None
+    """The share of the band's bins left empty, half at each edge. Blocks grow to make room. By
+    default there is none, or 0.1 where pilots must learn a timing offset."""
 
     @property
     def standard_numerology(self) -> Numerology | None:
@@ -66,9 +68,31 @@ class Bank(Component):
         symbols = self.block or _DEFAULT_BLOCK
         while self.block is None and symbols < _BLOCK_PER_PREFIX * prefix:
             symbols *= 2
-        share = self.guard
+        share = self.guard or 0
         guard = round(self.bins(symbols) * share / (1 - share))
         return Frame(self, symbols, prefix, advance(prefix, early, late), guard)
+
+    def fitted(self, frame: Frame, uses: int) -> Frame:
+        """``frame`` with the shortest default block that holds ``uses`` symbols and its prefix."""
+        if self.block is not None or type(self).frame is not Bank.frame:
+            return frame
+        symbols = _SHORTEST_BLOCK
+        while symbols < frame.symbols:
+            if symbols >= max(uses, frame.prefix) and self._takes_blocks_of(symbols):
+                guard = round(frame.guard * self.bins(symbols) / frame.bins)
+                return replace(frame, symbols=symbols, guard=guard)
+            symbols *= 2
+        return frame
+
+    def _takes_blocks_of(self, symbols: int) -> bool:
+        """Whether such a block passes through the bank. A user's bank may need longer ones."""
+        if is_built_in(self):
+            return True
+        block = torch.arange(symbols).to(torch.complex128)[None]
+        try:
+            return torch.allclose(self.despread(self.spread(block), symbols), block, atol=1e-3)
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            return False
 
     @model_validator(mode="after")
     def _refuse_an_unused_guard(self) -> Self:

@@ -75,8 +75,8 @@ class NewRadio(Bank):
 
     @model_validator(mode="after")
     def _follow_the_standard(self) -> Self:
-        for key, off in {"block": None, "prefix": None, "guard": 0}.items():
-            if getattr(self, key) != off:
+        for key, value in {"block": self.block, "prefix": self.prefix, "guard": self.guard}.items():
+            if value is not None and (key, value) != ("guard", 0):
                 raise BadKey(key, "nr sets it from channel_mhz and spacing_khz; remove it")
         if self.channel_mhz not in (widths := _RESOURCE_BLOCKS[self.spacing_khz]):
             choices = ", ".join(map(str, widths))

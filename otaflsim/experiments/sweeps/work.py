@@ -152,7 +152,7 @@ class LinkOnly(Work):
         study, (clients, _) = self.config, self.config.updates.shape()
         count = participation.places(study.clients_per_round, clients)
         study.updates.check_range(study.dtype)
-        participation.warn_of_idle_scheduler(study.link, count, clients)
+        participation.refuse_idle_scheduler(study.link, study.clients_per_round, count, clients)
         check_link(study.link, clients, count)
         identity = identify(study, study.to_table(), study.link, clients)
         return identity | {"rounds": study.rounds}, None

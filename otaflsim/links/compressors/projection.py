@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -31,12 +31,19 @@ class Projection(Compressor):
     """m/d."""
     iterations: int = Field(30, ge=1, le=10_000)
     """Steps of approximate message passing (AMP)."""
+    recovery: Literal["unbiased", "sparse"] = "unbiased"
+    """Return AMP's estimate before its last soft threshold; or after it, as A-DSGD does. That
+    removes much of the noise, but shrinks the estimate like a lower learning rate."""
 
     @model_validator(mode="after")
     def _measures_enough(self) -> Self:
         if self.fraction > self.measurements:
             raise BadKey("fraction", "keeps more entries than there are measurements; lower it")
         return self
+
+    @property
+    def is_biased(self) -> bool:
+        return self.fraction < 1
 
     def size(self, d: int) -> int:
         return share_of(d, self.measurements)
@@ -49,21 +56,24 @@ class Projection(Compressor):
 
         From p = 0: z = y − Ap, r = p + Aᵀz, x = soft(r, λτ), and p ← (x − a·r)/(1 − a). Here a is
         the share of x that is not zero, and τ² = (1 − δ)·‖z‖²/m + δ·noise, with δ = m/d.
+        Each r is the mean plus an error of variance τ², so the r of least τ is the unbiased result.
         """
         m, sensing = len(y), _Sensing(round, len(y), y)
         if m == round.d:
             return sensing.adjoint(y)
         delta, sigma = m / sensing.length, y.new_full([1], math.sqrt(noise))
         threshold, prior = amp_transition(delta).threshold, y.new_zeros(sensing.length)
+        best, least = prior, y.new_full([1], math.inf)
         for _ in range(self.iterations):
             z = y - sensing.apply(prior)
             noisy = prior + sensing.adjoint(z)
             tau = torch.hypot(norms(z[None]) * math.sqrt((1 - delta) / m), sigma * math.sqrt(delta))
+            best, least = torch.where(tau >= least, best, noisy), tau.minimum(least)
             own = noisy[: round.d]
             x = own.sign() * (own.abs() - threshold * tau.maximum(sigma)).clamp_min(0)
             active = (x != 0).sum().clamp_max(round.d - 1).to(y) / sensing.length
             prior = (sensing.padded(x) - active * noisy) / (1 - active)
-        return x
+        return x if self.recovery == "sparse" else best[: round.d]
 
     def delivered(self, values: torch.Tensor, x: torch.Tensor, round: Round) -> torch.Tensor:
         """The sparse upload, times the share of its measurements' energy that was sent.

@@ -18,6 +18,10 @@ class RandK(Compressor):
     fraction: Fraction = 0.1
     """k/d."""
 
+    @property
+    def is_biased(self) -> bool:
+        return False
+
     def size(self, d: int) -> int:
         return share_of(d, self.fraction)
 

@@ -21,6 +21,10 @@ class TopK(Compressor):
     fraction: Fraction = 0.1
     """k/d."""
 
+    @property
+    def is_biased(self) -> bool:
+        return self.fraction < 1
+
     def size(self, d: int) -> int:
         return share_of(d, self.fraction)
 

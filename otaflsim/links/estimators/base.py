@@ -21,7 +21,7 @@ class Sounding:
     radios: Radios
     noise: Noise
     frame: Frame
-    """The payload's."""
+    """The payload's, with a full block."""
     needed: Knowledge
 
 
@@ -38,12 +38,22 @@ class Estimate:
     """The share of that power which is error, for a client of mean gain."""
 
 
+@dataclass(frozen=True)
 class Estimator:
     """This one is exact, once a round, and is charged a pilot as long as the channel."""
 
-    def blocks_between(self, blocks: int) -> int:
-        """How many of a payload's ``blocks`` a sounding serves."""
+    def blocks_between(self, blocks: int, lasting: int) -> int:
+        """How many of a payload's ``blocks`` a sounding serves. Phases hold for ``lasting``."""
         return blocks
+
+    def of_paths(
+        self, gains: torch.Tensor, power: torch.Tensor, noise: torch.Tensor, error: torch.Tensor
+    ) -> torch.Tensor:
+        """Estimate flat ``gains`` of mean ``power``, such as the paths through a surface.
+
+        ``noise`` is the variance that one pilot symbol would leave, and ``error`` is CN(0, 1).
+        """
+        return gains
 
     def pilot_length(self, sounding: Sounding) -> int:
         """In samples at the bandwidth."""

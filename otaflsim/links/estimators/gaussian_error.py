@@ -17,6 +17,11 @@ class GaussianError(Estimator):
     share: float
     """ε."""
 
+    def of_paths(
+        self, gains: torch.Tensor, power: torch.Tensor, noise: torch.Tensor, error: torch.Tensor
+    ) -> torch.Tensor:
+        return math.sqrt(1 - self.share) * gains + (self.share * power).sqrt() * error
+
     def estimates(self, sounding: Sounding, instants: Sequence[int]) -> Iterator[Estimate]:
         fading, taps = sounding.fading, sounding.fading.taps
         key = fading.key.child("impairments", fading.grid.round, "csi")

@@ -34,7 +34,8 @@ class Pilots(Settings):
     estimator: Literal["lmmse", "ls"] = "lmmse"
     """``lmmse`` knows the taps' covariance, the noise and each client's mean power."""
     every: PositiveInt | None = None
-    """Blocks between soundings. By default, one sounding serves the round."""
+    """Blocks between soundings. By default, as many as pass before a carrier offset, Doppler or
+    phase noise takes a tenth of a client's gain."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,15 @@ class PilotEstimator(Estimator):
     """The largest timing offset."""
     oversampling: int
 
-    def blocks_between(self, blocks: int) -> int:
-        return min(self.pilots.every or blocks, blocks)
+    def blocks_between(self, blocks: int, lasting: int) -> int:
+        return min(self.pilots.every or lasting, blocks)
+
+    def of_paths(
+        self, gains: torch.Tensor, power: torch.Tensor, noise: torch.Tensor, error: torch.Tensor
+    ) -> torch.Tensor:
+        variance = noise / self.pilots.uses
+        shrinkage = power / (power + variance) if self.pilots.estimator == "lmmse" else 1
+        return shrinkage * (gains + variance.sqrt() * error)
 
     def pilot_length(self, sounding: Sounding) -> int:
         return self._layout(sounding)[1].length
@@ -72,7 +80,8 @@ class PilotEstimator(Estimator):
         error = float(chosen.powers(typical, noise)[1])
         for index, taps in enumerate(fading.taps_at(instants, range(len(power)))):
             key = fading.key.child("pilots", fading.grid.round, index)
-            key = sounding.radios.transmission.of_slot(key)
+            # The first sounding of each client is the one that a scheduler has seen.
+            key = sounding.radios.transmission.of_slot(key) if index or is_joint else key
             amplitude = budget_amplitude(power.new_ones(()), pilot) * symbols[0].abs()
             emission = Emission(pilot, key, amplitude, instants[index] - pilot.length)
             received = _received(sounding, symbols, taps, emission)

@@ -23,7 +23,7 @@ class SchedulerCsi:
     """What the server knows of n clients. Tensors are [n], on the CPU, with E|H|² = 1.
 
     Attributes:
-        ids: the clients' ids.
+        ids: the clients' ids, in ascending order.
         round: the zero-based round.
     """
 
@@ -45,7 +45,7 @@ class SchedulerCsi:
 
     @cached_property
     def gain(self) -> torch.Tensor:
-        """This round's |H|² over the band and the antennas: exact, or as ``link.pilots`` finds."""
+        """This round's |H|² over the band and the antennas, from the link's channel estimate."""
         if self._sound is None:
             raise InputError(
                 "link.scheduling: reads csi.gain, but no pilots were sent; "
@@ -58,7 +58,7 @@ class Scheduler(Component):
     """Picks up to ``round.count`` clients, or nobody. A choice is ids, or a mask over `csi.ids`.
 
     All that it remembers is in ``state``, a dict of CPU tensors, so it resumes with no code of its
-    own.
+    own. What `candidates` or `select` writes there reaches `update`.
     """
 
     reads_channels: ClassVar[bool] = False
@@ -68,11 +68,11 @@ class Scheduler(Component):
     reads_distances: ClassVar[bool] = False
     """Whether it reads ``csi.distances``, so that a link without them is refused at once."""
     reads_energy: ClassVar[bool] = False
-    """Whether its choices follow ``spent``, which is zero on the ideal link."""
+    """Whether its choices follow ``spent``, so that the ideal link, which has none, refuses it."""
     fills_count: ClassVar[bool] = False
     """Whether it always picks ``round.count``, and so need not be asked when that is everyone."""
-    favours_strong_channels: ClassVar[bool] = False
-    """Whether its clients have more than the average gain, for which some schemes are scaled."""
+    treats_all_alike: ClassVar[bool] = False
+    """Whether every client sends equally often, so that the senders' channels are typical."""
     stateless: ClassVar[bool] = True
     """False for a class that defines `start` or `update`."""
 
@@ -82,6 +82,8 @@ class Scheduler(Component):
             cls.stateless = False
         if not still_holds(cls, "fills_count", ["candidates", "select", "update"]):
             cls.fills_count = False
+        if not still_holds(cls, "treats_all_alike", ["candidates", "select"]):
+            cls.treats_all_alike = False
 
     def start(self, population: int) -> Tensors:
         """The state before the first round."""

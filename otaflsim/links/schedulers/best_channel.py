@@ -14,7 +14,6 @@ class BestChannel(Scheduler):
 
     reads_channels: ClassVar[bool] = True
     fills_count: ClassVar[bool] = True
-    favours_strong_channels: ClassVar[bool] = True
 
     def candidates(self, round: Round, csi: SchedulerCsi, state: Tensors) -> Choice:
         return best(csi.gain, round.count, round, csi)

@@ -20,7 +20,6 @@ class BestNorm(Scheduler):
     reads_channels: ClassVar[bool] = True
     reads_reports: ClassVar[bool] = True
     fills_count: ClassVar[bool] = True
-    favours_strong_channels: ClassVar[bool] = True
 
     shortlist: PositiveInt | None = None
     """How many compute; by default 2K. K gives ``best-channel``, and N picks by the norm alone."""

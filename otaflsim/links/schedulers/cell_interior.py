@@ -15,7 +15,6 @@ class CellInterior(Scheduler):
     """The clients within a radius of the server; K of them at random, if there are more."""
 
     reads_distances: ClassVar[bool] = True
-    favours_strong_channels: ClassVar[bool] = True
 
     radius_m: PositiveFloat = 50.0
     """A smaller one raises the weakest sender's SNR, and leaves more of the data unused."""

@@ -21,7 +21,6 @@ class EnergyQueue(Scheduler):
 
     reads_channels: ClassVar[bool] = True
     reads_energy: ClassVar[bool] = True
-    favours_strong_channels: ClassVar[bool] = True
 
     budget_joules: PositiveFloat | None = None
     """Ē. By default, half of what a client spends in K of N rounds at its power budget."""

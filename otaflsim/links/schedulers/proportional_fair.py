@@ -17,7 +17,6 @@ class ProportionalFair(Scheduler):
 
     reads_channels: ClassVar[bool] = True
     fills_count: ClassVar[bool] = True
-    favours_strong_channels: ClassVar[bool] = True
 
     def candidates(self, round: Round, csi: SchedulerCsi, state: Tensors) -> Choice:
         return best(csi.gain / csi.mean_power, round.count, round, csi)

@@ -14,6 +14,7 @@ class RoundRobin(Scheduler):
     """Round t takes clients tK to tK + K − 1, modulo N."""
 
     fills_count: ClassVar[bool] = True
+    treats_all_alike: ClassVar[bool] = True
 
     def candidates(self, round: Round, csi: SchedulerCsi, state: Tensors) -> Choice:
         return csi.ids[(round.index * round.count + torch.arange(round.count)) % len(csi.ids)]

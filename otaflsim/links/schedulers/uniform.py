@@ -14,6 +14,7 @@ class Uniform(Scheduler):
     """K clients at random, the same ones on every link."""
 
     fills_count: ClassVar[bool] = True
+    treats_all_alike: ClassVar[bool] = True
 
     def candidates(self, round: Round, csi: SchedulerCsi, state: Tensors) -> Choice:
         order = round.key.numpy().permutation(len(csi.ids))

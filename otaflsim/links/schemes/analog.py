@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -10,12 +11,10 @@ from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey
 from otaflsim.links.fading import is_rayleigh
-from otaflsim.links.noise import Decibels, FixedNoise, NoiseLevel
+from otaflsim.links.noise import FixedNoise, NoiseLevel
 from otaflsim.links.plan import Csi, Plan, align
 from otaflsim.links.scheme import Scheme
 from otaflsim.theory import aggregation
-
-_DEFAULT_SIGMA_G = 1e-3
 
 
 class Analog(Scheme):
@@ -23,16 +22,17 @@ class Analog(Scheme):
 
     scaled_for_average_gain: ClassVar[bool] = True
 
-    snr_db: Decibels | None = None  # type: ignore[assignment]
-    """Sets the noise relative to the largest upload, in place of ``sigma_g``."""
     sigma_g: float | None = Field(None, ge=0)
-    """The standard deviation of each entry of ξ. It is 1e-3 unless another key sets the noise."""
+    """The standard deviation of each entry of ξ. It sets the noise in place of ``snr_db``."""
     debias: bool = False
     """Divide the estimate, ξ included, by μ_h."""
 
     def plan(self, csi: Csi) -> Plan:
         gain = csi.rms / len(csi.response) / self._divisor
         return Plan(align(csi.response[:, 0]), torch.full((1, 1), gain, dtype=torch.float64))
+
+    def average_gain(self, estimated_power: float) -> float:
+        return math.sqrt(estimated_power) * self.channel.mu_h / self._divisor
 
     @property
     def _divisor(self) -> float:
@@ -54,11 +54,10 @@ class Analog(Scheme):
 
     @model_validator(mode="after")
     def _settle_noise(self) -> Self:
-        other = "power" if self.budget_in_force.power else None if self.snr_db is None else "snr_db"
-        if self.sigma_g is not None and other:
-            raise BadKey("sigma_g", f"sigma_g and {other} both set the noise; keep one")
-        if self.sigma_g is None and not other:
-            object.__setattr__(self, "sigma_g", _DEFAULT_SIGMA_G)
+        if self.sigma_g is not None:
+            self._replace_snr("sigma_g")
+            if self.power:
+                raise BadKey("sigma_g", "sigma_g and power both set the noise; keep one")
         if self.sigma_g is not None and self.pilots:
             problem = "need an SNR to be sent at, and sigma_g gives none"
             raise BadKey("pilots", f"{problem}; set link.snr_db or link.power")

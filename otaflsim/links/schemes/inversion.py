@@ -33,8 +33,9 @@ class Inversion(Scheme):
 
     threshold: float = Field(0.1, gt=0, le=10)
     """A client is silent where |H|² is below this fraction of its own mean."""
-    budget: Literal["average", "peak"] = "average"
-    """Whether the power budget holds on average over fading, or on every bin."""
+    budget: Literal["average", "peak"] | None = None
+    """Whether the power budget holds on average over fading, or on every bin. By default it holds
+    on average, except under ``power``, whose ``tx_dbm`` is a maximum."""
 
     @property
     def scaled_for_average_gain(self) -> bool:  # type: ignore[override]
@@ -59,7 +60,7 @@ class Inversion(Scheme):
             share, cost = _truncation(channel, self.grid(), self.threshold, error)
         else:
             share, cost = _of_draws(law, self.threshold, error, Key(0).child("truncation").numpy())
-        return share, 1 / cost if self.budget == "average" else self.threshold
+        return share, self.threshold if self.budget == "peak" or self.power else 1 / cost
 
     def closed_form_mse(self, updates: np.ndarray) -> float | None:
         if not is_rayleigh(self.channel.moments(Key(0), self.grid(population=len(updates)))):
@@ -71,14 +72,17 @@ class Inversion(Scheme):
         return aggregation.fading_mse(updates, gain, noise / received / (share * len(updates)) ** 2)
 
     @model_validator(mode="after")
-    def _needs_one_law(self) -> Self:
+    def _refuse_what_inversion_cannot_meet(self) -> Self:
         if self.ris and self.budget_in_force.propagation.path_loss:
             problem = "under path loss it gives each client another share of bins in use"
             raise BadKey("ris", f"{problem}, which would bias this scheme; use cotaf")
+        if self.budget == "average" and self.power:
+            problem = "clients in a fade would send above power.tx_dbm, which is a maximum"
+            raise BadKey("budget", f"{problem}; remove it, or set link.snr_db in place of power")
         return self
 
 
-def above(power: torch.Tensor, threshold: float) -> torch.Tensor:
+def above(power: torch.Tensor, threshold: float | torch.Tensor) -> torch.Tensor:
     """Where ``power`` reaches ``threshold``, rounding aside."""
     return power >= threshold * (1 - 1e-12)
 
