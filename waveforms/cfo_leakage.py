@@ -22,7 +22,7 @@ BLOCK = 256
 def simulated(limit: float, rounds: int, seed: int) -> np.ndarray:
     """In each round, the share of a block's received power that is not the block sent."""
     table = {"channel": "constant", "sigma_g": 0, "waveform": {"name": "ofdm", "block": BLOCK}}
-    link = otaflsim.make_link({**table, "impairments": {"cfo": limit}})
+    link = otaflsim.make_link({**table, "impairments": {"cfo": limit}, "interleave": False})
     updates = np.random.default_rng(0).normal(size=(rounds, 1, 2 * BLOCK))
     leaked = []
     for round, update in enumerate(updates):

@@ -16,13 +16,15 @@ from otaflsim.figures import style
 
 UMI = {"name": "umi", "max_delay_seconds": 2e-6, "spec_version": "19.2"}
 POWER = {"tx_dbm": 23, "noise_figure_db": 5}
+# The link would interleave and sound again by itself. Here each of those is a step of its own.
+ONCE = 10**6
 STEPS = {
-    "Textbook link": {},
+    "Textbook link": {"sigma_g": 1e-3, "interleave": False},
     "+ NR, 20 MHz, in UMi": {"waveform": "nr", "channel": UMI},
-    "+ 23 dBm and path loss": {"power": POWER},
+    "+ 23 dBm and path loss": {"power": POWER, "sigma_g": None},
     "→ power control": {"scheme": "optimal-power"},
     "+ pilots: LS, 1 per tap": {"pilots": {"estimator": "ls", "uses": 1}},
-    "→ LMMSE, 4 per tap": {"pilots": {"uses": 4}},
+    "→ LMMSE, 4 per tap": {"pilots": {"uses": 4, "every": ONCE}},
     # 0.1 ppm of 3.5 GHz, in subcarriers of 30 kHz.
     "+ carrier offset, 0.1 ppm": {"impairments": {"cfo": 350 / 30e3}},
     "→ sound every 10 blocks": {"pilots": {"uses": 4, "every": 10}},
@@ -30,9 +32,8 @@ STEPS = {
     "→ interleave": {"interleave": True},
 }
 CONTROLS = {
-    # As many channel uses a second as NR has: 612 subcarriers, 28 times a millisecond.
     "Digital: NR codes, 4 bits": {"scheme": "digital", "coding": "nr", "bits": 4}
-    | {"channel": UMI, "power": POWER, "bandwidth_hz": 612 * 28e3},
+    | {"channel": UMI, "power": POWER, "waveform": "nr", "threshold": 0},
     "Ideal link": {"scheme": "ideal"},
 }
 PANELS = {
@@ -52,7 +53,8 @@ QUICK = {
 def cases() -> list[dict]:
     links, link = {}, {}
     for label, change in STEPS.items():
-        links[label] = link = link | change
+        link = {key: value for key, value in (link | change).items() if value is not None}
+        links[label] = link
     return [{"label": label, "link": link} for label, link in (links | CONTROLS).items()]
 
 

@@ -7,15 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean, stdev
 
 from otaflsim.core.errors import InputError
+from otaflsim.core.keys import Key
 from otaflsim.core.lazy import torch
 from otaflsim.core.transfer import to_device_of
 from otaflsim.links.compressors import Compressor
-from otaflsim.links.state import ClientStates
+from otaflsim.links.state import ClientStates, InMemory
 from otaflsim.links.transmission import Round
 
 _ERROR = "error"
+_TRIAL_ENTRIES, _TRIAL_ROUNDS = 4096, 64
+_tried: dict[tuple[type, str], bool] = {}
 
 
 @dataclass(frozen=True)
@@ -104,3 +108,30 @@ def _checked(found: object, method: str, like: torch.Tensor, length: int) -> tor
         given = f"{found.dtype} {list(found.shape)}" if is_tensor else f"a {type(found).__name__}"  # type: ignore[attr-defined]
         raise InputError(f"link.compressor: {method} gave {given}; give a real tensor {wanted}")
     return found.to(like)
+
+
+def needs_feedback(stage: Compressor) -> bool:
+    """Whether ``stage`` is biased, as it declares or as a trial shows."""
+    if stage.is_biased is not None:
+        return stage.is_biased
+    if (settings := (type(stage), repr(stage))) not in _tried:
+        try:
+            gains = [_trial_gain(stage, index) for index in range(_TRIAL_ROUNDS)]
+        except Exception as error:  # a user's compressor can raise anything
+            problem = str(error).removeprefix("link.compressor: ")
+            raise InputError(
+                f"link.compressor: {problem} (in a trial on {_TRIAL_ENTRIES} entries to see "
+                "whether it is biased; set link.error_feedback to skip the trial)"
+            ) from error
+        _tried[settings] = fmean(gains) + 5 * stdev(gains) / _TRIAL_ROUNDS**0.5 < 0.99
+    return _tried[settings]
+
+
+def _trial_gain(stage: Compressor, index: int) -> float:
+    """⟨what arrives of x, x⟩/⟨x, x⟩ for one Gaussian upload, without feedback or noise."""
+    key = Key(0).child("bias", index)
+    x = torch.randn(1, _TRIAL_ENTRIES, generator=key.child("upload").torch(), device="cpu")
+    round = Round(index, key, (0,), 1, 1, _TRIAL_ENTRIES, False, 0.0)
+    compression = Compression([stage], round, InMemory())
+    chunk = compression.compress([0], x.clone())
+    return float((compression.delivered(chunk, chunk.values).detach() * x).sum() / x.square().sum())

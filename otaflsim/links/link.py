@@ -24,7 +24,7 @@ from otaflsim.links.aggregation import Aggregation
 from otaflsim.links.attackers import Attackers, refuse_without_data
 from otaflsim.links.attacks import ATTACKS, Attack
 from otaflsim.links.budget import LinkBudget, Power
-from otaflsim.links.compression import Compression
+from otaflsim.links.compression import Compression, needs_feedback
 from otaflsim.links.compressors import COMPRESSORS, Compressor
 from otaflsim.links.downlink import Downlink
 from otaflsim.links.fading import Fading
@@ -393,7 +393,7 @@ class Link(Settings):
     @property
     def _feeds_back(self) -> bool:
         if self.error_feedback is None:
-            return any(stage.is_biased for stage in self._compressors)
+            return any(map(needs_feedback, self._compressors))
         return self.error_feedback
 
     @property

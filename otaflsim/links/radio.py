@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, Literal, Protocol
 
 from otaflsim.core.errors import warn
@@ -74,6 +75,10 @@ class Radio:
 
     def frame(self) -> tuple[Frame, bool]:
         """The block layout, and whether its prefix covers the taps and the timing offsets."""
+        return self._layout
+
+    @cached_property
+    def _layout(self) -> tuple[Frame, bool]:
         slack = math.ceil(self.hardware.impairments.timing)
         return frame_for(self.bank, self.fading.taps, slack, self.short_prefix_problem)
 

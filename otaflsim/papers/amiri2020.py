@@ -80,6 +80,7 @@ RECIPES: list[Recipe] = [
             "link.fidelity": "symbol",
             "link.channel.name": "constant",
             "link.compressor.name": "projection",
+            "link.compressor.recovery": "sparse",
             "link.error_feedback": True,
             "sweep.seed": [0, 1, 2, 3, 4],
             "sweep.link.snr_db": [-10, 5, 20],

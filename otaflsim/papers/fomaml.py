@@ -1,5 +1,5 @@
 """The experiments of Li, Chen and Yang, "First-order Personalized Federated Meta-Learning via
-Over-the-Air Computations". The config's defaults are that paper's settings."""
+Over-the-Air Computations". The defaults are that paper's settings, at an SNR of 20 dB."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ _QUICK = {"rounds": 10, "eval_every": 5}
 
 _LINKS = [
     {"label": "Analog"},
-    {"label": "Digital, 8 bit", "link.scheme": "digital", "link.bits": 8, "link.snr_db": 20},
+    {"label": "Digital, 8 bit", "link.scheme": "digital", "link.bits": 8},
     {"label": "Ideal", "link.scheme": "ideal"},
 ]
 _ORDERS = [{"label": "FOMAML"}, {"label": "MAML", "algorithm.name": "maml"}]

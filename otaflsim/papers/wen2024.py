@@ -57,6 +57,7 @@ _CONFIG = {
     "algorithm.adapt_samples": 16,
     "link.fidelity": "symbol",
     "link.compressor.name": "projection",
+    "link.compressor.recovery": "sparse",
     "link.compressor.fraction": 0.04,
     "link.compressor.measurements": 0.4,
     "link.error_feedback": True,

@@ -84,7 +84,7 @@ def _check_numerology(bench: Bench) -> Check:
 
 def _check_interleaver(bench: Bench) -> Check:
     """Ascending entries must come back as they were, and show no order or sign on the air."""
-    if not getattr(bench.link, "interleave", None):
+    if not bench.radio.interleave:
         return skipped("this link does not interleave", INTERLEAVER)[0]
     ramp = np.linspace(1, 2, bench.long_updates.shape[1])[None]
     link = changed(bench.prober, interleave=True, sigma_g=0.0)

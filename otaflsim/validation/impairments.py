@@ -109,7 +109,9 @@ def _check_clipping(bench: Bench) -> Check:
     link = _only(bench, bench.plain, "clip_db")
     assert link.impairments.clip_db is not None
     clean, clipped = (np.abs(bench.capture(each).tx) for each in (bench.plain, link))
-    rms = np.sqrt(np.mean(clean**2, axis=1, keepdims=True))
+    uses = link.symbol_coder.uses(bench.updates.shape[1])
+    filled = uses / (bench.frame.blocks(uses) * bench.frame.symbols)
+    rms = np.sqrt(np.mean(clean**2, axis=1, keepdims=True) / filled)
     wanted = np.minimum(clean, rms * 10 ** (link.impairments.clip_db / 20))
     check = same(CLIPPING, clipped, wanted, "against an ideal limiter on each client's envelope")
     if check.passed and same(CLIPPING, clean, wanted, "").passed:

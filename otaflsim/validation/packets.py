@@ -11,6 +11,7 @@ from otaflsim.links.digital import Digital
 from otaflsim.theory import digital as theory
 from otaflsim.validation.bench import Bench, changed
 from otaflsim.validation.checks import Check, mean_of, near, skipped
+from otaflsim.waveforms.ofdm import Ofdm
 
 AIRTIME = "Digital airtime"
 TRIES = "Retransmissions"
@@ -26,8 +27,8 @@ def check_packets(bench: Bench) -> Iterator[Check]:
     if not isinstance(bench.link, Digital):
         yield from skipped("the link sends no packets", *NAMES)
         return
-    link = changed(bench.link, channel=CHANNELS.build("constant"))
-    is_coded = getattr(link, "coding", None) == "nr"
+    link = changed(bench.link, channel=CHANNELS.build("constant"), waveform=Ofdm(), threshold=0.0)
+    is_coded = link.coding == "nr"
     yield _check_airtime(bench, link, is_coded)
     if not is_coded:
         yield from skipped('coding is not "nr"', TRIES)

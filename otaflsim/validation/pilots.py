@@ -22,7 +22,7 @@ _MOST_PROBE_SYMBOLS = 2**20
 
 def check_pilots(bench: Bench) -> Iterator[Check]:
     """Without offsets, front ends or path loss."""
-    if not (pilots := getattr(bench.link, "pilots", None)):
+    if not (pilots := bench.radio.pilots):
         yield from skipped("pilots is not set", *NAMES)
         return
     yield _check_error(bench, pilots)

@@ -24,7 +24,9 @@ def test_without_noise_the_estimate_is_equation_13(bank, updates):
 
 
 def test_under_multipath_each_subcarrier_has_its_own_gain(echoes, updates):
-    link = make_link({"sigma_g": 0, "channel": echoes, "waveform": {"block": 32}})
+    link = make_link(
+        {"sigma_g": 0, "channel": echoes, "waveform": {"block": 32}, "interleave": False}
+    )
     rows = updates(4, 128)
     magnitude = np.abs(np.fft.fftshift(np.fft.fft(gains(link, 4)[:, 0], 32), -1))
     expected = (np.tile(magnitude.repeat(2, -1), 2) * rows.numpy()).mean(0)

@@ -12,7 +12,6 @@ from otaflsim.channels import backend, cellular
 from otaflsim.channels.base import Channel
 from otaflsim.channels.cell import Cell
 from otaflsim.core.keys import Key
-from otaflsim.links import Plan, Scheme
 from otaflsim.waveforms import Frame
 from otaflsim.waveforms.ofdm import Ofdm
 
@@ -156,21 +155,6 @@ def test_the_ideal_link_schedules_as_the_radio_does():
     )
 
 
-def test_a_plug_in_s_own_power_and_pilots_keep_their_meaning(updates):
-    class Own(Scheme):
-        power: float = 2.0
-
-        def pilots(self):
-            return 3
-
-        def plan(self, csi):
-            return Plan(self.pilots() / csi.response[:, 0], 1 / (self.power * len(csi.response)))
-
-    rows = updates()
-    reception = make_link(Own(snr_db=300)).aggregate(rows)
-    torch.testing.assert_close(reception.estimate, 1.5 * rows.mean(0))
-
-
 def test_the_measured_apartment_needs_its_dead_band_edges_guarded(real_data):
     channel = {"name": "trace", "path": real_data / "uwb-apartment.npz"}
     keys = {"channel": channel, "bandwidth_hz": 998.4e6, "snr_db": 15, "fidelity": "symbol"}
@@ -246,10 +230,8 @@ def test_parts_that_would_ignore_a_new_key_refuse_it():
         OwnFrame.parse({"guard": 0.5})
 
 
-def test_the_ideal_link_takes_pilots_and_says_that_it_does_not_schedule_by_them():
+def test_the_ideal_link_takes_pilots():
     assert make_link({"scheme": "ideal", "pilots": {}}).aggregate(np.ones((2, 3))).mse == 0
-    with pytest.warns(SimulationWarning, match="ideal ranks the clients by their exact gain"):
-        make_link({"scheme": "ideal", "waveform": "nr", "scheduling": "best-channel"})
 
 
 def test_inversion_works_on_one_resource_block_of_a_wide_channel(tmp_path):

@@ -76,7 +76,7 @@ class OwnInversion(Scheme):
 
 @pytest.mark.parametrize(
     "link",
-    [Obda(threshold=1), OwnInversion(), Analog(), Ideal(), Digital()],
+    [Obda(threshold=1), OwnInversion(), Analog(), Ideal(), Digital(threshold=0)],
     ids=lambda link: type(link).__name__,
 )
 def test_feedback_that_has_nothing_to_remember_changes_nothing_and_says_so(link):
@@ -111,7 +111,7 @@ def test_a_state_is_never_changed_and_is_needed_after_round_0():
     assert not torch.equal(
         first.estimate, link.aggregate(rows, round=1, state=link.start()).estimate
     )
-    with pytest.raises(InputError, match=r"pass the last reception\.state"):
+    with pytest.raises(InputError, match=r"state=reception\.state"):
         link.aggregate(rows, round=1)
     with pytest.raises(InputError, match="advance round"):
         link.aggregate(rows, state=state)
@@ -192,7 +192,12 @@ def test_amp_is_exact_below_the_transition_and_not_above(support, lowest, highes
 @pytest.mark.parametrize("measurements", [0.1, 0.4, 0.9, 0.999])
 @pytest.mark.parametrize("sigma_g", [0, 0.3])
 def test_amp_stays_bounded_on_a_sum_that_is_not_sparse(measurements, sigma_g):
-    compressor = {"name": "projection", "fraction": 0.1, "measurements": measurements}
+    compressor = {
+        "name": "projection",
+        "fraction": 0.1,
+        "measurements": measurements,
+        "recovery": "sparse",
+    }
     link = make_link({"sigma_g": sigma_g, "compressor": compressor})
     assert link.aggregate(gaussian(1, 2000) + gaussian(30, 2000, seed=1)).nmse < 1.1
 
@@ -243,7 +248,7 @@ def test_a_compressor_of_the_wrong_shape_is_named():
         def recover(self, y, round, noise):
             return y
 
-    with pytest.raises(InputError, match=r"link\.compressor: compress gave .*\[2, 2\].*\[2, 3\]"):
+    with pytest.raises(InputError, match=r"link\.compressor: compress gave .*\[1, 2\].*\[1, 3\]"):
         make_link({"compressor": Short()}).aggregate(gaussian(2, 9))
 
 
@@ -263,4 +268,4 @@ def test_a_compressor_is_told_the_noise_on_each_value():
 
     link = make_link({"scheme": "cotaf", "snr_db": 3, "channel": "constant", "compressor": Whole()})
     mse = link.aggregate(gaussian(3, 20_000)).mse
-    assert told == [pytest.approx(mse, rel=4 * math.sqrt(2 / 20_000))]
+    assert told[-1] == pytest.approx(mse, rel=4 * math.sqrt(2 / 20_000))

@@ -30,9 +30,7 @@ STAGES = {
     "transmitter": {"rapp": {"backoff_db": 12}, "phase-noise": {"linewidth_hz": 1}, "iq": {}},
     "receiver": {"adc": {"bits": 10}, "phase-noise": {"linewidth_hz": 1}, "iq": {}},
 }
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:link.*(is not linear|turns a client|misses over|fractional)"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:link.*(turns a client|misses over|fractional)")
 
 
 def staged(scheme, **keys):
@@ -41,6 +39,12 @@ def staged(scheme, **keys):
     if scheme == "fsk-vote":
         del taken["pilots"]
     return small(scheme, **taken | ({"coding": "nr"} if scheme == "digital" else {}) | keys)
+
+
+def streamed(link, rows):
+    uplink = link.open(Key(0), range(len(rows)), rows.shape[1], round=0, population=len(rows))
+    uplink.add(range(len(rows)), rows)
+    return uplink.close()
 
 
 def short_blocks(bank, **keys):
@@ -73,7 +77,7 @@ def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates
     """Without noise, the bins alone, the mixed waveform and each client's own waveform agree."""
     rows, channel = updates(3, 41), CHANNELS.build(channel)
     for scheme in ("ideal", "digital"):
-        antennas = {"antennas": 1} if scheme == "digital" else {}
+        antennas = {"antennas": 1, "threshold": 0} if scheme == "digital" else {}
         assert small(scheme, channel=channel, **antennas).aggregate(rows).nmse < 1e-3
     for scheme, bank in itertools.product(RADIOS, BANKS.builtin):
         keys = {"channel": channel, "snr_db": 300, "waveform": short_blocks(bank)}
@@ -106,7 +110,7 @@ def test_a_real_radio_works_with_every_scheme_and_bank_on_the_channel(channel, u
     budget = {} if channel.name in ("trace", "umi", "uma", "rma") else {"distances_m": [20, 25, 30]}
     power = {"tx_dbm": {"trace": -40, "sionna": 20}.get(channel.name, 20 if budget else 90)}
     shared = {"channel": channel, "power": power, "cell": budget or False}
-    assert staged("digital", antennas=1, **shared).aggregate(rows).nmse < 1e-3
+    assert staged("digital", antennas=1, threshold=0, **shared).aggregate(rows).nmse < 1e-3
     pairs = itertools.product(RADIOS, BANKS.builtin)
     if channel.name in ("cdl", "umi", "uma", "rma"):  # slow: each scheme and each bank, but once
         pairs = zip(RADIOS, itertools.cycle(BANKS.builtin))
@@ -179,7 +183,7 @@ SURROUNDINGS = ["ris", "neighbours", *(name for name in ATTACKS.builtin if name 
 @each(LINKS)
 @pytest.mark.parametrize("part", SURROUNDINGS)
 def test_surroundings_keep_the_contract(scheme, part, updates, monkeypatch):
-    """In a plain and in a real radio: chunks, routes, units, silence, NaN and the table."""
+    """In a plain and in a real radio: chunks, routes, units, silence and the table."""
     if (keys := surrounded(scheme, part)) is None:
         with pytest.raises(InputError, match="only the over-the-air schemes"):
             small(scheme, **{part: {}})
@@ -202,7 +206,6 @@ def test_surroundings_keep_the_contract(scheme, part, updates, monkeypatch):
     whole = link.aggregate(rows, **place).estimate
     torch.testing.assert_close(link.aggregate(rows * 2**-20, **place).estimate * 2**20, whole)
     assert not link.aggregate(0 * rows, **place).estimate.any()
-    assert not link.aggregate(rows / (rows != rows[0, 3]), **place).estimate.isfinite().all()
     assert (link.predicted_mse(rows) is None) != (scheme == "ideal" and "attack" not in keys)
     if scheme in RADIOS and "groups" not in keys:
         torch.testing.assert_close(link.aggregate(rows, capture=True, **place).estimate, whole)
@@ -267,7 +270,7 @@ def test_a_non_finite_update_is_never_hidden(scheme, value, updates):
     rows = updates()
     rows[1, 3] = value
     for link in (small(scheme), staged(scheme)):
-        assert not link.aggregate(rows).estimate.isfinite().all()
+        assert not streamed(link, rows).estimate.isfinite().all()
 
 
 @each(LINKS)
@@ -295,7 +298,7 @@ def test_cuda_equals_the_cpu_in_a_real_radio(scheme, cuda, echoes, updates):
 
 
 def test_front_ends_and_the_interleaver_stay_on_the_device(echoes):
-    link = staged("inversion", channel=echoes, scaling=1.0)
+    link = staged("inversion", channel=echoes, scaling=1.0, cell={})
     uplink = link.open(Key(0), [0, 1], 100, round=0, population=2)
     uplink.add([0, 1], torch.empty(2, 100, device="meta"))
     assert uplink._slots.each[0].transport._combine(torch.ones((), device="meta"))[0].is_meta

@@ -30,7 +30,7 @@ def test_the_predicted_mse_is_met(keys, updates, assert_mean):
 def test_rounding_is_unbiased_and_lands_on_the_levels(assert_mean):
     rows = torch.full((3, 20_000), 0.4, dtype=torch.float64)
     rows[:, :2] = torch.tensor([0.0, 1.0])
-    decoded = separately(digital(bits=2), rows).individual
+    decoded = separately(digital(bits=2, threshold=0), rows).individual
     assert (decoded * 3).unique().tolist() == pytest.approx([0, 1, 2, 3])
     assert_mean(decoded[:, 2:], 0.4)
 
@@ -63,7 +63,7 @@ def test_time_follows_the_rates(updates, assert_mean):
 
     each = np.ceil((75 * 8 + 64) / rates[:4])
     in_turn, sharing = (
-        digital(snr_db=10, access=a).aggregate(updates()) for a in ("tdma", "ofdma")
+        digital(snr_db=10, access=a, threshold=0).aggregate(updates()) for a in ("tdma", "ofdma")
     )
     assert (in_turn.channel_uses, sharing.channel_uses) == (each.sum(), 4 * each.max())
     assert in_turn.airtime_seconds == pytest.approx((each.sum() + 4) / 15.36e6)

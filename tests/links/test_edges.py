@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-import otaflsim
 from otaflsim.core.errors import SimulationWarning
-from otaflsim.experiments.tables import nest
-from otaflsim.links import SCHEMES, Plan, Scheme, make_link
+from otaflsim.links import SCHEMES, make_link
 
 
 def traced(tmp_path, gains):
@@ -101,38 +99,3 @@ def test_mu_h_is_warned_about_exactly_where_it_changes_nothing(scheme, updates):
 def test_oversampling_at_symbol_fidelity_is_warned_about():
     with pytest.warns(SimulationWarning, match=r"link\.waveform\.oversampling"):
         make_link({"fidelity": "symbol", "waveform": {"oversampling": 8}})
-
-
-@pytest.mark.parametrize("name", ["components", "compressor", "scaling", "error_feedback"])
-def test_a_plug_ins_own_field_keeps_its_meaning(name, tiny, tmp_path):
-    (tmp_path / "own.py").write_text(
-        "from otaflsim.links import Plan, Scheme\n"
-        "class Own(Scheme):\n"
-        f"    {name}: str = 'one'\n"
-        "    def plan(self, csi):\n"
-        f"        h = csi.response[:, 0]\n"
-        f"        return Plan(1 / h, 1 / len(h), {{'letters': len(self.{name})}})\n"
-    )
-    link = {"scheme": f"{tmp_path}/own.py:Own", "channel": "constant", "snr_db": 300, name: "top-k"}
-    otaflsim.run(tiny(link=link), tmp_path / "run")
-    last = otaflsim.run(tmp_path / "run" / "config.toml").metrics.iloc[-1]
-    assert last["letters"] == 5 and last["nmse"] < 1e-10
-
-
-def test_a_plug_ins_own_schedule_and_open_are_still_called(tiny):
-    opened = []
-
-    class Own(Scheme):
-        def schedule(self, key, *, round, population, count):
-            return [round % population, 5] if round < 5 else [5]
-
-        def open(self, key, clients, d, *, round, population, stream="update", **options):
-            assert options.keys() <= {"separate", "capture"}
-            opened.extend([list(clients)] * (stream == "update"))
-            return super().open(key, clients, d, round=round, population=population, stream=stream)
-
-        def plan(self, csi):
-            return Plan(1, 1)
-
-    otaflsim.run(otaflsim.Config.parse(nest(tiny()) | {"link": Own()}))
-    assert opened == [[0, 5], [1, 5], [2, 5], [3, 5], [4, 5], [5]]

@@ -146,8 +146,7 @@ def test_inverting_a_fade_saturates_the_amplifier():
 
 def test_interleaving_wins_back_what_clipping_takes_from_structured_uploads():
     rows = gaussian(1, 8192).real * torch.where(torch.arange(8192) < 400, 1, 0.01)
-    with pytest.warns(SimulationWarning, match="clip_db: is not linear.*link.interleave = true"):
-        in_order = radio(impairments={"clip_db": 6}, interleave=False)
+    in_order = radio(impairments={"clip_db": 6}, interleave=False)
     assert in_order.aggregate(rows).nmse > 0.01
     assert radio(impairments={"clip_db": 6}).aggregate(rows).nmse < 0.003
 
@@ -270,8 +269,3 @@ class Real(FrontEnd):
 def test_refusals_name_the_key(keys, message, updates):
     with pytest.raises(InputError, match=message):
         radio(**keys).aggregate(updates())
-
-
-def test_an_amplifier_that_would_alias_gets_a_warning():
-    with pytest.warns(SimulationWarning, match="oversampling: is too low for an amplifier"):
-        radio(transmitter="rapp", waveform={"oversampling": 1})

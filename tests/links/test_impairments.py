@@ -16,7 +16,7 @@ from otaflsim.theory import signals as theory
 def clean(block=64, oversampling=1, **impairments):
     """A link whose only fault is the one given."""
     waveform = {"block": block, "oversampling": oversampling}
-    table = {"sigma_g": 0, "channel": "constant", "waveform": waveform}
+    table = {"sigma_g": 0, "channel": "constant", "waveform": waveform, "interleave": False}
     return make_link({**table, "impairments": impairments})
 
 
@@ -119,6 +119,7 @@ def test_median_clipping_tames_interference(updates):
 @pytest.mark.filterwarnings("ignore:link.waveform.oversampling")
 def test_a_short_prefix_interferes_and_says_so(echoes, updates):
     table = {"sigma_g": 0, "channel": echoes, "waveform": {"block": 16, "oversampling": 1}}
+    table["interleave"] = False
     short, rows = {**table, "waveform": {**table["waveform"], "prefix": 1}}, updates(3, 96)
     with pytest.warns(SimulationWarning, match="1 is shorter than the channel's 4"):
         estimate = make_link(short).aggregate(rows).estimate
@@ -158,7 +159,9 @@ def test_doppler_moves_the_taps_within_the_round(updates):
 
 def test_a_moving_sionna_channel_ages_its_estimate():
     channel = {"name": "tdl", "speed_mps": 30}
-    link = make_link({"scheme": "inversion", "snr_db": 300, "channel": channel})
+    link = make_link(
+        {"scheme": "inversion", "snr_db": 300, "channel": channel, "interleave": False}
+    )
     still = make_link({**link.to_table(), "channel": "tdl"})
     rows = np.random.default_rng(0).normal(size=(8, 2048 * 12))
     change = link.aggregate(rows).estimate - still.aggregate(rows).estimate

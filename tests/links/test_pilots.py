@@ -85,16 +85,14 @@ def test_pilots_learn_the_offsets(impairments, channel, updates):
 
 
 def test_sounding_again_resets_the_phase_of_a_carrier_offset():
-    keys = {"channel": "constant", "snr_db": 300, "waveform": {"block": 256}}
+    keys = {"channel": "constant", "snr_db": 300, "waveform": {"block": 256}, "interleave": False}
     keys["impairments"], rows = {"cfo": 0.0125}, torch.ones(400, 512 * 40).double()
 
     def gains(pilots):
         return make_link(keys | {"pilots": pilots}).aggregate(rows).estimate.reshape(40, -1).mean(1)
 
-    with pytest.warns(
-        SimulationWarning, match="cfo: turns .* 40 blocks .*link.pilots.every = 10 or less"
-    ):
-        once = gains({})
+    with pytest.warns(SimulationWarning, match="cfo: turns .* 40 blocks .*every 10 blocks"):
+        once = gains({"every": 40})
     cycles = 0.0125 * (np.arange(40) + 0.5)
     error = 4 * math.sqrt(0.5 / 400)
     np.testing.assert_allclose(once, np.sinc(2 * cycles), atol=error)
@@ -106,6 +104,7 @@ def test_sounding_again_resets_the_phase_of_a_carrier_offset():
 def test_sounding_again_follows_doppler():
     channel = {"name": "tdl", "speed_mps": 100}
     keys = {"scheme": "inversion", "threshold": 0.5, "channel": channel, "snr_db": 60}
+    keys["interleave"] = False
     rows = torch.ones(12, 512 * 24).double() * torch.randn(512 * 24, generator=torch.manual_seed(0))
 
     def last_gain(pilots):
@@ -118,12 +117,12 @@ def test_sounding_again_follows_doppler():
 
 
 def test_an_oscillator_s_drift_counts_from_the_last_sounding():
-    keys = {"channel": "constant", "snr_db": 300, "waveform": {"block": 64}}
+    keys = {"channel": "constant", "snr_db": 300, "waveform": {"block": 64}, "interleave": False}
     keys["transmitter"], rows = {"phase-noise": {"linewidth_hz": 5e3}}, torch.ones(300, 128 * 32)
-    with pytest.warns(SimulationWarning, match="phase-noise: turns .*every = 1 or less"):
+    with pytest.warns(SimulationWarning, match="phase-noise: turns .*every 1 blocks"):
         ends = [
             make_link(keys | {"pilots": pilots}).aggregate(rows).estimate[-128:].mean()
-            for pilots in ({"uses": 1}, {"uses": 1, "every": 4})
+            for pilots in ({"uses": 1, "every": 32}, {"uses": 1, "every": 4})
         ]
     wanted = np.exp(-np.pi * 5e3 * np.array([31.5, 3.5]) * 64 / 15.36e6)
     np.testing.assert_allclose(ends, wanted, atol=4 * math.sqrt(0.5 / 300))
@@ -173,7 +172,7 @@ def test_feedback_remembers_the_silent_bins_of_each_sounding(updates):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({}, "link.pilots: need an SNR .* set link.snr_db or link.power"),
+        ({"sigma_g": 1}, "link.pilots: need an SNR .* set link.snr_db or link.power"),
         ({"scheme": "fsk-vote"}, "link.pilots: this scheme uses no channel estimate"),
         ({"scheme": "digital"}, "link.pilots: only the over-the-air schemes"),
         ({"snr_db": 0, "impairments": {"csi_error": 0.1}}, "both set the estimate"),
@@ -199,4 +198,6 @@ def test_lmmse_s_prior_has_unit_power_on_the_bins_in_use(tmp_path):
 
 def test_a_fractional_delay_needs_guards_to_be_learnt():
     with pytest.warns(SimulationWarning, match="timing: pilots .*guard to 0.1"):
-        make_link({"snr_db": 20, "pilots": {}, "impairments": {"timing": 0.5}})
+        make_link(
+            {"snr_db": 20, "pilots": {}, "impairments": {"timing": 0.5}, "waveform": {"guard": 0}}
+        )

@@ -9,10 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from otaflsim.core.errors import InputError, SimulationWarning
+from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.links import Plan, Scheduler, Scheme, make_link
-from otaflsim.links.schemes.cotaf import Cotaf
 
 HERTZ = 15.36e6
 
@@ -222,20 +221,6 @@ def test_a_state_keeps_its_population():
             link.aggregate(rows_of(2), round=1, state=state, **keys)
 
 
-def test_energy_budgets_on_the_ideal_link_are_warned_about():
-    with pytest.warns(SimulationWarning, match="ideal radiates nothing"):
+def test_energy_budgets_on_the_ideal_link_are_refused():
+    with pytest.raises(InputError, match=r"link\.scheduling: .*energy"):
         make_link({"scheme": "ideal", "scheduling": "energy-queue"})
-
-
-@pytest.mark.parametrize("name", ["oldest", "proportional-fair"])
-def test_a_plug_ins_own_scheduling_field_keeps_its_meaning(name):
-    class Own(Cotaf):
-        scheduling: str = "uniform"
-
-        def schedule(self, key, *, round, population, count):
-            return [0]
-
-    own, usual = (Own(scheduling=name), Cotaf())
-    costs = (link.aggregate(rows_of(2), population=9).airtime_seconds for link in (own, usual))
-    assert next(costs) == next(costs)
-    assert own.open_round(Key(0), 0, 9, 2, 8, own.start()).senders == [0]

@@ -25,7 +25,7 @@ MOVING = {"name": "tdl", "speed_mps": 3}
         ({"scheme": "cotaf", "sigma_g": 1}, "link.sigma_g: only analog takes it"),
         ({"scheme": "ideal", "sigma_g": -1}, "link.sigma_g: should be greater"),
         ({"scheme": "ideal", "bits": 3}, "link.bits: not a key of ideal"),
-        ({"scheme": "digital", "waveform": "rrc"}, "link.waveform: not a key of digital"),
+        ({"scheme": "digital", "fidelity": "symbol"}, "link.fidelity: not a key of digital"),
         ({"scheme": "digital", "channel": MOVING}, "link.channel: a rate model has no Doppler"),
         ({"waveform": "ofmd"}, "link.waveform.name: unknown waveform 'ofmd'"),
         ({"waveform": {"rolloff": 1}}, "link.waveform.rolloff: not a key of ofdm"),
@@ -51,7 +51,8 @@ def test_only_the_noise_in_force_is_in_the_table():
     def noise(table):
         return {k: v for k, v in make_link(table).to_table().items() if k in ("sigma_g", "snr_db")}
 
-    assert noise(None) == {"sigma_g": 1e-3}
+    assert noise(None) == {"snr_db": 20}
+    assert noise({"sigma_g": 1e-3}) == {"sigma_g": 1e-3}
     assert noise({"SNR_dB": 5}) == {"snr_db": 5}
     assert noise({"Scheme": "COTAF"}) == {"snr_db": 20}
     assert noise({"scheme": "ideal", "sigma_g": 1, "impairments": {"cfo": 1}}) == {}
@@ -113,9 +114,7 @@ def test_a_plan_of_the_wrong_shape_is_refused(updates):
         def plan(self, csi):
             return Plan(torch.ones(len(csi.response)), torch.ones(1, 1))
 
-    problem = (
-        "precoder of shape [4]; give [clients, 1] or [clients, bins], here [4, 1] or [4, 1024]"
-    )
+    problem = "precoder of shape [4]; give [clients, 1] or [clients, bins], here [4, 1] or [4, 64]"
     with pytest.raises(InputError, match=re.escape(problem)):
         Careless().aggregate(updates())
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from otaflsim import InputError, make_link
+from otaflsim.core.keys import Key
 
 
 def test_eq_9_as_printed_puts_each_entry_on_a_real_waveform_of_its_own(updates):
@@ -34,7 +35,11 @@ def test_a_fixed_step_sends_the_same_signs_and_no_levels(scheme, updates):
     assert fixed.estimate.equal(0.25 * scaled.estimate.sign())
     assert scaled.channel_uses - fixed.channel_uses == 5 * 16
     rows[1, 3] = torch.inf
-    assert not make_link({"scheme": scheme, "step": 1}).aggregate(rows).estimate.isfinite().all()
+    uplink = make_link({"scheme": scheme, "step": 1}).open(
+        Key(0), range(5), 75, round=0, population=5
+    )
+    uplink.add(range(5), rows)
+    assert not uplink.close().estimate.isfinite().all()
     with pytest.raises(InputError, match=r"link.packing: this scheme makes its own symbols"):
         make_link({"scheme": scheme, "packing": "real"})
 

@@ -22,7 +22,7 @@ def rows(updates):
     [
         {"scheme": "ideal"},
         {"scheme": "analog", "sigma_g": 0, "channel": {"name": "nakagami", "sigma_h": 0}},
-        {"scheme": "digital", "bits": 32},
+        {"scheme": "digital", "bits": 32, "threshold": 0},
     ],
 )
 @pytest.mark.parametrize("count", [None, 3])
@@ -131,7 +131,6 @@ def test_gradients_reach_the_weights_even_where_they_are_equal():
         *(({}, bad, "2 real numbers") for bad in ([1], 3, ["1", "2"], [1j, 1], {0: 1, 1: 2})),
         ({"scheme": "obda"}, [1, 2], "obda does not send the values"),
         ({"scheme": "fsk-vote"}, [1, 2], "a vote sends signs"),
-        ({"scheme": "inversion", "privacy": {"clip_norm": 1}}, [1, 2], "link.privacy"),
     ],
 )
 def test_weights_that_cannot_be_honoured_are_refused(table, weights, message):

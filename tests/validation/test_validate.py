@@ -270,7 +270,7 @@ def test_the_interval_holds_its_rate_on_skewed_samples(monkeypatch):
 
 
 def test_the_stages_around_the_radio_are_said_to_be_left_out():
-    stages = {"compressor": "rand-k", "error_feedback": True, "scheduling": "energy-queue"}
+    stages = {"compressor": "rand-k", "error_feedback": True, "scheduling": "best-norm"}
     plain, staged = (
         validate({"scheme": "ideal", **keys}, clients=4).table for keys in ({}, stages)
     )

@@ -59,7 +59,7 @@ def test_any_count_comes_back_and_a_subframe_lasts_a_millisecond(keys, count, ea
 
 
 def test_it_sets_the_bandwidth_and_the_airtime():
-    link = make_link({"waveform": "nr", "channel": "constant"})
+    link = make_link({"waveform": "nr", "channel": "constant", "sigma_g": 0})
     assert link.bandwidth_hz == make_link(link.to_table()).bandwidth_hz == 30.72e6
     assert make_link({"scheme": "ideal", "waveform": "nr"}).bandwidth_hz == 30.72e6
     slot = link.aggregate(torch.ones(1, 2 * 612 * 14))

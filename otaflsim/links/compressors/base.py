@@ -8,15 +8,12 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from otaflsim.core.errors import InputError
 from otaflsim.core.family import Component
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.links.transmission import Round
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
-_TRIAL_ENTRIES, _TRIAL_ROUNDS = 4096, 64
-_measured: dict[tuple[type, str], bool] = {}
 
 
 class Compressor(Component):
@@ -55,30 +52,12 @@ class Compressor(Component):
         return torch.stack([self.recover(row, round, 0.0) for row in values])
 
     @property
-    def is_biased(self) -> bool:
+    def is_biased(self) -> bool | None:
         """Whether it loses part of an upload on average, so that clients need error feedback.
 
-        By default a few trial rounds on Gaussian entries tell.
+        With None, the link finds that out from a few trial rounds on Gaussian entries.
         """
-        if (settings := (type(self), repr(self))) not in _measured:
-            _measured[settings] = self._loses_gain()
-        return _measured[settings]
-
-    def _loses_gain(self) -> bool:
-        key, gains = Key(0).child("bias"), []
-        x = torch.from_numpy(key.numpy().standard_normal((1, _TRIAL_ENTRIES), np.float32))
-        try:
-            for index in range(_TRIAL_ROUNDS):
-                round = Round(index, key.child(index), (0,), 1, 1, _TRIAL_ENTRIES, False, 0.0)
-                delivered = self.delivered(self.compress(x.clone(), round), x, round)
-                gains.append(float((delivered.detach() * x).sum() / x.square().sum()))
-        except Exception as error:  # a user's compressor can raise anything
-            raise InputError(
-                f"link.compressor: a trial on {_TRIAL_ENTRIES} entries, to see whether it needs "
-                f"error feedback, failed ({type(error).__name__}: {error}); "
-                "set link.error_feedback to true or false"
-            ) from error
-        return bool(np.mean(gains) + 5 * np.std(gains) / _TRIAL_ROUNDS**0.5 < 0.99)
+        return None
 
     def index_bits(self, d: int) -> int:
         """The bits in which a client with its own indices says where its values belong."""

@@ -56,24 +56,22 @@ class Projection(Compressor):
 
         From p = 0: z = y − Ap, r = p + Aᵀz, x = soft(r, λτ), and p ← (x − a·r)/(1 − a). Here a is
         the share of x that is not zero, and τ² = (1 − δ)·‖z‖²/m + δ·noise, with δ = m/d.
-        Each r is the mean plus an error of variance τ², so the r of least τ is the unbiased result.
+        Each r is the mean plus an error of variance τ², so the last r is an unbiased estimate.
         """
         m, sensing = len(y), _Sensing(round, len(y), y)
         if m == round.d:
             return sensing.adjoint(y)
         delta, sigma = m / sensing.length, y.new_full([1], math.sqrt(noise))
         threshold, prior = amp_transition(delta).threshold, y.new_zeros(sensing.length)
-        best, least = prior, y.new_full([1], math.inf)
         for _ in range(self.iterations):
             z = y - sensing.apply(prior)
             noisy = prior + sensing.adjoint(z)
             tau = torch.hypot(norms(z[None]) * math.sqrt((1 - delta) / m), sigma * math.sqrt(delta))
-            best, least = torch.where(tau >= least, best, noisy), tau.minimum(least)
             own = noisy[: round.d]
             x = own.sign() * (own.abs() - threshold * tau.maximum(sigma)).clamp_min(0)
             active = (x != 0).sum().clamp_max(round.d - 1).to(y) / sensing.length
             prior = (sensing.padded(x) - active * noisy) / (1 - active)
-        return x if self.recovery == "sparse" else best[: round.d]
+        return x if self.recovery == "sparse" else own
 
     def delivered(self, values: torch.Tensor, x: torch.Tensor, round: Round) -> torch.Tensor:
         """The sparse upload, times the share of its measurements' energy that was sent.
