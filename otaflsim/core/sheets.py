@@ -12,12 +12,14 @@ from itertools import islice, product
 from pathlib import Path
 
 from otaflsim.core.errors import InputError
+from otaflsim.core.spelling import MINUS_SIGNS
 
 MAX_LINE_CHARACTERS = 2**24
 
-FRACTION = re.compile(r"[-+]?\d*([.,])\d+([eE][-+]?\d+)?")
+_SIGN = f"[-+{MINUS_SIGNS}]?"
+FRACTION = re.compile(rf"{_SIGN}\d*([.,])\d+([eE]{_SIGN}\d+)?")
 """A number with either decimal mark."""
-GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+GROUPED = re.compile(rf"{_SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}")
 """One whose mark could as well group thousands."""
 
 _DELIMITERS = "\t;|,"

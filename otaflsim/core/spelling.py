@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 from otaflsim.core.errors import InputError
 
+MINUS_SIGNS = "\u2010\u2011\u2012\u2013\u2014\u2212\ufe63\uff0d"
+"""What typesetting and word processors put in the place of a minus."""
+ASCII_MINUS = str.maketrans(dict.fromkeys(MINUS_SIGNS, "-"))
+
 
 def plain(name: str) -> str:
     """A name without its letter case, spaces and punctuation."""
