@@ -19,8 +19,9 @@ _SUFFIXES: dict[Format, tuple[str, ...]] = {
 _LAYOUT_KEYS = {"channel_axis", "shape"}
 _FORMAT_KEYS: dict[Format, set[str]] = {
     "variables": _LAYOUT_KEYS
-    | {"x_key", "y_key", "x_test_key", "y_test_key", "sample_axis", "max_samples", "min_snr_db"},
-    "table": _LAYOUT_KEYS | {"x_key", "y_key", "client_key", "decimal"},
+    | {"x_key", "y_key", "x_test_key", "y_test_key", "group_key"}
+    | {"sample_axis", "max_samples", "min_snr_db"},
+    "table": _LAYOUT_KEYS | {"x_key", "y_key", "client_key", "group_key", "decimal"},
     "files": {"image_size", "channel_axis"},
 }
 _PARTITION_KEYS = {
@@ -76,6 +77,16 @@ class DataConfig(Settings):
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of the training samples held out for validation, where the data has no validation
     set. Default: none."""
+    group_key: str | int | None = None
+    """The variable or column that gives each sample's group, such as its subject or recording.
+    The samples of one group stay on one side of a drawn split. Default: no groups."""
+    allow_copies: bool = False
+    """Treat samples with identical inputs as independent, which suits data with few distinct
+    inputs. Otherwise they stay on one side of a drawn split, and your own test samples that are
+    copies of training samples are left out of the score."""
+    allow_odd_labels: bool | None = None
+    """Accept labels and ids that look like slips, such as ``walk.`` beside ``walk``, and labels
+    that look like rounded measurements. Default: they are refused."""
     novel_classes: bool = False
     """Hold out classes instead of samples: the first 64% of the classes train, the next 20% test
     and the last 16% validate."""
@@ -90,7 +101,7 @@ class DataConfig(Settings):
     y_key: str | int | tuple[str | int, ...] | None = None
     """The variable or column that holds the labels or targets; for regression, also a list of a
     table's columns. Default: a usual name, such as ``y``. A table with no header takes a column's
-    number, from 0; -1 is the last."""
+    number, from 0; -1 is the last. For an autoencoder, name the inputs here too."""
     x_test_key: str | None = None
     """The variable that holds the test inputs. Default: a usual name, such as ``x_test``."""
     y_test_key: str | None = None
@@ -124,10 +135,10 @@ class DataConfig(Settings):
             raise ValueError(f"unknown data set {name!r}; {remedy}")
         return name and canonical(name)
 
-    @field_validator("new_clients")
+    @field_validator("new_clients", "allow_odd_labels")
     @classmethod
-    def _none_if_zero(cls, count: int | None) -> int | None:
-        return count or None
+    def _none_if_off(cls, value: int | None) -> int | None:
+        return value or None
 
     @field_validator("path", mode="before")
     @classmethod
@@ -210,12 +221,12 @@ def data_keys(table: Mapping[str, Any]) -> set[str]:
     given = {str(key).lower(): value for key, value in table.items() if value is not None}
     partition = str(given.get("partition", "dirichlet")).lower()
     keys = {"partition", "novel_classes", "scaling", "test_fraction", "validation_fraction"}
-    keys |= {"new_clients", *_PARTITION_KEYS.get(partition, ())}
+    keys |= {"new_clients", "allow_copies", *_PARTITION_KEYS.get(partition, ())}
     if "loader" in given:
-        keys |= {"loader", "sample_axis", *_LAYOUT_KEYS}
+        keys |= {"loader", "sample_axis", "group_key", "allow_odd_labels", *_LAYOUT_KEYS}
     elif "path" in given and "name" not in given:
         kind = format_of(Path(str(given["path"])))
-        keys |= {"name", "path", *_FORMAT_KEYS[kind]}
+        keys |= {"name", "path", "allow_odd_labels", *_FORMAT_KEYS[kind]}
         if kind == "variables" and partition == "natural":
             keys |= {"client_key", "client_test_key"}
     else:
@@ -228,5 +239,5 @@ def data_keys(table: Mapping[str, Any]) -> set[str]:
         if name not in ("mnist5k", "miniimagenet"):
             keys.remove("test_fraction")
     if given.get("novel_classes") is True:
-        keys -= {"test_fraction", "validation_fraction", "new_clients"}
+        keys -= {"test_fraction", "validation_fraction", "new_clients", "group_key"}
     return keys

@@ -81,12 +81,25 @@ class Encoding(Settings):
         if config is not None:
             scaled = self.scaling.apply(x)
             if config.scaling == "standard":
-                _warn_of_other_units(scaled)
+                self._check_units(x, scaled)
             return torch.from_numpy(scaled)
         wanted = self.blank(0)[0].dtype
         if not torch.can_cast((tensor := torch.from_numpy(x)).dtype, wanted):
             raise InputError(f"x: is {x.dtype}, but the run's inputs were {self.input_kind}")
         return tensor.to(torch.promote_types(tensor.dtype, wanted))
+
+    def _check_units(self, raw: np.ndarray, scaled: np.ndarray) -> None:
+        """The training inputs had a deviation of 1. Few values, or blank ones, show no scale."""
+        spread = float(scaled.std(dtype=np.float64))
+        if scaled.size < _VALUES_FOR_A_SPREAD or spread <= 1e-6 or 1 / 50 < spread < 50:
+            return
+        problem = f"x: varies {spread:.2g} times as much as the run's training inputs"
+        is_image = raw.ndim == 4 and raw.min() >= 0
+        if is_image and raw.max() <= 1 < min(self.mean) and max(self.mean) <= 255:
+            raise InputError(f"{problem}; give pixels from 0 to 255, as the data stored them")
+        if is_image and max(*self.mean, *self.deviation) <= 1 < raw.max() <= 255:
+            raise InputError(f"{problem}; give pixels from 0 to 1, as the data stored them")
+        warn(f"{problem}; check that it is in the units of the data as stored")
 
     def targets(self, raw: Any) -> torch.Tensor:
         """``raw`` [n, ...] as values, or as the numbers of the classes that it names."""
@@ -132,13 +145,3 @@ def _array(value: Any, name: str) -> np.ndarray:
         return np.array(array, ndmin=1, order="C")
     except (TypeError, ValueError):
         raise InputError(f"{name}: is not one array; give a numpy array or a tensor") from None
-
-
-def _warn_of_other_units(scaled: np.ndarray) -> None:
-    """The training inputs had a deviation of 1. Few values, or blank ones, show no scale."""
-    spread = float(scaled.std(dtype=np.float64))
-    if scaled.size >= _VALUES_FOR_A_SPREAD and spread > 1e-6 and not 1 / 50 < spread < 50:
-        warn(
-            f"x: varies {spread:.2g} times as much as the run's training inputs; give it in the "
-            "units of the data as stored, such as 0 to 255 for images"
-        )

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from otaflsim.core.errors import InputError, warn
+from otaflsim.core.errors import InputError
 from otaflsim.core.spelling import check_spelling
 from otaflsim.data.limits import MAX_CLASSES, MAX_CLIENTS
 
 # What a missing value becomes as text, in numpy, pandas and MATLAB.
 _MISSING = ["", "nan", "NaN", "<NA>", "<undefined>", "<missing>"]
-# More fractional labels than this are seldom classes.
-_MOST_FRACTIONS = 10
 FOR_VALUES = 'to predict values, set objective = "regression"'
 
 
@@ -53,22 +51,12 @@ def match_classes(labels: np.ndarray, names: Sequence[str]) -> np.ndarray:
     """The number [m] that each of further ``labels`` has among the classes ``names``."""
     places, given = _number([as_vector(labels, "it")], "label", any_values=True)
     exact = {name: number for number, name in enumerate(names)}
-    by_value = {_value(name): number for name, number in exact.items()}
-    numbers = [exact.get(name, by_value.get(_value(name))) for name in given]
+    by_value = {name_value(name): number for name, number in exact.items()}
+    numbers = [exact.get(name, by_value.get(name_value(name))) for name in given]
     if None in numbers:
         known = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
         raise InputError(f"{given[numbers.index(None)]!r} is no class of this run; use {known}")
     return np.array(numbers, np.int64)[places]
-
-
-def warn_of_measurements(names: list[str]) -> None:
-    """Rounded measurements repeat, and so pass for classes."""
-    fractions = [v for v in map(_value, names) if isinstance(v, float) and v % 1]
-    if len(fractions) > _MOST_FRACTIONS:
-        warn(
-            f"data: the labels, such as {fractions[0]:g}, look like rounded measurements, "
-            f"and make {len(names):,} classes; {FOR_VALUES}, or else number the classes"
-        )
 
 
 def number_clients(parts: list[np.ndarray]) -> tuple[np.ndarray, list[str]]:
@@ -81,8 +69,13 @@ def number_clients(parts: list[np.ndarray]) -> tuple[np.ndarray, list[str]]:
     return client, names
 
 
-def _value(name: str) -> float | str:
-    """So that the classes ``1`` and ``1.0`` are one."""
+def number_groups(groups: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """The groups as int64 from 0, in sorted order, and each group's name."""
+    return _number([groups], "group", any_values=True)
+
+
+def name_value(name: str) -> float | str:
+    """The number that a name spells, if any, so that the classes ``1`` and ``1.0`` are one."""
     try:
         return float(name)
     except ValueError:

@@ -1,5 +1,6 @@
 """From a ``[data]`` table to each client's tensors."""
 
+from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np
 from otaflsim.data.config import DataConfig
@@ -15,22 +16,29 @@ def load(config: DataConfig, key: Key, *, classes: bool = True) -> Federation:
     or partition of it is quick.
     """
     from otaflsim.data.dealing import deal, hold_out
-    from otaflsim.data.labels import warn_of_measurements
     from otaflsim.data.readers import read
     from otaflsim.data.scaling import Scaling
     from otaflsim.data.source import Part
-    from otaflsim.data.splits import split_classes, split_samples
+    from otaflsim.data.splits import OR_ALLOW_COPIES, split_classes, split_samples, without_copies
+    from otaflsim.data.strays import refuse_strays
 
     source = read(config, classes=classes)
     class_names = source.class_names if classes else []
-    warn_of_measurements(class_names)
+    if config.name is None and not config.allow_odd_labels:
+        refuse_strays(source)
+    stored = split_classes(source) if config.novel_classes else source.rows
+    rows = without_copies(source, stored, config)
+    copies = sum(len(stored[part]) - len(rows[part]) for part in rows)
     novel = {}
     if config.novel_classes:
-        novel = split_classes(source)
-        rows: dict[Part, np.ndarray] = {"train": novel.pop("train")}
+        rows, novel = {"train": rows.pop("train")}, rows
     else:
-        rows = split_samples(source, config, key.child("split"))
-    dealt = deal(source, rows, config, key.child("partition"))
+        rows = split_samples(source, rows, config, key.child("split"))
+    try:
+        dealt = deal(source, rows, config, key.child("partition"))
+    except InputError as error:
+        note = f" ({copies:,} held-out samples are left out as copies; {OR_ALLOW_COPIES})"
+        raise InputError(f"{error}{note * bool(copies)}") from None
     # Ids often follow a site or a date, so the last ones would be no fair sample.
     is_natural, count = config.partition == "natural", len(dealt["train"])
     training, new = hold_out(count, config.new_clients, key.child("new") if is_natural else None)
@@ -55,6 +63,7 @@ def load(config: DataConfig, key: Key, *, classes: bool = True) -> Federation:
         novel_test=pooled.get("test"),
         new_train=take("train", new),
         new_test=take("test", new),
+        copies=copies,
         encoding=Encoding.of(
             train[0].x,
             train[0].y,

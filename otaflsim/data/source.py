@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from otaflsim.core.errors import InputError
-from otaflsim.data.labels import number_classes, number_clients
+from otaflsim.data.copies import first_copies
+from otaflsim.data.labels import number_classes, number_clients, number_groups
 from otaflsim.data.limits import check_size
 from otaflsim.data.targets import as_values, deciles
 
@@ -33,6 +34,8 @@ class Stored:
     client: np.ndarray | None = None
     input_names: tuple[str, ...] = ()
     """A table's input columns, in the order of ``x``, if its header tells them apart."""
+    group: np.ndarray | None = None
+    """The group [m] of each sample. Only the training set has them."""
 
 
 Parts = dict[Part, Stored]
@@ -53,6 +56,11 @@ class Source:
     values: np.ndarray | None = None
     """Targets [m, ...] that are not classes."""
     input_names: tuple[str, ...] = ()
+    group: np.ndarray | None = None
+    """The group of each of the training rows, which come first."""
+    group_names: list[str] = field(default_factory=list)
+    precision: np.dtype | None = None
+    """The coarsest floating-point type in which a part was stored."""
 
     @classmethod
     def join(cls, parts: Parts, *, classes: bool = True) -> Source:
@@ -73,7 +81,13 @@ class Source:
         y, names = number_classes(targets) if values is None else deciles(values, rows["train"])
         owners = [stored.client for stored in ordered.values() if stored.client is not None]
         client, client_names = (None, []) if len(owners) < len(ordered) else number_clients(owners)
-        return cls(x, y, rows, names, client, client_names, values, parts["train"].input_names)
+        train = parts["train"]
+        groups = (None, []) if train.group is None else number_groups(train.group)
+        floats = [np.dtype(own.dtype.type) for own in inputs if own.dtype.kind == "f"]
+        precision = min(floats, default=None)
+        return cls(
+            x, y, rows, names, client, client_names, values, train.input_names, *groups, precision
+        )
 
     @property
     def targets(self) -> np.ndarray:
@@ -83,8 +97,14 @@ class Source:
     @cached_property
     def checksum(self) -> str:
         """Of the samples, whichever file they came from."""
-        owners = [] if self.client is None else [self.client]
-        return checksum([self.x, self.targets, *self.rows.values(), *owners])
+        ids = [own for own in (self.client, self.group) if own is not None]
+        return checksum([self.x, self.targets, *self.rows.values(), *ids])
+
+    @cached_property
+    def first_copy(self) -> np.ndarray:
+        """For each row, the first row that has the same inputs."""
+        precision = self.x.dtype if self.precision is None else self.precision
+        return first_copies(self.x, blocks(len(self.x), self.x[0].size), precision)
 
     @cached_property
     def moments(self) -> tuple[np.ndarray, np.ndarray]:

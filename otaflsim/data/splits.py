@@ -7,17 +7,47 @@ from otaflsim.core.keys import Key
 from otaflsim.data.config import DataConfig
 from otaflsim.data.source import Part, Source
 
+Rows = dict[Part, np.ndarray]
+
 _TEST_FRACTION = 0.2
+OR_ALLOW_COPIES = "if inputs repeat by nature, set data.allow_copies = true"
 
 
-def split_samples(source: Source, config: DataConfig, key: Key) -> dict[Part, np.ndarray]:
-    """The source's own parts, and those that it lacks drawn from its training rows.
+def without_copies(source: Source, rows: Rows, config: DataConfig) -> Rows:
+    """Leave out the test and validation rows whose inputs also occur in another set.
+
+    Named data sets keep their official splits. Held-out classes keep one of each set of copies,
+    because an episode could otherwise draw a sample as both support and query.
+    """
+    if config.allow_copies or config.name is not None or len(rows) == 1:
+        return rows
+    kept, seen = dict(rows), source.first_copy[rows["train"]]
+    for part in ("test", "validation"):
+        if part in rows:
+            originals = source.first_copy[rows[part]]
+            is_new = ~np.isin(originals, seen)
+            if config.novel_classes:
+                is_new &= originals == rows[part]
+            if not is_new.any():
+                others = "training" if part == "test" else "training or test"
+                raise InputError(
+                    f"data: every {part} sample is a copy of a {others} sample; give a {part} "
+                    f"set of other samples or, {OR_ALLOW_COPIES}"
+                )
+            kept[part], seen = rows[part][is_new], np.r_[seen, originals]
+    return kept
+
+
+def split_samples(source: Source, stored: Rows, config: DataConfig, key: Key) -> Rows:
+    """Add the parts that ``stored`` lacks, by drawing them from its training rows.
 
     The test set is drawn class by class and the validation set from all rows at once; under the
-    natural partition, both are drawn client by client.
+    natural partition, both are drawn client by client. Copies and groups are drawn whole.
     """
-    rows = dict(source.rows)
+    rows = dict(stored)
     owners = source.client if config.partition == "natural" else None
+    # Deciles of a few groups' targets are too fine to have a test group each.
+    is_stratified = owners is not None or source.values is None or source.group is None
     draws: list[tuple[Part, float | None, float, np.ndarray]] = [
         ("test", config.test_fraction, _TEST_FRACTION, source.y),
         ("validation", config.validation_fraction, 0, np.zeros_like(source.y)),
@@ -26,13 +56,22 @@ def split_samples(source: Source, config: DataConfig, key: Key) -> dict[Part, np
         if part in rows and given is not None:
             raise InputError(f"data.{part}_fraction: the data has its own {part} set; remove it")
         if part not in rows and (fraction := given or default):
-            groups = (strata if owners is None else owners)[rows["train"]]
-            held = _hold_out(groups, fraction, key.child(part).numpy())
-            rows["train"], rows[part] = rows["train"][~held], rows["train"][held]
+            train = rows["train"]
+            strata, units = (strata if owners is None else owners)[train], _units(source, config)
+            rng = key.child(part).numpy()
+            held = _hold_out(strata, units[train], fraction, rng, is_stratified=is_stratified)
+            names = [] if owners is None else source.client_names
+            _check_drawn(held, strata, units[train], names, part, config)
+            rows["train"], rows[part] = train[~held], train[held]
+    if source.group is not None and rows.keys() == stored.keys():
+        raise InputError(
+            "data.group_key: the data has its own test set, so no split is drawn; remove the key, "
+            "or set data.validation_fraction"
+        )
     return rows
 
 
-def split_classes(source: Source) -> dict[Part, np.ndarray]:
+def split_classes(source: Source) -> Rows:
     """All rows, by label: the first 64% of the classes train, 20% test and the rest validate."""
     classes = len(source.class_names)
     first_test, first_validation = round(0.64 * classes), round(0.84 * classes)
@@ -48,11 +87,96 @@ def split_classes(source: Source) -> dict[Part, np.ndarray]:
     }
 
 
-def _hold_out(groups: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
-    """A mask on ``fraction`` of each group: at least one of its rows, but never all."""
-    sizes = np.bincount(groups)
-    held = np.minimum(np.maximum(np.rint(fraction * sizes), 1), sizes - 1)
-    order = np.lexsort((rng.random(len(groups)), groups))
-    rank = np.empty_like(order)
-    rank[order] = np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return rank < held[groups]
+def _units(source: Source, config: DataConfig) -> np.ndarray:
+    """Give the rows that must stay on one side of a split the same number.
+
+    The training rows come first in a source, and only they have groups.
+    """
+    if source.group is None:
+        return np.arange(len(source.y)) if config.allow_copies else source.first_copy
+    if config.allow_copies:
+        return source.group
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    # Two groups that share a sample stay together.
+    group, count = source.group, len(source.group_names)
+    shared = group, group[source.first_copy[: len(group)]]
+    links = coo_array((np.ones(len(group)), shared), shape=(count, count))
+    return connected_components(links.tocsr(), directed=False)[1][group]
+
+
+def _hold_out(
+    strata: np.ndarray,
+    units: np.ndarray,
+    fraction: float,
+    rng: np.random.Generator,
+    *,
+    is_stratified: bool,
+) -> np.ndarray:
+    """Draw a mask on about ``fraction`` of the rows, in whole ``units``.
+
+    Every stratum keeps a unit. If ``is_stratified``, each gives its own share, and at least one
+    unit where it can. Units that span several strata give their share together.
+    """
+    _, first, units = np.unique(units, return_index=True, return_inverse=True)
+    order = np.argsort(rng.random(len(strata))[first], kind="stable")
+    # From here on, units are numbered in the order in which they were drawn.
+    first, units = first[order], np.argsort(order)[units]
+    mixed = strata.max() + 1
+    pools = strata[first] if is_stratified else np.full(len(first), mixed)
+    pools[units[strata != pools[units]]] = mixed
+    last = np.full(mixed, -1)
+    np.maximum.at(last, strata, units)
+    is_free = ~np.isin(np.arange(len(first)), last)
+    held = _fill(pools, np.bincount(units), is_free, fraction)
+
+    needs = strata if is_stratified else np.zeros_like(strata)
+    offered = np.flatnonzero(is_free[units] & ~np.isin(needs, needs[held[units]]))
+    offered = offered[np.argsort(units[offered], kind="stable")]
+    held[units[offered[np.unique(needs[offered], return_index=True)[1]]]] = True
+    return held[units]
+
+
+def _fill(pools: np.ndarray, sizes: np.ndarray, is_free: np.ndarray, fraction: float) -> np.ndarray:
+    """Take each free unit in turn if that brings its pool nearer to ``fraction`` of its rows."""
+    room = np.rint(fraction * np.bincount(pools, sizes))
+    held, left = np.zeros_like(is_free), np.flatnonzero(is_free)
+    left = left[np.argsort(pools[left], kind="stable")]
+    while len(left := left[~held[left] & (sizes[left] < 2 * room[pools[left]])]):
+        size, pool = sizes[left], pools[left]
+        before = np.cumsum(size) - size
+        before -= before[np.searchsorted(pool, pool)]
+        fits = before + size / 2 < room[pool]
+        held[left[fits]] = True
+        room -= np.bincount(pool, size * fits, len(room))
+    return held
+
+
+def _check_drawn(
+    held: np.ndarray,
+    strata: np.ndarray,
+    units: np.ndarray,
+    clients: list[str],
+    part: Part,
+    config: DataConfig,
+) -> None:
+    """Refuse a draw that copies or groups left empty, for all or for one of ``clients``."""
+    is_tied = np.bincount(units)[units] > 1
+    lacking = is_tied & ~(np.isin(strata, strata[held]) if clients else held.any())
+    if not lacking.any():
+        return
+    whose = f" of client {clients[strata[lacking.argmax()]]!r}" if clients else ""
+    problem = f"no {part} sample{whose} can be held out"
+    if config.group_key is None:
+        raise InputError(
+            f"data: {problem}, because identical samples stay on one side of a split; give more "
+            f"distinct samples or, {OR_ALLOW_COPIES}"
+        )
+    remedy = "test on whole clients with data.new_clients" if clients else "give more groups"
+    if not config.allow_copies:
+        remedy += f". Groups that share an identical sample count as one; {OR_ALLOW_COPIES}"
+    raise InputError(
+        f"data.group_key: {problem}, because each {'client' if clients else 'class'} keeps a "
+        f"whole group for training; name smaller groups, or {remedy}"
+    )

@@ -51,6 +51,7 @@ def test_defaults():
         "clients": 50,
         "partition": "dirichlet",
         "concentration": 0.1,
+        "allow_copies": False,
         "novel_classes": False,
         "scaling": "standard",
     }

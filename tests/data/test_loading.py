@@ -7,7 +7,7 @@ import torch
 from mlxtend.data import mnist
 
 from otaflsim.core.errors import InputError
-from otaflsim.data import from_tensors
+from otaflsim.data import DataConfig, from_tensors
 
 
 def pooled(part):
@@ -78,12 +78,12 @@ def test_the_checksum_follows_content_not_location(source, npz, tmp_path):
 
 
 def test_a_test_fraction_is_refused_beside_a_test_set(refusal, npz):
-    path = npz(x=np.eye(4, 2), y=[0, 1, 0, 1], x_test=np.eye(4, 2), y_test=[0, 1, 0, 1])
+    path = npz(x=np.eye(4, 2), y=[0, 1, 0, 1], x_test=np.ones((4, 2)), y_test=[0, 1, 0, 1])
     assert "has its own test set" in refusal(path, test_fraction=0.5, clients=1)
 
 
 def test_sets_labelled_differently_are_refused(refusal, npz):
-    path = npz(x=np.eye(4, 2), y=[0, 1, 0, 1], x_test=np.eye(4, 2), y_test=[1, 2, 1, 2])
+    path = npz(x=np.eye(4, 2), y=[0, 1, 0, 1], x_test=np.ones((4, 2)), y_test=[1, 2, 1, 2])
     assert "class '2' has test samples but no training sample" in refusal(path, clients=1)
 
 
@@ -129,3 +129,12 @@ def test_bad_tensors_name_their_client(second, message):
 def test_no_clients():
     with pytest.raises(InputError, match="give a list"):
         from_tensors([])
+
+
+@pytest.mark.parametrize(("stored", "given"), [(255, 1), (1, 255)])
+def test_pixels_on_the_other_scale_are_refused(federation, npz, stored, given):
+    x = np.random.default_rng(0).random((40, 6, 6))
+    encoding = federation(npz(x=stored * x, y=[0, 1] * 20), clients=2).encoding
+    assert encoding.inputs(stored * x, DataConfig()).std() == pytest.approx(1, abs=0.05)
+    with pytest.raises(InputError, match=f"pixels from 0 to {stored},"):
+        encoding.inputs(given * x, DataConfig())

@@ -175,7 +175,7 @@ def test_natural_splits_each_client_by_the_fraction(federation, npz, sizes, frac
 
 
 def test_natural_refuses_a_client_without_test_samples(refusal, npz):
-    path = npz(x=np.eye(5, 2), y=[0, 1, 0, 1, 0], client=["ann", "ann", "bo", "cy", "cy"])
+    path = npz(x=np.eye(5, 6), y=[0, 1, 0, 1, 0], client=["ann", "ann", "bo", "cy", "cy"])
     assert "client 'bo' is left with no test sample" in refusal(path, partition="natural")
 
 

@@ -6,8 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from otaflsim.core.errors import SimulationWarning
-
 CLEAN = "gain,label,client,delay\n1.5,los,ann,2\n-3,nlos,bo,4e-2\n0,los,bo,6\n"
 X = [[1.5, 2], [-3, 0.04], [0, 6]]
 
@@ -91,11 +89,10 @@ NOISE = np.random.default_rng(0).normal(size=30)
 
 @pytest.mark.parametrize("numbers", [ROWS + 1, ROWS**2, -ROWS, ROWS * 7 % 30])
 @pytest.mark.parametrize(("header", "name", "y_key"), [("", "1", -1), ("a,No.,y", "No.", None)])
-def test_a_row_number_is_named_and_still_read(source, tmp_path, numbers, header, name, y_key):
+def test_a_row_number_is_refused(refusal, tmp_path, numbers, header, name, y_key):
     table = np.c_[NOISE, numbers, ROWS // 10]
     np.savetxt(tmp_path / "a.csv", table, delimiter=",", header=header, comments="")
-    with pytest.warns(SimulationWarning, match=f"column '{name}' looks like a row number.*x_key"):
-        assert np.array_equal(source(tmp_path / "a.csv", y_key=y_key).x, table[:, :2])
+    assert f"column '{name}' looks like a row number" in refusal(tmp_path / "a.csv", y_key=y_key)
 
 
 @pytest.mark.filterwarnings("error")
@@ -103,7 +100,7 @@ def test_a_row_number_is_named_and_still_read(source, tmp_path, numbers, header,
     ("column", "x_key"),
     [(ROWS, [0, 1]), (np.sort(NOISE), None), (ROWS // 2, None), ((1e6 * NOISE).round(), None)],
 )
-def test_other_columns_and_listed_ones_get_no_warning(source, tmp_path, column, x_key):
+def test_other_columns_and_listed_ones_are_read(source, tmp_path, column, x_key):
     np.savetxt(tmp_path / "a.csv", np.c_[column, NOISE, ROWS // 10], delimiter=",")
     assert np.array_equal(source(tmp_path / "a.csv", y_key=-1, x_key=x_key).x[:, 0], column)
 

@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otaflsim.core.arrays import open_variables
-from otaflsim.core.errors import SimulationWarning
 from otaflsim.data import limits
 
 Y = np.arange(11) % 3
@@ -172,7 +171,7 @@ def test_keys_settle_what_is_ambiguous(source, npz):
         ({"x": X, "y": np.array(["am", "fm", "nan"])[Y]}, {}, "sample 2 (from 0) has no label"),
         ({"x": X, "y": np.array(["am", "<undefined>", "fm"])[Y]}, {}, "sample 1 (from 0) has no"),
         (
-            {"x": X, "y": Y + 1, "client": Y, "x_test": X, "y_test": Y, "client_test": Y},
+            {"x": X, "y": Y + 1, "client": Y, "x_test": -X, "y_test": Y, "client_test": Y},
             {"partition": "natural"},
             "class '0' has test samples but no training sample",
         ),
@@ -195,25 +194,25 @@ def test_refusals(refusal, npz, arrays, table, message):
 
 
 @pytest.mark.parametrize("names", [("rx_test", "mod_test"), ("Xte", "Yte")])
-def test_a_test_set_that_is_not_found_is_pointed_out(source, npz, names):
+def test_a_test_set_that_is_not_found_is_refused(source, refusal, npz, names):
     path = npz(x=X, y=Y, **dict(zip(names, [X, Y], strict=True)))
-    with pytest.warns(SimulationWarning, match=f"{names[0]}.*set data.x_test_key"):
-        source(path)
+    assert "test" not in source(path, test_fraction=0.2).rows
+    assert names[0] in refusal(path) and "set data.x_test_key" in refusal(path)
     assert len(source(path, x_test_key=names[0], y_test_key=names[1]).rows["test"]) == 11
 
 
-def test_rounded_measurements_are_named(federation, npz):
+def test_rounded_measurements_are_refused(federation, refusal, npz):
     x = np.random.default_rng(0).uniform(-5, 5, (600, 1))
     y = np.sin(x).round(1)
-    with pytest.warns(SimulationWarning, match=r"such as -0.9, .* make 21 classes; .*regression"):
-        federation(npz(x=x, y=y), clients=2)
+    assert "regression" in refusal(npz(x=x, y=y), clients=2)
+    assert federation(npz(x=x, y=y), clients=2, allow_odd_labels=True).classes == 21
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("names", [np.arange(1, 11) / 2, np.arange(40.0)])
 def test_a_few_fractions_or_many_whole_numbers_are_classes(federation, npz, names):
     y = np.tile(names, 10)
-    assert federation(npz(x=y, y=y), clients=2).classes == len(names)
+    assert federation(npz(x=np.arange(len(y)), y=y), clients=2).classes == len(names)
 
 
 def test_a_missing_file(refusal, tmp_path):
@@ -223,7 +222,7 @@ def test_a_missing_file(refusal, tmp_path):
 @pytest.fixture
 def loader(tmp_path):
     def write(result):
-        header = "import torch\nx, y = torch.eye(8, 5), [1, 2] * 4\n"
+        header = "import torch\nx, y = torch.eye(8, 9), [1, 2] * 4\n"
         (tmp_path / "mine.py").write_text(f"{header}def load(): return {result}\n")
         return f"{tmp_path / 'mine.py'}:load"
 
@@ -234,7 +233,7 @@ def loader(tmp_path):
     ("result", "table", "train"),
     [
         ("x.requires_grad_(), y", {"clients": 1}, [6]),
-        ("x, y, x, y", {"clients": 1}, [8]),
+        ("x, y, x + 2, y", {"clients": 1}, [8]),
         ("dict(x=x, y=y, client=list('aaabbbbb'))", {"partition": "natural"}, [2, 4]),
     ],
 )
@@ -248,3 +247,31 @@ def test_a_loader(federation, loader, result, table, train):
 )
 def test_a_bad_loader(refusal, loader, result, message):
     assert message in refusal(loader=loader(result)).partition("data.loader: ")[2]
+
+
+@pytest.mark.parametrize(
+    ("usual", "stray", "count"),
+    [
+        ("<=50K", "<=50K.", 30),
+        ("sit", "'sit'", 1),
+        ("walk_up", "Walk up", 3),
+        ("run", "run\u200b", 2),
+        ("-1", "\u22121", 5),
+        ("standing", "stnading", 1),
+    ],
+)
+def test_a_stray_label_is_refused(federation, refusal, npz, usual, stray, count):
+    y = [usual, "other"] * 30 + [stray] * count
+    path = npz(x=np.arange(len(y)), y=y)
+    assert repr(stray) in refusal(path, clients=2)
+    assert federation(path, clients=2, allow_odd_labels=True).classes == 3
+
+
+def test_a_stray_group_is_refused(refusal, npz):
+    path = npz(x=np.arange(40), y=[0, 1] * 20, who=["ann"] * 20 + ["bo"] * 19 + ["ann,"])
+    assert "'ann,'" in refusal(path, clients=2, group_key="who")
+
+
+def test_signs_and_digits_tell_labels_apart(federation, npz):
+    y = ["A+", "A-", "C", "C++", "<=50K", ">50K", "1.5", "15", "16QAM", "a", "A"] * 20 + ["64QAM"]
+    assert federation(npz(x=np.arange(len(y)), y=y), clients=2).classes == 12

@@ -11,7 +11,7 @@ from otaflsim.data.readers.images import read_images
 from otaflsim.data.readers.loader import call_loader
 from otaflsim.data.readers.named import check_named, read_named
 from otaflsim.data.readers.table import read_table
-from otaflsim.data.readers.variables import read_variables
+from otaflsim.data.readers.variables import read_variables, seeks_test_set
 from otaflsim.data.source import Parts, Source
 
 _APPLIED_AFTER_READING = {
@@ -24,6 +24,8 @@ _APPLIED_AFTER_READING = {
     "shards_per_client",
     "test_fraction",
     "validation_fraction",
+    "allow_copies",
+    "allow_odd_labels",
     "novel_classes",
     "scaling",
 }
@@ -64,7 +66,13 @@ def _locate(config: DataConfig, classes: bool) -> Path:
 
 def _identity(path: Path, config: DataConfig, classes: bool) -> tuple[object, ...]:
     settings = config.model_dump_json(exclude=_APPLIED_AFTER_READING)
-    return settings, config.partition == "natural", classes, fingerprint(path)
+    return (
+        settings,
+        config.partition == "natural",
+        seeks_test_set(config),
+        classes,
+        fingerprint(path),
+    )
 
 
 def _read(path: Path, config: DataConfig, classes: bool) -> Source:

@@ -62,9 +62,10 @@ def join_cells(chosen: dict[Role, Variable], config: DataConfig) -> dict[Role, V
         "y": Variable.of(y.name, np.concatenate([np.moveaxis(a, own_axis, 0) for a in ys])),
         "client": Variable.of("client", np.repeat(ids, [own.shape[axis] for own in xs])),
     }
-    if "snr" in chosen and (cells := chosen["snr"].cells()):
-        snr = np.concatenate([own.ravel() for own in _arrays(cells)])
-        joined["snr"] = Variable.of(chosen["snr"].name, snr)
+    for role in ("snr", "group"):
+        if role in chosen and (cells := chosen[role].cells()):
+            column = np.concatenate([own.ravel() for own in _arrays(cells)])
+            joined[role] = Variable.of(chosen[role].name, column)
     return joined
 
 

@@ -1,11 +1,9 @@
-"""Which columns of a table are inputs, targets and client ids."""
+"""Which columns of a table are inputs, targets, client ids and groups."""
 
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from otaflsim.core.errors import InputError, warn
+from otaflsim.core.errors import InputError
 from otaflsim.core.sheets import Sheet
 from otaflsim.core.spelling import plain
 from otaflsim.data.config import DataConfig
@@ -13,13 +11,12 @@ from otaflsim.data.labels import FOR_VALUES
 from otaflsim.data.readers.names import USUAL, choose, find
 
 _ROW_NUMBERS = {"unnamed0", "id", "idx", "index", "sampleid"}
-_FEWEST_ROWS = 12  # fewer may be in order by chance
 
 
 def find_columns(
     path: Path, config: DataConfig, classes: bool
-) -> tuple[Sheet, list[int], list[int], int | None]:
-    """The table, and the places of its inputs, its targets and any client ids."""
+) -> tuple[Sheet, list[int], list[int], int | None, int | None]:
+    """The table, and the places of its inputs, its targets, and any client ids and groups."""
     given = _listed(config.y_key)
     if classes and len(given) > 1:
         raise InputError(f"data.y_key lists {len(given)} columns; give one or, {FOR_VALUES}")
@@ -34,15 +31,21 @@ def find_columns(
     client = choose(names, "client", "train", from_start(config.client_key), "client_key")
     if client is None and config.partition == "natural":
         raise InputError("has no column 'client'; set data.client_key to its name")
+    group = choose(names, "group", "train", from_start(config.group_key), "group_key")
     if config.x_key is not None:
         inputs = [find(names, from_start(column), "x_key") for column in _listed(config.x_key)]
     else:
-        inputs = [column for column in range(len(names)) if column not in (*targets, client)]
+        inputs = [column for column in range(len(names)) if column not in (*targets, client, group)]
+    is_autoencoder = not classes and set(inputs) == set(targets)
     for column in targets:
-        if column in (*inputs, client) or targets.count(column) > 1:
+        if (
+            (column in inputs and not is_autoencoder)
+            or column == client
+            or targets.count(column) > 1
+        ):
             raise InputError(
                 f"column {names[column]!r} has two roles; give it once in data.x_key, y_key and "
-                "client_key"
+                "client_key or, for an autoencoder under regression, list the same columns in both"
             )
     if not inputs:
         raise InputError("has no column left for inputs; add one, or mend the keys")
@@ -53,22 +56,7 @@ def find_columns(
                 f"column {column} (from 0), named {names[column]!r}, may be a row index; remove "
                 "it, rename it, or list the input columns in data.x_key"
             )
-    return sheet, inputs, targets, client
-
-
-def warn_of_row_numbers(x: np.ndarray, names: list[str], path: Path) -> None:
-    """Name a column of ``x`` [m, inputs] that counts the rows, even with gaps or shuffled."""
-    if len(x) < _FEWEST_ROWS or len(names) == 1:
-        return
-    for name, column in zip(names, x.T, strict=True):
-        if len(set(column[:_FEWEST_ROWS])) < _FEWEST_ROWS or (column % 1).any():
-            continue
-        steps = np.diff(column)
-        if (steps > 0).all() or (steps < 0).all() or (np.diff(np.sort(column)) == 1).all():
-            warn(
-                f"{path}: column {name!r} looks like a row number, and is an input, so it may give "
-                "the targets away; remove it, or list the input columns in data.x_key"
-            )
+    return sheet, inputs, targets, client, group
 
 
 def _listed(key: object) -> tuple[object, ...]:

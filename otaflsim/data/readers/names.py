@@ -7,12 +7,13 @@ from otaflsim.core.settings import suggest
 from otaflsim.core.spelling import plain
 from otaflsim.data.source import Part
 
-Role = Literal["x", "y", "client", "snr"]
+Role = Literal["x", "y", "client", "group", "snr"]
 
 USUAL: dict[Role, list[str]] = {
     "x": ["x", "data", "inputs", "images", "features", "signals"],
     "y": ["y", "label", "labels", "target", "targets", "class"],
     "client": ["client", "clients", "client_id", "client_ids"],
+    "group": [],
     "snr": ["Z", "snr"],
 }
 

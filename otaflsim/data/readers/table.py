@@ -10,7 +10,8 @@ from otaflsim.core.spelling import plain
 from otaflsim.data.config import DataConfig
 from otaflsim.data.layout import channels_first
 from otaflsim.data.limits import check_size
-from otaflsim.data.readers.columns import find_columns, warn_of_row_numbers
+from otaflsim.data.readers.columns import find_columns
+from otaflsim.data.readers.counters import refuse_counters
 from otaflsim.data.source import Parts, Stored
 
 _MISSING = {"", "?", "na", "n/a", "nan", "null", "#n/a", "#div/0!", "#name?", "#ref!", "#value!"}
@@ -25,14 +26,14 @@ def read_table(path: Path, config: DataConfig, *, classes: bool = True) -> Parts
 
     Without ``classes``, the targets are numbers [m, columns].
     """
-    sheet, inputs, targets, client = find_columns(path, config, classes)
+    sheet, inputs, targets, client, group = find_columns(path, config, classes)
     names = sheet.header
     decimal = config.decimal or sheet.decimal_mark(
         inputs + targets, 'set data.decimal to "." or ","'
     )
     x: list[np.ndarray] = []
     y: list[np.ndarray | str] = []
-    clients, totals = [], []
+    clients, groups, totals = [], [], []
     for line, cells in sheet.rows():
         try:
             check_size((len(x) + 1, len(inputs)))
@@ -46,6 +47,8 @@ def read_table(path: Path, config: DataConfig, *, classes: bool = True) -> Parts
                 totals.append(plain(cells[0]) in _TOTALS)
             if client is not None and config.partition == "natural":
                 clients.append(_word(cells, client, names))
+            if group is not None:
+                groups.append(_word(cells, group, names))
         except InputError as error:
             raise InputError(f"line {line}: {error}") from None
     if not x:
@@ -54,15 +57,16 @@ def read_table(path: Path, config: DataConfig, *, classes: bool = True) -> Parts
         raise InputError(f"line {line}: {cells[0]!r} is no sample; remove that line")
     table, owners = np.stack(x), np.array(clients) if clients else None
     columns = tuple(names[column] for column in inputs)
-    if config.x_key is None:
-        warn_of_row_numbers(table, list(columns), path)
     stored = _labels(list(map(str, y)), decimal) if classes else np.array(y)
+    if config.x_key is None:
+        refuse_counters(table, columns, stored if classes else None)
     # Without a header, the columns are named by their numbers.
     is_numbered = names == [str(column) for column in range(len(names))]
     counts = Counter(names)
     is_named = not is_numbered and all(name and counts[name] == 1 for name in columns)
     named = columns if is_named else ()
-    return {"train": Stored(channels_first(table, config), stored, owners, named)}
+    grouped = np.array(groups) if groups else None
+    return {"train": Stored(channels_first(table, config), stored, owners, named, grouped)}
 
 
 def _numbers(

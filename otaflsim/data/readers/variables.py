@@ -2,26 +2,25 @@
 
 import math
 import re
-import warnings
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from otaflsim.core.arrays import open_variables
-from otaflsim.core.errors import InputError, SimulationWarning
+from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.variable import Variable
 from otaflsim.data.config import DataConfig
-from otaflsim.data.labels import as_vector, is_vector
+from otaflsim.data.labels import FOR_VALUES, as_vector, is_vector
 from otaflsim.data.layout import channels_first, sample_axes, sample_axis
 from otaflsim.data.limits import check_size
 from otaflsim.data.readers.cells import has_client_cells, join_cells
 from otaflsim.data.readers.names import USUAL, Role, choose, is_usual
 from otaflsim.data.source import Part, Parts, Stored, blocks
 
-_TEST_NAME = re.compile(r"test|^[xy]_?(te|ts|tst)$", re.IGNORECASE)
-_NOUNS = {"y": "label", "client": "client id", "snr": "SNR"}
+_TEST_NAME = re.compile(r"(?<!la)test|^[xy]_?(te|ts|tst)$", re.IGNORECASE)
+_NOUNS = {"y": "label", "client": "client id", "group": "group", "snr": "SNR"}
 
 
 def read_variables(path: Path, config: DataConfig, *, classes: bool = True) -> Parts:
@@ -39,19 +38,36 @@ def from_variables(variables: list[Variable], config: DataConfig, *, classes: bo
     if config.min_snr_db is not None:
         roles.append("snr")
     parts: Parts = {}
-    unread = {variable.name for variable in variables}
+    unread = {variable.name for variable in variables if variable.shape not in ((), (1,), (1, 1))}
+    is_autoencoder = False
     for part in ("train", "test"):
-        found = {role: _find(variables, role, part, config) for role in roles}
+        is_grouped = part == "train" and config.group_key is not None
+        found = {role: _find(variables, role, part, config) for role in roles if role != "y"}
+        if part == "test" and is_autoencoder and config.y_test_key is None:
+            found["y"] = found["x"]
+        else:
+            found["y"] = _find(variables, "y", part, config)
+        found["group"] = _find(variables, "group", part, config) if is_grouped else None
         chosen = {role: variable for role, variable in found.items() if variable is not None}
         if part == "test" and not chosen:
-            _warn_of_test_set(unread, config)
+            _refuse_unread_test_set(unread, config)
             continue
         unread -= {variable.name for variable in chosen.values()}
         in_cells = has_client_cells(chosen, config)
         needed = [role for role in roles if not (in_cells and role == "client")]
         if missing := [role for role in needed if role not in chosen]:
             raise InputError(_missing(variables, missing[0], part, config))
-        if len({variable.name for variable in chosen.values()}) < len(chosen):
+        if part == "train":
+            is_autoencoder = chosen["x"] is chosen["y"]
+        if is_autoencoder and classes:
+            raise InputError(
+                f"{chosen['x'].name} has two roles, as inputs and as labels; correct the keys or, "
+                f"{FOR_VALUES}"
+            )
+        distinct = [
+            role for role in chosen if role in roles and not (is_autoencoder and role == "y")
+        ]
+        if len({chosen[role].name for role in distinct}) < len(distinct):
             raise InputError(f"one variable has two roles in the {part} set; correct the keys")
         if in_cells:
             parts[part] = _read(join_cells(chosen, config), config, classes, axis=0)
@@ -60,17 +76,20 @@ def from_variables(variables: list[Variable], config: DataConfig, *, classes: bo
     return parts
 
 
-def _warn_of_test_set(unread: set[str], config: DataConfig) -> None:
-    """A user who stored a test set would take the accuracy to be measured on it."""
+def seeks_test_set(config: DataConfig) -> bool:
+    """Whether the user may expect to be scored on a test set that the file holds."""
+    return config.test_fraction is None and not config.novel_classes
+
+
+def _refuse_unread_test_set(unread: set[str], config: DataConfig) -> None:
     names = sorted(filter(_TEST_NAME.search, unread))
-    if names and config.test_fraction is None:
+    if names and seeks_test_set(config):
         takes_keys = not (config.loader or config.name)
         remedy = "set data.x_test_key and y_test_key" if takes_keys else "name it x_test and y_test"
-        warnings.warn(
-            f"{', '.join(names[:4])}: not read, and test samples are drawn from the training set; "
-            f"if it is the test set, {remedy}; if not, set data.test_fraction",
-            SimulationWarning,
-            stacklevel=1,
+        otherwise = "remove it" if config.name else "set data.test_fraction to draw one"
+        raise InputError(
+            f"{', '.join(names[:4])} may be a test set, but would not be read; if it is one, "
+            f"{remedy}; if not, {otherwise}"
         )
 
 
@@ -140,8 +159,9 @@ def _read(
     if config.max_samples is not None:
         rows = Key(0).child("max_samples").numpy().permutation(np.flatnonzero(keep))
         keep[rows[config.max_samples :]] = False
-    client = columns["client"][keep] if "client" in columns else None
-    return Stored(channels_first(_read_rows(x, axis, keep), config), columns["y"][keep], client)
+    kept = {role: column[keep] for role, column in columns.items()}
+    inputs = channels_first(_read_rows(x, axis, keep), config)
+    return Stored(inputs, kept["y"], kept.get("client"), group=kept.get("group"))
 
 
 def _values(
