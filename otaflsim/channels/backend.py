@@ -47,11 +47,11 @@ def options() -> dict[str, str]:
     return {"precision": "double"} | ({} if _on_tensorflow() else {"device": "cpu"})
 
 
-def specification(model: type, version: str | None) -> dict[str, str]:
+def specification(model: type, version: str) -> dict[str, str]:
     """Keywords that make a model follow a version of TR 38.901. Before Sionna 2.1 all are V16.1."""
-    if version and "spec_version" in inspect.signature(model).parameters:
+    if "spec_version" in inspect.signature(model).parameters:
         return {"spec_version": version}
-    if version not in (None, "16.1"):
+    if version != "16.1":
         raise InputError(
             f"channel.spec_version: the installed Sionna has only V16.1 of TR 38.901; "
             f'set "16.1", or install sionna-no-rt>=2.1 for V{version}'

@@ -25,7 +25,10 @@ class Cellular(Mobile):
 
     _has_own_path_loss: ClassVar[bool] = True
     _scenario: ClassVar[str]
-    _arguments: ClassVar[dict[str, str]] = {"o2i_model": "low"}
+
+    def _keywords(self, scenario: type) -> dict[str, str]:
+        """The arguments that only this one of Sionna's scenarios takes."""
+        return {}
 
     @property
     def _group_size(self) -> int:
@@ -86,8 +89,7 @@ def _drop(
         direction="uplink",
         enable_pathloss=attenuated,
         enable_shadow_fading=attenuated,
-        **channel._arguments,
-        **backend.specification(scenario, channel.spec_version),
+        **channel._keywords(scenario),
         **backend.options(),
     )
     with backend.seeded(geometry.child(clients.start)):
@@ -118,24 +120,27 @@ def _as_text(version: object) -> object:
 class Urban(Cellular):
     """The scenarios whose parameters differ between the versions of TR 38.901."""
 
-    spec_version: Annotated[Literal["16.1", "19.2"] | None, BeforeValidator(_as_text)] = None
-    """The version of TR 38.901 (default: Sionna's own, 19.2 from Sionna 2.1 and 16.1 before)."""
+    spec_version: Annotated[Literal["16.1", "19.2"], BeforeValidator(_as_text)] = "19.2"
+    """The version of TR 38.901. Sionna has only 16.1 before its release 2.1."""
+
+    def _keywords(self, scenario: type) -> dict[str, str]:
+        return {"o2i_model": "low", **backend.specification(scenario, self.spec_version)}
 
 
 class UMi(Urban):
-    """Urban microcell."""
+    """Urban microcell, with 80% of the clients indoors."""
 
     _scenario: ClassVar[str] = "UMi"
 
 
 class UMa(Urban):
-    """Urban macrocell."""
+    """Urban macrocell, with 80% of the clients indoors."""
 
     _scenario: ClassVar[str] = "UMa"
 
 
 class RMa(Cellular):
-    """Rural macrocell."""
+    """Rural macrocell, with half of the clients indoors and, on Sionna 2.2, the rest in cars."""
 
     carrier_hz: float = Field(3.5e9, ge=0.5e9, le=30e9)
     """The carrier frequency."""
@@ -143,4 +148,3 @@ class RMa(Cellular):
     """The longest delay that the taps cover. Later paths are lost, and counted as such."""
 
     _scenario: ClassVar[str] = "RMa"
-    _arguments: ClassVar[dict[str, str]] = {}

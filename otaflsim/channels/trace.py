@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar, Literal, Self
@@ -14,6 +15,7 @@ from pydantic import field_validator, model_validator
 from otaflsim.channels.base import Channel, Grid, GroupDraw, Moments, Taps
 from otaflsim.channels.calibration import band_power, measure
 from otaflsim.channels.subcarriers import as_taps, look_like_responses
+from otaflsim.channels.trace_values import Unit, as_amplitudes, is_delays, on_the_grid
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np
@@ -24,6 +26,7 @@ MAX_TRACE_VALUES = 2**27
 
 Axis = Literal["rounds", "clients", "antennas", "taps", "subcarriers"]
 _ORDER = ("rounds", "clients", "antennas", "taps")
+_RESPONSE_NAME = re.compile(r"freq|cfr|subcarrier", re.IGNORECASE)
 _OR_AXES = "or give the order of its axes in channel.axes"
 
 
@@ -40,7 +43,13 @@ class Trace(Channel):
     domain: Literal["time", "frequency", "fft"] | None = None
     """``frequency`` reads, in place of taps, the response on subcarriers that fill the band from
     the lowest to the highest; ``fft``, from the carrier on, as an FFT orders them. Default: taps,
-    with a warning if they look like a response, which ``time`` silences."""
+    but a file that looks like a response is refused until this key is given."""
+    unit: Unit | None = None
+    """What real values are: ``amplitude``, ``power``, gains in ``db``, or losses in ``loss-db``.
+    Default: amplitudes, but values that could be something else are refused."""
+    ignore_delays: bool | None = None
+    """Read the array as taps, although the file holds other delays for them, such as ``tau``.
+    Default: such a file is refused."""
 
     _has_own_path_loss: ClassVar[bool] = True
     _draws_by_itself: ClassVar[bool] = False
@@ -81,11 +90,6 @@ class Trace(Channel):
 
     def draw(self, key: Key, clients: Sequence[int], grid: Grid) -> Taps:
         rounds = len(self._recording(grid).taps)
-        if _load(self).is_doubtful:
-            warn(
-                f"{self.path} looks like a frequency response, but is read as taps; set "
-                'channel.domain to "frequency" or "fft" or, if they are taps, to "time"'
-            )
         if grid.round >= rounds and "rounds" in (self.axes or _ORDER):
             message = f"{self.path} ends with round {rounds - 1}, and is replayed from its start"
             warn(message)
@@ -113,6 +117,7 @@ class Trace(Channel):
     def _recording(self, grid: Grid) -> _Recording:
         recording = _levelled(self, grid.occupied)
         _, clients, antennas, _ = recording.taps.shape
+        _check_delays(self, grid.bandwidth_hz)
         if antennas != grid.antennas:
             problem = f"holds {antennas} antennas, and the link uses {grid.antennas}"
             raise InputError(f"channel.path: {self.path} {problem}; make them equal, {_OR_AXES}")
@@ -131,8 +136,8 @@ class _File:
     taps: np.ndarray
     """[rounds, clients, antennas, L], at the stored scale."""
     first_lag: int = 0
-    is_doubtful: bool = False
-    """Whether what is read as taps looks like a frequency response."""
+    delays: dict[str, np.ndarray] = field(default_factory=dict)
+    """The file's other variables that seem to give each tap a delay, by name."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +148,18 @@ class _Recording:
     """[clients]: the scale that was taken out."""
     means: np.ndarray
     """[clients]: the mean |H| of ``taps``."""
+
+
+@lru_cache(maxsize=4)
+def _check_delays(trace: Trace, bandwidth_hz: float) -> None:
+    for name, delays in _load(trace).delays.items():
+        if not on_the_grid(delays, _load(trace).taps.shape[-1], bandwidth_hz):
+            raise InputError(
+                f"channel.path: {trace.path} holds the delays {name!r}, which are not those of "
+                f"taps 1 / {bandwidth_hz:g} s apart; make link.bandwidth_hz their rate, "
+                "or turn the paths into taps, as Sionna's cir_to_time_channel does; if they "
+                "belong to another array, set channel.ignore_delays = true"
+            )
 
 
 @lru_cache(maxsize=4)
@@ -165,7 +182,7 @@ def _load(trace: Trace) -> _File:
     if not trace.path.is_file():
         raise refuse("does not exist; give the path of a .npz or .mat file of taps")
     try:
-        taps = _read(trace.path, trace.variable)
+        name, taps, delays = _read(trace)
     except InputError as error:
         raise InputError(f"channel.path: {trace.path}: {error}") from None
     except Exception as error:  # each reader has its own errors for a damaged file
@@ -175,10 +192,21 @@ def _load(trace: Trace) -> _File:
         raise refuse(f"holds {found}; store complex [rounds, clients, taps]")
     if not np.isfinite(taps).all():
         raise refuse("holds NaN or infinity; remove or mend those rounds")
-    taps, domain = _arranged(taps.astype(complex), trace), trace.domain
+    try:
+        taps = as_amplitudes(taps, name, trace.unit)
+    except InputError as error:
+        raise refuse(str(error)) from None
+    taps, domain = _arranged(taps, trace), trace.domain
     if trace._holds_responses:
         return _File(*as_taps(taps if domain == "fft" else np.fft.ifftshift(taps, axes=-1)))
-    return _File(taps, is_doubtful=domain is None and look_like_responses(taps))
+    length = taps.shape[-1]
+    if domain is None and length > 1 and (_RESPONSE_NAME.search(name) or look_like_responses(taps)):
+        raise refuse(
+            'looks like a frequency response; set channel.domain to "frequency" if it runs from '
+            'the lowest subcarrier, to "fft" if from the carrier or, if these are taps, to "time"'
+        )
+    fitting = {name: own for name, own in delays.items() if length > 1 and length in own.shape}
+    return _File(taps, delays=fitting)
 
 
 def _arranged(stored: np.ndarray, trace: Trace) -> np.ndarray:
@@ -203,12 +231,15 @@ def _arranged(stored: np.ndarray, trace: Trace) -> np.ndarray:
     return np.ascontiguousarray(whole.transpose([names.index(axis) for axis in _ORDER]))
 
 
-def _read(path: Path, name: str | None) -> np.ndarray:
-    """The array of that name, in any letter case; without a name, the file's only one."""
+def _read(trace: Trace) -> tuple[str, np.ndarray, dict[str, np.ndarray]]:
+    """Read the name and the values of the trace's array, and any delays beside it.
+
+    The array's name matches in any letter case. Without a name, it is the file's only one.
+    """
     from otaflsim.core.arrays import open_variables
 
-    with open_variables(path, _check_size) as variables:
-        found = variables
+    with open_variables(trace.path, _check_size) as variables:
+        found, name = variables, trace.variable
         if name is not None:
             wanted = name.replace(".", "/")  # a struct's field, as MATLAB writes it
             found = [each for each in variables if each.name in (name, wanted)]
@@ -216,7 +247,10 @@ def _read(path: Path, name: str | None) -> np.ndarray:
         if len(found) != 1:
             remedy = suggest(name or "", [each.name for each in variables])
             raise InputError(f"name the array of taps in channel.variable; {remedy}")
-        return found[0].whole(_check_size)
+        is_checked = not (trace.ignore_delays or trace._holds_responses)
+        others = [v for v in variables if is_checked and v is not found[0]]
+        delays = {v.name: v.whole(_check_size) for v in others if v.shape and is_delays(v.name)}
+        return found[0].name, found[0].whole(_check_size), delays
 
 
 def _check_size(shape: Sequence[int]) -> None:

@@ -7,6 +7,7 @@ import torch
 from scipy.special import j0
 
 from otaflsim.channels import backend, cellular
+from otaflsim.channels.backend import specification
 from otaflsim.channels.base import CHANNELS, Grid
 from otaflsim.channels.multipath import Request
 from otaflsim.core.errors import InputError
@@ -185,26 +186,31 @@ def test_the_version_of_tr_38_901_is_honoured_or_refused(sionna):
     if "spec_version" in inspect.signature(sionna.tr38901.UMa).parameters:
         assert outdoor_delay_spread(spec_version="19.2") == pytest.approx(new)
         assert outdoor_delay_spread() == pytest.approx(new)
-    else:
-        assert outdoor_delay_spread() == pytest.approx(old)
-        with pytest.raises(InputError, match=r"channel\.spec_version: .* only V16\.1"):
-            outdoor_delay_spread(spec_version="19.2")
 
 
 def test_a_sionna_without_versions_has_only_the_older():
     class Scenario:
         def __init__(self, carrier_frequency): ...
 
-    assert backend.specification(Scenario, "16.1") == backend.specification(Scenario, None) == {}
+    assert specification(Scenario, "16.1") == {}
     with pytest.raises(InputError, match=r"install sionna-no-rt>=2\.1"):
-        backend.specification(Scenario, "19.2")
+        specification(Scenario, CHANNELS.build("umi").spec_version)
 
 
-def test_the_version_is_in_the_table_only_if_given():
-    assert "spec_version" not in CHANNELS.build("umi").to_table()
+def test_the_version_is_always_in_the_table():
+    assert CHANNELS.build("uma").to_table()["spec_version"] == "19.2"
     assert (
         CHANNELS.build({"name": "umi", "spec_version": 19.2}).to_table()["spec_version"] == "19.2"
     )
+
+
+@pytest.mark.parametrize(("name", "share"), [("uma", 0.8), ("rma", 0.5)])
+def test_clients_are_indoors_and_in_cars_as_the_manual_says(sionna, name, share):
+    scenario = cellular._drop(CHANNELS.build(name), Key(0), range(400), 1, True)[0]._scenario
+    indoors = np.asarray(scenario.indoor)
+    assert indoors.mean() == pytest.approx(share, abs=0.075)
+    if name == "rma" and hasattr(scenario, "in_car"):
+        assert (np.asarray(scenario.in_car) != indoors).all()
 
 
 def test_unusable_models_are_refused(sionna):

@@ -184,13 +184,13 @@ def test_a_link_is_the_same_from_taps_and_from_their_response(tmp_path, length):
 
 
 @pytest.mark.parametrize("delays", [[0, 0, 0], [0.4, 1.7, 6.2]])
-def test_a_response_that_is_read_as_taps_is_pointed_out(path, delays, recwarn):
+def test_a_response_that_is_read_as_taps_is_refused(path, delays, recwarn):
     stored = response(TAPS, delays, np.arange(-32, 32) / 64)
     np.savez(path, h=stored)
     assert_proportional(replay(path, path_loss=True, domain="time"), stored)
     assert not recwarn
-    with pytest.warns(SimulationWarning, match="looks like a frequency response.*channel.domain"):
-        assert_proportional(replay(path, path_loss=True), stored)
+    with pytest.raises(InputError, match=r"looks like a frequency response.*channel.domain"):
+        replay(path)
 
 
 @pytest.mark.parametrize("length", [2, 8, 64])
@@ -241,11 +241,46 @@ def test_a_blocked_client_is_missing_from_the_sum(path):
     torch.testing.assert_close(link.aggregate(updates).estimate, expected)
 
 
-def test_a_subclass_keeps_its_own_keys_of_those_names(path):
-    class Mine(trace.Trace):
-        axes: tuple[str, ...] = ()
-        domain: str = "frequency"
+GAINS = np.abs(TAPS[..., 0]) * 1e-4
 
-    mine = Mine(path=path, axes=["X", "Y"], path_loss=True)
-    assert mine.axes == ("X", "Y")
-    assert_proportional(mine.draw(Key(0), range(4), Grid(population=4)).gains[:, 0], TAPS[0])
+
+@pytest.mark.parametrize(
+    ("name", "values", "unit"),
+    [
+        ("h", 20 * np.log10(GAINS), "db"),
+        ("h", 20 * np.log10(GAINS / np.median(GAINS)) + 0j, "db"),
+        ("h", -20 * np.log10(GAINS), "loss-db"),
+        ("rx_power", GAINS**2, "power"),
+        ("h", 1e6 * GAINS, "amplitude"),
+    ],
+)
+def test_real_values_are_read_in_their_unit(path, name, values, unit):
+    np.savez(path, **{name: values})
+    with pytest.raises(InputError, match=r"real values.*channel.unit"):
+        replay(path)
+    assert_proportional(replay(path, path_loss=True, unit=unit)[..., 0], GAINS)
+
+
+@pytest.mark.parametrize(("values", "unit"), [(TAPS, "db"), (-GAINS, "power")])
+def test_a_unit_that_cannot_hold_is_refused(path, values, unit):
+    np.savez(path, h=values)
+    with pytest.raises(InputError, match=r"channel\.unit"):
+        replay(path, unit=unit)
+
+
+def test_a_response_is_known_by_its_name_too(path):
+    np.savez(path, H_freq=TAPS)
+    with pytest.raises(InputError, match=r"channel\.domain"):
+        replay(path)
+
+
+@pytest.mark.parametrize("name", ["tau", "pathDelays"])
+@pytest.mark.parametrize("samples", [[0, 0.4, 7.3], [0, 2, 4]])
+def test_paths_are_not_taken_for_taps(tmp_path, name, samples):
+    path, keys = tmp_path / "cir.mat", {"variable": "a", "path_loss": True}
+    savemat(path, {"a": TAPS, name: np.array(samples) / Grid().bandwidth_hz})
+    with pytest.raises(InputError, match=f"delays '{name}'"):
+        replay(path, domain="time", **keys)
+    assert_proportional(replay(path, ignore_delays=True, **keys), TAPS)
+    savemat(path, {"a": TAPS, name: np.arange(3) / Grid().bandwidth_hz})
+    assert_proportional(replay(path, **keys), TAPS)

@@ -1,0 +1,56 @@
+"""What the numbers of a trace file stand for."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from otaflsim.core.errors import InputError
+from otaflsim.core.lazy import np
+
+Unit = Literal["amplitude", "power", "db", "loss-db"]
+
+_NO_AMPLITUDE = re.compile(r"dbm?(?![a-z])|rs[sr][ip]|pow|pdp|loss|si?nr", re.IGNORECASE)
+_DELAYS = re.compile(r"(?<![a-z])(taus?|toas?)(?![a-z])|delay(?!.?spread)", re.IGNORECASE)
+# Path losses and SNRs in dB lie above this, and the amplitudes of a passive channel far below.
+_LARGEST_USUAL_AMPLITUDE = 5
+
+
+def as_amplitudes(stored: np.ndarray, name: str, unit: Unit | None) -> np.ndarray:
+    """Convert the variable ``name`` to complex amplitudes. Errors leave out the file's name."""
+    if stored.imag.any():
+        if unit not in (None, "amplitude"):
+            raise InputError(f"holds complex values, which are not in {unit}; remove channel.unit")
+        return stored.astype(complex)
+    values = stored.real.astype(float)
+    is_negative = values.min() < 0
+    if unit is None and (
+        is_negative or np.median(values) > _LARGEST_USUAL_AMPLITUDE or _NO_AMPLITUDE.search(name)
+    ):
+        raise InputError(
+            f"holds real values from {values.min():.3g} to {values.max():.3g} in {name!r}, which "
+            'may be dB or powers; set channel.unit to "db", "loss-db", "power" or "amplitude" or, '
+            "if they are I and Q, store them as complex numbers"
+        )
+    if unit == "power":
+        if is_negative:
+            raise InputError('holds negative values, which are no powers; set channel.unit = "db"')
+        values = np.sqrt(values)
+    elif unit in ("db", "loss-db"):
+        gains = values if unit == "db" else -values
+        values = 10 ** ((gains - gains.max()) / 20)  # the common scale is set by mu_h
+    return values.astype(complex)
+
+
+def is_delays(name: str) -> bool:
+    """Whether a variable of this name holds the delays of paths."""
+    return bool(_DELAYS.search(name))
+
+
+def on_the_grid(delays: np.ndarray, length: int, bandwidth_hz: float) -> bool:
+    """Whether ``delays`` are those of ``length`` consecutive taps, in seconds, ns or samples."""
+    distinct = np.unique(delays)
+    if len(distinct) != length or distinct.dtype.kind not in "iuf":
+        return False
+    scales = (bandwidth_hz, 1e-9 * bandwidth_hz, 1)
+    return any(np.allclose(np.diff(distinct) * scale, 1, atol=0.01) for scale in scales)
