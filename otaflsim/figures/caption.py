@@ -30,7 +30,7 @@ def caption(views: Sequence[View], *, is_offset: bool) -> str:
     is_lettered = not all(view.chart.is_progress for view in views)
     if any(view.rows["seeds"].nunique() > 1 for view in views if not view.chart.is_progress):
         notes.append("n is the number of seeds, where there are fewer.")
-    notes += flag_notes(rows, lettered=is_lettered, paired=any(v.chart.versus for v in views))
+    notes += flag_notes(rows, lettered=is_lettered)
     return " ".join(dict.fromkeys(notes)) + "\n"
 
 
@@ -93,16 +93,17 @@ def letters(rows: pd.DataFrame) -> list[str]:
     return [f"{letter}: {words}" for name, (letter, words) in FLAGS.items() if rows[name].any()]
 
 
-def flag_notes(rows: pd.DataFrame, *, lettered: bool = True, paired: bool = False) -> list[str]:
+def flag_notes(rows: pd.DataFrame, *, lettered: bool = True) -> list[str]:
     """Sentences that explain the letters in use, and say which seeds are in the means."""
     used = letters(rows)
     notes = [f"Seeds marked {'; '.join(used)}."] if used and lettered else []
-    if rows["unreached"].any():
-        bias = "" if paired else ", and so understate the cost"
-        notes.append(f"Means leave out the misses{bias}.")
-    elif (rows["averaged"] < rows["seeds"]).any():
+    misses = ["Where a seed missed the target, the mean cost is unknown."] * bool(
+        rows["unreached"].any()
+    )
+    rows = rows[rows["unreached"] == 0]
+    if (rows["averaged"] < rows["seeds"]).any():
         exception = ", except runaways" if rows["runaway"].any() else ""
         notes.append(f"Means leave out the marked seeds{exception}.")
-    elif used:
+    elif letters(rows):
         notes.append("Means include them." if lettered else "Means include the runaways.")
-    return notes
+    return notes + misses

@@ -13,6 +13,7 @@ from pandas.api.types import is_any_real_numeric_dtype
 from otaflsim.core.errors import InputError
 from otaflsim.core.files import write_text
 from otaflsim.core.sheets import FRACTION, GROUPED, Sheet
+from otaflsim.core.spelling import ASCII_MINUS
 
 Source: TypeAlias = str | Path | pd.DataFrame
 
@@ -23,6 +24,7 @@ _PADDING = re.compile(rf"\A{_SPACE}+|{_SPACE}+\Z")
 _QUOTED_OR_ROW_END = re.compile(r'("[^"]*")|\r(\n)')
 # A spreadsheet takes these for formulas, unless an apostrophe stands before them.
 _FORMULA = re.compile(r"'*\s*[-+=@]")
+_APOSTROPHE = re.compile(rf"\A'(?={_FORMULA.pattern})")
 
 
 def read_cells(source: Source, names: Collection[str]) -> pd.DataFrame:
@@ -53,6 +55,7 @@ def write_cells(table: pd.DataFrame, path: Path) -> None:
     """Write ``table`` atomically, as a CSV in which no text is a formula to a spreadsheet."""
     text = table.select_dtypes(exclude="number")
     table = table.assign(**{name: text[name].astype(object).map(_quoted) for name in text})
+    table = table.rename(columns=_quoted)
     # The writer quotes only the line breaks that its rows end in, so it is given both.
     rows = table.to_csv(index=False, lineterminator="\r\n")
     write_text(path, _QUOTED_OR_ROW_END.sub(r"\1\2", rows))
@@ -107,8 +110,9 @@ def _read_file(path: Path, names: Collection[str]) -> pd.DataFrame:
         numeric = [at for at, word in enumerate(sheet.header) if word.lower() not in _TEXT_COLUMNS]
         if sheet.decimal_mark(numeric, "save the file with commas between its cells") == ",":
             cells[numeric] = cells[numeric].apply(_with_points)
-    cells = cells.replace(rf"\A'(?={_FORMULA.pattern})", "", regex=True)
-    return cells.set_axis(sheet.header, axis="columns").add_prefix(f"{path}: line ", axis="index")
+    cells = cells.replace(_APOSTROPHE, "", regex=True)
+    header = [_APOSTROPHE.sub("", word) for word in sheet.header]
+    return cells.set_axis(header, axis="columns").add_prefix(f"{path}: line ", axis="index")
 
 
 def _with_points(column: pd.Series) -> pd.Series:
@@ -129,7 +133,7 @@ def texts(column: pd.Series) -> pd.Series:
 def number(text: str) -> float | None:
     """The number that a cell holds: NaN if it is empty, None if it is other text."""
     try:
-        return None if "_" in text else float(text or "nan")
+        return None if "_" in text else float(text.translate(ASCII_MINUS) or "nan")
     except ValueError:
         return None
 
@@ -142,7 +146,7 @@ def numbers(column: pd.Series) -> pd.Series:
                 f"{place}: {column.name} is {cell!r}; "
                 "write a number such as 0.75, or leave the cell empty"
             )
-        column = column.replace("", "nan")
+        column = column.map(number)
     return column.astype(float)  # unlike to_numeric, this keeps the last digit
 
 

@@ -74,6 +74,13 @@ class Chart:
         return {"bars": "x", "heatmap": "c"}.get(self.kind, "y")
 
 
+def without_partial_costs(rows: pd.DataFrame) -> pd.DataFrame:
+    """Blank the mean cost wherever a seed missed the target, since the others understate it."""
+    missed = rows["unreached"] > 0
+    blanks = {name: rows[name].mask(missed) for name in ESTIMATES}
+    return rows.assign(**blanks, averaged=rows["averaged"].mask(missed, 0))
+
+
 def flags(row: pd.Series) -> str:
     """What befell a row's seeds: ``"1D 2R"`` is one diverged and two runaway."""
     return " ".join(f"{row[name]:.0f}{letter}" for name, (letter, _) in FLAGS.items() if row[name])
@@ -116,7 +123,7 @@ def from_table(source: Source) -> tuple[list[Chart], str | None]:
         if len(uncounted):
             raise InputError(f"{uncounted[0]}: a count of seeds is missing; fill it in")
         level = float(target) if target else None
-        chart = Chart(kind, value, x, y, keys, goal, level, log, rows)
+        chart = Chart(kind, value, x, y, keys, goal, level, log, without_partial_costs(rows))
         try:
             baseline = tuple((key, name) for key, name in texts_of(json.loads(versus or "[]"), 2))
             charts.append(replace(chart, versus=baseline, display=Display.from_cell(display)))

@@ -10,7 +10,8 @@ from scipy.special import ndtri, stdtrit
 
 from otaflsim.core.errors import InputError, warn
 from otaflsim.figures.cells import ordered, setting
-from otaflsim.figures.chart import COLUMNS, COUNTS, FLAGS, Chart
+from otaflsim.figures.chart import COLUMNS, COUNTS, FLAGS, Chart, without_partial_costs
+from otaflsim.figures.labels import score_of
 from otaflsim.figures.results import Results
 from otaflsim.figures.runaways import harmful
 
@@ -76,7 +77,7 @@ def with_rows(chart: Chart, rows: list[Row]) -> Chart:
     filled = pd.DataFrame(rows).reindex(columns=[*chart.places, *COLUMNS])
     filled[list(COUNTS)] = filled[list(COUNTS)].fillna(0)
     filled["lone_seed"] = [row.get("lone_seed", "") for row in rows]
-    return replace(chart, rows=filled)
+    return replace(chart, rows=without_partial_costs(filled))
 
 
 def outcomes(chart: Chart, runs: pd.DataFrame) -> tuple[pd.Series, pd.DataFrame]:
@@ -85,12 +86,15 @@ def outcomes(chart: Chart, runs: pd.DataFrame) -> tuple[pd.Series, pd.DataFrame]
     status = last["status"]
     if chart.target is not None:
         found = {seed: _cost(chart, run) for seed, run in runs.groupby("seed")}
+        # A seed that was never scored says nothing about the cost, unless it diverged.
+        has_tried = last.index.isin(runs.loc[runs[chart.goal].notna(), "seed"])
         unreached = pd.Series([found[seed] is None for seed in last.index], last.index, bool)
+        unreached &= has_tried | (status == "diverged")
         costs = pd.Series(found, last.index, float)
         # A seed that diverged after it reached the target has a cost all the same.
         used = np.isfinite(costs)
         fates = fates_of(status, used, last[HARMED])
-        return costs, fates.assign(unreached=unreached, missing=~used & ~unreached)
+        return costs, fates.assign(unreached=unreached, missing=fates["missing"] & ~unreached)
 
     used = (status == "done") & np.isfinite(last[chart.value])
     if last.loc[used, "round"].nunique() > 1:
@@ -141,6 +145,8 @@ def courses(chart: Chart, runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFram
     last = runs.drop_duplicates("seed", keep="last").set_index("seed")
     valid = runs[np.isfinite(runs[chart.x]) & np.isfinite(runs[chart.value])]
     used = (last["status"] == "done") & last.index.isin(valid["seed"])
+    # A curve that ends in an overflow must not pass for a finished one.
+    used &= ~np.isinf(last[chart.value]) | (score_of(chart.value) is None)
     return valid, fates_of(last["status"], used, last[HARMED])
 
 

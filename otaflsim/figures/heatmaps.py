@@ -10,7 +10,7 @@ from matplotlib.collections import QuadMesh
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.text import Text
 
-from otaflsim.core.errors import InputError, warn
+from otaflsim.core.errors import InputError
 from otaflsim.figures import digits, labels, scales, style
 from otaflsim.figures.panels import Panel
 from otaflsim.figures.view import View
@@ -105,7 +105,9 @@ def write_numbers(placed: Sequence[tuple[Axes, Panel]]) -> None:
         assert mesh.colorbar is not None
         mesh.colorbar.set_label(f"{mesh.colorbar.ax.get_ylabel()}\n(closed form in brackets)")
     if not has_room and view.band != "none":
-        warn(f"--band {view.band}: the cells have no room for it; use --width page, or a table")
+        raise InputError(
+            f"--band {view.band}: the cells have no room for it; use --width page, or a table"
+        )
 
 
 def _part_ticks(ax: Axes) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from otaflsim.core.errors import InputError, warn
+from otaflsim.core.errors import InputError
 from otaflsim.core.files import write_text
 from otaflsim.figures import options, style
 from otaflsim.figures.caption import caption
@@ -71,7 +71,7 @@ def plot(
         by: Keys that name the series, before those that are added for you.
         where: ``KEY=VALUE`` texts that choose runs. ``round=N`` cuts every run at that round.
         target: Show the cost of first reaching this level of the metric: airtime, or the cost in
-            ``x`` or ``value``. Accuracies rise to their target, other metrics fall to it.
+            ``x`` or ``value``. Accuracies rise to their target, and errors fall to it.
         better: ``higher`` or ``lower``: the way in which a metric of your own nears ``target``.
         kind: ``curves``, ``heatmap`` or ``bars``; by default it follows from the axes.
         log: The logarithmic axes: ``x``, ``y``, ``xy``, ``none`` or, by default, ``auto``.
@@ -123,8 +123,9 @@ def plot(
     if markup:
         options.refuse_unfit(display, "table")
     if width and (markup or ax is not None):
-        style.inches(width)
-        warn(f"--width {width}: does not size {'a table' if markup else 'ax'}; leave it out")
+        raise InputError(
+            f"--width {width}: does not size {'a table' if markup else 'ax'}; leave it out"
+        )
 
     keys, conditions, baseline = map(options.listed, (by, where, versus))
     if any(map(_is_figure, listed)):
@@ -151,7 +152,9 @@ def plot(
     for kind, axis in (("heatmap", "x"), ("bars", "y")):
         if log in (axis, "xy") and all(chart.kind == kind for chart in charts):
             other = "xy".replace(axis, "")
-            warn(f"--log {log}: the {axis} axis here has categories; use --log {other}")
+            raise InputError(f"--log {log}: the {axis} axis here has categories; use --log {other}")
+    if band not in (None, "none"):
+        _check_band(pd.concat([chart.means for chart in charts]), band)
     charts = [replace(chart, log=log or chart.log) for chart in charts]
     return publish(charts, width, path, ax)
 
@@ -182,6 +185,13 @@ def publish(
         plain = [replace(view, escape=style.printable) for view in views]
         write_text(path.with_suffix(".caption.txt"), caption(plain, is_offset=is_offset(figure)))
     return figure
+
+
+def _check_band(means: pd.DataFrame, band: str) -> None:
+    # One seed has an error over its trials at most, whose deviation is not kept.
+    has_band = means["averaged"] > 1 if band == "sd" else means["sem"].notna()
+    if means["mean"].notna().any() and not has_band.any():
+        raise InputError(f"--band {band}: no mean has two seeds; sweep seed, or leave it out")
 
 
 def _is_figure(source: Source) -> bool:

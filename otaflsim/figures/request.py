@@ -48,6 +48,7 @@ def make_chart(
     for metric in filter(None, [chart.value, chart.goal]):
         if results.rows[metric].isna().all():
             raise InputError(f"no run has a value of {metric}; choose another metric with --value")
+        _check_range(metric, results)
     chart = _with_axes(chart, results)
     chart = replace(chart, versus=_baseline(results, listed(versus)))
     refuse_unfit(display, chart.kind, chart.value_axis)
@@ -58,6 +59,7 @@ def make_chart(
     implied = [*(key for key, _ in chart.versus if key not in chart.places), *panels.values()]
     keys += [key for key in dict.fromkeys(implied) if key not in keys]
     chart = replace(chart, by=_series_keys(chart, results, keys))
+    chart = _with_all_changes(chart, results)
     for place in chart.places:
         if chart.places.count(place) > 1:
             raise InputError(
@@ -65,7 +67,6 @@ def make_chart(
             )
         if place in COLUMNS:
             raise InputError(f"{place} names a column of the figure's CSV; rename that key")
-    _warn_of_unshown(chart, results)
     if chart.is_progress:
         _warn_of_gaps(chart.value, results)
     chart = (pairs if chart.versus else estimates).fill(chart, results)
@@ -82,24 +83,42 @@ def _baseline(results: Results, given: list[str]) -> tuple[Name, ...]:
     return baseline
 
 
-def _warn_of_unshown(chart: Chart, results: Results) -> None:
+def _check_range(metric: str, results: Results) -> None:
+    """Refuse values in a unit that other tools use, since labels and units would misstate them."""
+    values = results.rows[metric]
+    if is_accuracy(metric):
+        is_outside = (values > 1 + 1e-6) | ((values < 0) & (metric in METRICS))
+        remedy = "give it as a fraction from 0 to 1, not in percent"
+    else:
+        is_outside = (values < 0) & (metric in ("mse", "nmse") or score_of(metric) == "test_nmse")
+        remedy = f"if it is in dB, rename its column {metric}_db"
+    if is_outside.any():
+        row = results.rows[is_outside].iloc[0]
+        raise InputError(f"{row['source']}: {metric} is {row[metric]:g}, out of range; {remedy}")
+
+
+def _with_all_changes(chart: Chart, results: Results) -> Chart:
     """Run folders have no labels, and a legend that gives one change of several would blame it."""
     shown = [key for key in chart.places if key in results.keys]
     if not results.folders or "source" in chart.places or any(map(is_name, shown)):
-        return
+        return chart
     varied = (key for key in results.keys if results.rows[key].nunique() > 1)
     # A key that is shown speaks for its own table, which some runs may lack.
     tables = tuple(f"{k.rpartition('.')[0]}." for k in shown if (results.rows[k] == "").any())
-    if others := [key for key in varied if key not in shown and not key.startswith(tables)]:
-        warn(
-            f"these runs also differ in {', '.join(others)}, which the figure does not show; "
-            "name the series by their folders, with --by source"
-        )
+    others = [key for key in varied if key not in shown and not key.startswith(tables)]
+    # Naming a key that moves in step with an axis would cut each line into its points.
+    series = len(results.rows[list(chart.by)].drop_duplicates()) if chart.by else 1
+    moving = [k for k in others if len(results.rows[[*chart.by, k]].drop_duplicates()) > series]
+    if moving:
+        warn(f"these runs also differ in {', '.join(moving)}, in step with the figure's axis")
+    return replace(chart, by=(*chart.by, *(key for key in others if key not in moving)))
 
 
 def _warn_of_gaps(metric: str, results: Results) -> None:
-    """A line would pass over a score that overflowed, or stop before it, with no sign of that."""
-    rows = results.rows
+    """A line would pass over a score that overflowed, with no sign of that."""
+    ends = results.rows.drop_duplicates("point", keep="last")
+    # A seed that ends in an overflow is marked in the figure itself.
+    rows = results.rows[results.rows["point"].isin(ends["point"][ends[metric].abs() != math.inf])]
     rounds = rows.loc[(rows[metric].abs() == math.inf) & (rows["status"] == "done"), "round"]
     if score_of(metric) and len(rounds):
         warn(
@@ -138,9 +157,10 @@ def _with_target(chart: Chart, results: Results, target: float) -> Chart:
 def _with_direction(chart: Chart, better: str | None) -> Chart:
     if better not in (None, "higher", "lower"):
         raise InputError(f"--better {better}: choose higher or lower")
-    if better is None and chart.goal not in METRICS and not is_accuracy(chart.goal):
-        warn(
-            f"{chart.goal} is taken to fall to its target; say which with --better lower or higher"
+    is_known = is_accuracy(chart.goal) or (chart.goal in METRICS and chart.goal != "snr_db")
+    if better is None and not is_known:
+        raise InputError(
+            f"--target: {chart.goal} may rise or fall to it; give --better higher or lower"
         )
     return replace(chart, rises=better == "higher" if better else is_accuracy(chart.goal))
 

@@ -13,7 +13,15 @@ from otaflsim.core.files import write_text
 from otaflsim.core.spelling import check_spelling
 from otaflsim.figures import digits, labels, style
 from otaflsim.figures.caption import flag_notes, method_notes, seed_count, spread_over
-from otaflsim.figures.cells import Source, number, numbers, read_cells, texts, write_cells
+from otaflsim.figures.cells import (
+    Source,
+    has_column,
+    number,
+    numbers,
+    read_cells,
+    texts,
+    write_cells,
+)
 from otaflsim.figures.chart import Chart, flags
 from otaflsim.figures.estimates import count, estimate, fates_of
 from otaflsim.figures.results import statuses
@@ -123,7 +131,7 @@ def tabulate(chart: Chart, markup: Markup) -> str:
         notes.append("Square brackets hold the ends of that range.")
     if rows["predicted"].notna().any():
         notes.append("Closed forms in brackets.")
-    return markup.render(grid, notes + flag_notes(rows, paired=bool(chart.versus)))
+    return markup.render(grid, notes + flag_notes(rows))
 
 
 def _distinct(view: View, keys: list[str]) -> list[tuple[str, ...]]:
@@ -158,6 +166,9 @@ def comparison_table(cells: Source, out: str | Path | None = None, *, decimals: 
     suffix = ".md" if out is None else Path(out).suffix.lower()
     if suffix not in MARKUPS:
         raise InputError(f"{out}: a table's name ends in {' or '.join(MARKUPS)}")
+    beside = None if out is None else Path(out).with_suffix(".csv")
+    if beside and beside.exists() and not has_column(beside, "published"):
+        raise InputError(f"{out}: its cells would replace {beside}; choose another name")
     markup = MARKUPS[suffix]
     table = read_comparison(cells)
     written, measured = {}, {}

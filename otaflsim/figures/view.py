@@ -183,8 +183,6 @@ def _view(chart: Chart, escape: labels.Escape, band: str, unit_name: str) -> Vie
     deviation = (sem * np.sqrt(rows["averaged"])).where(rows["averaged"] > 1)
     error = {"ci": rows["high"] - mean, "se": sem, "sd": deviation, "none": sem * math.nan}[band]
     low, high = (rows["low"], rows["high"]) if band == "ci" else (mean - error, mean + error)
-    if display.band not in (None, "none") and error.isna().all():
-        warn(f"--band {band}: has nothing to show, as no mean has two seeds; sweep seed")
     floor, ceiling = _range(chart)
     rows = rows.assign(
         mean=unit(mean),

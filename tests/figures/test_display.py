@@ -140,8 +140,8 @@ def test_each_band_is_what_it_is_called(make_run, tmp_path, band, named, cell):
 
 def test_an_error_over_trials_is_not_passed_off_as_a_deviation(tmp_path):
     table = pd.DataFrame({"seed": [0], "status": "done", "mse": 1.0, "mse_sem": 0.1})
-    with pytest.warns(SimulationWarning, match="--band sd"):
-        assert "±" not in plot(table, band="sd", out=tmp_path / "t.md")
+    with pytest.raises(InputError, match="--band sd"):
+        plot(table, band="sd", out=tmp_path / "t.md")
 
 
 def test_error_bars_that_overlap_are_offset_on_the_page_alone(grid):
@@ -322,12 +322,12 @@ def test_bad_options_name_themselves_and_the_remedy(grid, tmp_path, monkeypatch,
     assert not list(tmp_path.iterdir())
 
 
-def test_released_options_that_cannot_act_warn(grid, tmp_path):
+def test_options_that_cannot_act_are_refused(grid, tmp_path):
     for options, message in [
         ({"width": "page", "out": tmp_path / "t.md"}, "--width"),
         ({"width": "page", "ax": Figure().subplots()}, "--width"),
         ({"kind": "heatmap", "log": "x"}, "use --log y"),
         ({"kind": "bars", "log": "xy"}, "use --log x"),
     ]:
-        with pytest.warns(SimulationWarning, match=message):
+        with pytest.raises(InputError, match=message):
             plot(grid, **options)

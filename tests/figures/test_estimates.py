@@ -83,11 +83,22 @@ def test_cutting_at_a_round_keeps_those_that_never_got_there(troubled):
     assert flags(row) == "1F 1U 1R"
 
 
+@pytest.mark.parametrize("status", ["done", "diverged", "pending"])
+def test_a_seed_that_misses_the_target_leaves_no_mean_cost(make_run, status):
+    quick = [make_run(0, [0, 1]), make_run(1, [0, 1])]
+    row = chart([*quick, make_run(2, [0, 0.1], status=status)], target=0.5).rows.iloc[0]
+    assert row[["mean", "sem", "low", "high"]].isna().all() and row["unreached"] == 1
+    unstarted = make_run(2, [np.nan], status="pending")
+    row = chart([*quick, unstarted], target=0.5).rows.iloc[0]
+    assert (row["mean"], flags(row)) == (0.5, "1U")
+
+
 def test_cost_is_interpolated_between_evaluations(troubled):
     # Seed 0 is two thirds of the way from 1 s to 2 s, and seed 2 three quarters of the way to 1 s.
-    row, seconds = chart(troubled, target=0.7).rows.iloc[0], (5 / 3 + 3 / 4) / 2
-    assert (row["mean"], row["averaged"], row["unreached"]) == (pytest.approx(seconds), 2, 3)
-    assert chart(troubled, target=0.7, x="round").rows["mean"].item() == pytest.approx(10 * seconds)
+    reached, seconds = [troubled[0], troubled[2]], (5 / 3 + 3 / 4) / 2
+    row = chart(reached, target=0.7).rows.iloc[0]
+    assert (row["mean"], row["averaged"]) == (pytest.approx(seconds), 2)
+    assert chart(reached, target=0.7, x="round").rows["mean"].item() == pytest.approx(10 * seconds)
     assert np.isnan(chart(troubled, target=0.99).rows.iloc[0]["mean"])
 
 

@@ -85,11 +85,13 @@ def test_curves_are_subtracted_at_equal_cost(make_run):
         rows([fast, slow.assign(airtime_seconds=0)], x="airtime_seconds", versus="slow")
 
 
-def test_costs_to_a_target_are_paired_where_both_reached_it(runs):
+def test_costs_to_a_target_are_paired_if_all_seeds_reached_it(runs):
     row = rows(runs, target=0.58, versus="local").iloc[0]
+    assert np.isnan(row["mean"]) and flags(row) == "1N"
+    row = rows([*runs[:3], *runs[5:]], target=0.58, versus="local").iloc[0]
     ours = [np.interp(0.58, [v / 2, v], [1, 2]) for v in OURS[:3]]
     theirs = [np.interp(0.58, [0.2, v], [1, 2]) for v in THEIRS[:3]]
-    assert (row["mean"], flags(row)) == (pytest.approx(np.subtract(ours, theirs).mean()), "1N")
+    assert (row["mean"], flags(row)) == (pytest.approx(np.subtract(ours, theirs).mean()), "")
 
 
 def test_what_cannot_be_paired_is_refused(runs):

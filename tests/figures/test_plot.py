@@ -41,9 +41,8 @@ def test_troubled_seeds_are_marked_and_the_csv_redraws(tmp_path, troubled, optio
     shown = words(plot(troubled, out=tmp_path / "a.pdf", **options))
     assert all(mark in shown for mark in marks)
     plot(str(tmp_path / "a.csv"), out=tmp_path / "b.pdf")
-    assert "leave out" not in shown and "leave out" in (tmp_path / "a.caption.txt").read_text(
-        "utf-8"
-    )
+    note = "cost is unknown" if "target" in options else "leave out"
+    assert note not in shown and note in (tmp_path / "a.caption.txt").read_text("utf-8")
     for suffix in (".pdf", ".csv", ".caption.txt"):
         assert (tmp_path / f"a{suffix}").read_bytes() == (tmp_path / f"b{suffix}").read_bytes()
 

@@ -29,15 +29,16 @@ def test_run_folders_pool_seeds_and_split_by_what_else_differs(tmp_path):
     assert list(rows["pending"]) == [0, 1]
 
 
-def test_a_legend_that_gives_one_change_of_several_is_warned_of(tmp_path, recwarn):
+def test_a_legend_gives_every_change(tmp_path, recwarn):
     def chart(name, one, other, **options):
         configs = enumerate((one, other))
         folders = [run_folder(tmp_path / f"{name}{i}", text, 0.5) for i, text in configs]
         return make_chart(gather(folders), **options)
 
     both = "link.impairments.cfo = 0", "link.impairments.cfo = 0.1\nlink.pilots.uses = 4"
-    with pytest.warns(SimulationWarning, match=r"also differ in link\.pilots\.uses.*--by source"):
-        chart("both", *both)
+    assert chart("both", *both).by == ("link.impairments.cfo", "link.pilots.uses")
+    with pytest.warns(SimulationWarning, match=r"also differ in link\.pilots\.uses"):
+        assert chart("along", *both, x="cfo").by == ()
     assert chart("named", *both, by=["source"]).by == ("source",)
     chart("scheme", 'link.scheme = "analog"', 'link.scheme = "digital"\nlink.bits = 4')
     chart("table", "seed = 0", "seed = 0\nlink.pilots.uses = 4\nlink.pilots.every = 8")

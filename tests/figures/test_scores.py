@@ -65,8 +65,8 @@ def test_an_own_metric_is_told_its_direction(cli, tmp_path):
     table = run(test_loss=1, f1=[0.1, 0.6, 0.9], mae=[3, 2, 0.4])
     assert cost(table, 0.5, value="f1", better="higher") == pytest.approx(0.8)
     assert cost(table, 0.5, value="mae", better="lower") == 1.9375
-    with pytest.warns(UserWarning, match="mae is taken to fall.*--better"):
-        assert cost(table, 0.5, value="mae") == 1.9375
+    with pytest.raises(InputError, match=r"mae .*--better"):
+        cost(table, 0.5, value="mae")
     table.to_csv(tmp_path / "m.csv", index=False)
     options = "--value=f1", "--target=0.5", "--better=higher", f"--out={tmp_path / 't.md'}"
     cli("plot", str(tmp_path / "m.csv"), *options)
@@ -95,9 +95,14 @@ def test_the_band_of_a_loss_may_be_negative(metric, mean):
 @pytest.mark.parametrize("losses", [[2, np.inf, 1], [2, 1e38, np.inf], [np.inf] * 3])
 def test_an_infinite_loss_is_told_of(tmp_path, summary, losses):
     table, finite = run(test_loss=losses), [loss for loss in losses if loss < np.inf]
-    with pytest.warns(UserWarning, match=f"infinite in {3 - len(finite)} of the evaluations"):
-        figure = plot(table, out=tmp_path / "f.png")
-    assert [y for line in figure.axes[0].lines for y in line.get_ydata()] == finite
+    if losses[-1] == np.inf:
+        plot(table, out=tmp_path / "f.png")
+        shown = pd.read_csv(tmp_path / "f.csv")
+        assert shown["averaged"].max() == 0 and shown["missing"].max() == 1
+        assert shown["mean"].dropna().tolist() == finite
+    else:
+        with pytest.warns(UserWarning, match="infinite in 1 of the evaluations"):
+            assert plot(table).axes[0].lines[0].get_ydata().tolist() == finite
     text = plot(table, out=tmp_path / "t.md")
     assert ("n/a<sup>1M</sup>" in text) == (losses[-1] == np.inf)
     assert len(summary(table).lines) == bool(finite)
