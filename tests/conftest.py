@@ -1,5 +1,6 @@
 import sys
 import warnings
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cuda" in item.fixturenames:
             item.add_marker("cuda")
+
+
+@pytest.fixture(autouse=version("sionna-no-rt") < "2.1")
+def only_version_of_tr_38_901(monkeypatch):
+    """An older Sionna refuses the default version, so its tests run on the one that it has."""
+    monkeypatch.setattr("otaflsim.channels.backend.specification", lambda model, version: {})
 
 
 @pytest.fixture
