@@ -104,8 +104,7 @@ def test_bad_samples_and_keys_are_named(raw, tmp_path):
         run.personalise(x[:1], ["am"], beta=1.0)
 
 
-@pytest.mark.parametrize("factor", [1 / 255, 255])
-def test_inputs_in_other_units_are_warned_of(tmp_path, factor):
+def test_inputs_in_other_units_are_refused_or_warned_of(tmp_path):
     x = np.random.default_rng(0).integers(256, size=(40, 6, 6))
     np.savez(tmp_path / "images.npz", x=x, y=np.arange(40) % 2)
     data = {"path": tmp_path / "images.npz", "clients": 2, "partition": "iid"}
@@ -114,7 +113,9 @@ def test_inputs_in_other_units_are_warned_of(tmp_path, factor):
     with warnings.catch_warnings(action="error"):
         run.predict(x), run.predict(0 * x)
     with pytest.warns(SimulationWarning, match="units of the data as stored"):
-        run.predict(x * factor)
+        run.predict(x * 255)
+    with pytest.raises(InputError, match="from 0 to 255"):
+        run.predict(x / 255)
 
 
 def test_a_model_with_a_private_head_does_not_predict_alone(raw, tmp_path):
