@@ -192,11 +192,11 @@ def _load(trace: Trace) -> _File:
         raise refuse(f"holds {found}; store complex [rounds, clients, taps]")
     if not np.isfinite(taps).all():
         raise refuse("holds NaN or infinity; remove or mend those rounds")
+    taps, domain = _arranged(taps, trace), trace.domain
     try:
         taps = as_amplitudes(taps, name, trace.unit)
     except InputError as error:
         raise refuse(str(error)) from None
-    taps, domain = _arranged(taps, trace), trace.domain
     if trace._holds_responses:
         return _File(*as_taps(taps if domain == "fft" else np.fft.ifftshift(taps, axes=-1)))
     length = taps.shape[-1]
@@ -225,7 +225,7 @@ def _arranged(stored: np.ndarray, trace: Trace) -> np.ndarray:
         raise InputError(
             f"channel.axes: names {len(axes)} axes, but {found}; name each that is longer than one"
         )
-    names = ["taps" if axis == "subcarriers" else axis for axis in axes]
+    names: list[str] = ["taps" if axis == "subcarriers" else axis for axis in axes]
     names += [axis for axis in _ORDER if axis not in names]
     whole = stored.reshape(stored.shape + (1,) * (len(_ORDER) - stored.ndim))
     return np.ascontiguousarray(whole.transpose([names.index(axis) for axis in _ORDER]))

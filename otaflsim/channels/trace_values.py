@@ -14,32 +14,39 @@ _NO_AMPLITUDE = re.compile(r"dbm?(?![a-z])|rs[sr][ip]|pow|pdp|loss|si?nr", re.IG
 _DELAYS = re.compile(r"(?<![a-z])(taus?|toas?)(?![a-z])|delay(?!.?spread)", re.IGNORECASE)
 # Path losses and SNRs in dB lie above this, and the amplitudes of a passive channel far below.
 _LARGEST_USUAL_AMPLITUDE = 5
+_MOST_DB = 1000
 
 
 def as_amplitudes(stored: np.ndarray, name: str, unit: Unit | None) -> np.ndarray:
-    """Convert the variable ``name`` to complex amplitudes. Errors leave out the file's name."""
+    """Convert the variable ``name`` [..., L] to complex amplitudes. Errors omit the file's name."""
     if stored.imag.any():
         if unit not in (None, "amplitude"):
             raise InputError(f"holds complex values, which are not in {unit}; remove channel.unit")
         return stored.astype(complex)
     values = stored.real.astype(float)
-    is_negative = values.min() < 0
-    if unit is None and (
-        is_negative or np.median(values) > _LARGEST_USUAL_AMPLITUDE or _NO_AMPLITUDE.search(name)
-    ):
+    if unit is None and (_NO_AMPLITUDE.search(name) or _are_unlike_amplitudes(values)):
         raise InputError(
             f"holds real values from {values.min():.3g} to {values.max():.3g} in {name!r}, which "
             'may be dB or powers; set channel.unit to "db", "loss-db", "power" or "amplitude" or, '
             "if they are I and Q, store them as complex numbers"
         )
     if unit == "power":
-        if is_negative:
+        if values.min() < 0:
             raise InputError('holds negative values, which are no powers; set channel.unit = "db"')
         values = np.sqrt(values)
     elif unit in ("db", "loss-db"):
-        gains = values if unit == "db" else -values
-        values = 10 ** ((gains - gains.max()) / 20)  # the common scale is set by mu_h
+        if abs(values).max() > _MOST_DB:
+            raise InputError(f"holds values beyond ±{_MOST_DB} dB; correct them, or channel.unit")
+        values = 10 ** ((values if unit == "db" else -values) / 20)
     return values.astype(complex)
+
+
+def _are_unlike_amplitudes(values: np.ndarray) -> bool:
+    size = np.median(abs(values))
+    if values.min() >= 0:
+        return bool(size > _LARGEST_USUAL_AMPLITUDE)
+    # A real filter has small taps of both signs. Two of them could be I and Q.
+    return bool(values.shape[-1] <= 2 or values.max() <= 0 or size > 1)
 
 
 def is_delays(name: str) -> bool:

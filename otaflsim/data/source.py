@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -82,11 +82,11 @@ class Source:
         owners = [stored.client for stored in ordered.values() if stored.client is not None]
         client, client_names = (None, []) if len(owners) < len(ordered) else number_clients(owners)
         train = parts["train"]
-        groups = (None, []) if train.group is None else number_groups(train.group)
+        group, group_names = (None, []) if train.group is None else number_groups(train.group)
         floats = [np.dtype(own.dtype.type) for own in inputs if own.dtype.kind == "f"]
-        precision = min(floats, default=None)
-        return cls(
-            x, y, rows, names, client, client_names, values, train.input_names, *groups, precision
+        source = cls(x, y, rows, names, client, client_names, values, train.input_names)
+        return replace(
+            source, group=group, group_names=group_names, precision=min(floats, default=None)
         )
 
     @property

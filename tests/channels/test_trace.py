@@ -261,6 +261,23 @@ def test_real_values_are_read_in_their_unit(path, name, values, unit):
     assert_proportional(replay(path, path_loss=True, unit=unit)[..., 0], GAINS)
 
 
+def test_losses_in_db_keep_their_level_in_a_link_budget(path):
+    np.savez(path, h=[[100, 110, 90]])
+    channel = {"name": "trace", "path": path, "unit": "loss-db"}
+    link = make_link({"scheme": "digital", "power": {"tx_dbm": 23}, "channel": channel})
+    snr_db = np.asarray(link.aggregate(torch.ones(3, 8)).per_client["snr_db"])
+    noise_dbm = -174 + 10 * np.log10(link.bandwidth_hz) + link.power.noise_figure_db
+    np.testing.assert_allclose(snr_db, 23 - np.array([100, 110, 90]) - noise_dbm, atol=0.1)
+
+
+def test_a_real_filter_is_read_but_i_and_q_are_not_taken_for_taps(path):
+    np.savez(path, h=(taps := TAPS.real / 100))
+    assert_proportional(replay(path, path_loss=True), taps)
+    np.savez(path, h=taps[..., :2])
+    with pytest.raises(InputError, match="I and Q"):
+        replay(path)
+
+
 @pytest.mark.parametrize(("values", "unit"), [(TAPS, "db"), (-GAINS, "power")])
 def test_a_unit_that_cannot_hold_is_refused(path, values, unit):
     np.savez(path, h=values)

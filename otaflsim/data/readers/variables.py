@@ -42,7 +42,9 @@ def from_variables(variables: list[Variable], config: DataConfig, *, classes: bo
     is_autoencoder = False
     for part in ("train", "test"):
         is_grouped = part == "train" and config.group_key is not None
-        found = {role: _find(variables, role, part, config) for role in roles if role != "y"}
+        found: dict[Role, Variable | None] = {
+            role: _find(variables, role, part, config) for role in roles if role != "y"
+        }
         if part == "test" and is_autoencoder and config.y_test_key is None:
             found["y"] = found["x"]
         else:
