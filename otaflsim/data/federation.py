@@ -29,7 +29,7 @@ class Federation:
     new_test: list[Samples] = field(default_factory=list)
     encoding: Encoding | None = None
     copies: int = 0
-    """How many stored test and validation samples were left out as copies of other samples."""
+    """How many samples were left out, because another set has copies of them."""
 
     def describe(self) -> str:
         """One line by which a user can tell whether the data was read as they meant."""
@@ -41,7 +41,7 @@ class Federation:
             f"{list(x.shape[1:])}, {f'{self.classes} classes' if self.classes else values}, "
             f"{len(self.train)} clients"
             + (f", and {len(self.new_train)} new ones" if self.new_train else "")
-            + (f"; {self.copies:,} held-out samples are left out as copies" if self.copies else "")
+            + (f"; {self.copies:,} samples are left out as copies" if self.copies else "")
         )
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Federation:

@@ -37,7 +37,7 @@ def load(config: DataConfig, key: Key, *, classes: bool = True) -> Federation:
     try:
         dealt = deal(source, rows, config, key.child("partition"))
     except InputError as error:
-        note = f" ({copies:,} held-out samples are left out as copies; {OR_ALLOW_COPIES})"
+        note = f" ({copies:,} samples are left out as copies; {OR_ALLOW_COPIES})"
         raise InputError(f"{error}{note * bool(copies)}") from None
     # Ids often follow a site or a date, so the last ones would be no fair sample.
     is_natural, count = config.partition == "natural", len(dealt["train"])

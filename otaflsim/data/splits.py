@@ -34,6 +34,12 @@ def without_copies(source: Source, rows: Rows, config: DataConfig) -> Rows:
                     f"data: every {part} sample is a copy of a {others} sample; give a {part} "
                     f"set of other samples or, {OR_ALLOW_COPIES}"
                 )
+            if source.client is not None and not config.novel_classes:
+                # Every client needs a score, so one that has only copies gives up the originals.
+                owners = source.client[rows[part]]
+                is_spared = ~np.isin(owners, owners[is_new])
+                is_original = np.isin(source.first_copy[kept["train"]], originals[is_spared])
+                kept["train"], is_new = kept["train"][~is_original], is_new | is_spared
             kept[part], seen = rows[part][is_new], np.r_[seen, originals]
     return kept
 

@@ -13,7 +13,7 @@ from otaflsim.data.source import Source
 
 # More fractional labels than this are seldom classes.
 _MOST_FRACTIONS = 10
-_RARITY = 20
+_RARITY = 10
 _LIKENESS = 0.75
 # Signs and decimal marks tell names apart, as in A+ and A-, or 1.5 and 15.
 _IDLE_MARKS = re.compile(r"""^["'`‘“]+|[.,;:!?"'`’”\s]+$|(?<=[^\W\d])[-_ ]+(?=[^\W\d])""")
@@ -55,7 +55,7 @@ def _refuse_measurements(names: list[str]) -> None:
 
 
 def _refuse_typos(names: list[str], sizes: np.ndarray) -> None:
-    """A class of one sample whose letters are almost those of a common class is a typing error."""
+    """A class of one sample whose name is almost that of a common class is a typing error."""
     common = [name for name, size in zip(names, sizes, strict=True) if size >= _RARITY]
     by_digits: dict[str, list[str]] = {}
     for name in common:
@@ -63,8 +63,14 @@ def _refuse_typos(names: list[str], sizes: np.ndarray) -> None:
     for name in (names[label] for label in np.flatnonzero(sizes == 1)):
         alike = by_digits.get(re.sub(r"\D", "", name), [])
         close = difflib.get_close_matches(name, alike, n=1, cutoff=_LIKENESS)
+        close += [other for other in common if len(other) > 2 and _is_word_of(other, name)]
         if close and isinstance(name_value(name), str):
             raise InputError(
                 f"data: only one sample has the label {name!r}, which looks like {close[0]!r}; "
                 f"spell them the same or, if they are distinct, {_OR_ALLOW}"
             )
+
+
+def _is_word_of(word: str, text: str) -> bool:
+    """Whether ``text`` is ``word`` with a remark or markup around it."""
+    return word in text and bool(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text))

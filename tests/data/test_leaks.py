@@ -68,7 +68,7 @@ def test_stored_copies_are_left_out_of_the_score(federation, npz, dtype):
     path = npz(x=x[:200], y=Y[:200], x_test=x[170:].astype(dtype), y_test=Y[170:])
     dealt = federation(path, validation_fraction=0.5, **RAW)
     assert sorted(ids(dealt.test)) == sorted(x[200:, 0].astype("float32"))
-    assert "30 held-out samples are left out" in dealt.describe()
+    assert "30 samples are left out" in dealt.describe()
     kept = federation(path, allow_copies=True, **RAW)
     assert len(ids(kept.test)) == 70 and kept.checksum == dealt.checksum
 
@@ -79,6 +79,15 @@ def test_a_test_set_of_copies_is_refused(refusal, npz):
     path = npz(x=X[1:], y=Y[1:], x_test=X[:9], y_test=Y[:9])
     assert "left out as copies" in refusal(path, **RAW)
     assert "allow_copies" in refusal(npz(x=Y, y=Y), **RAW)
+
+
+def test_a_client_with_only_copies_to_test_on_does_not_train_on_them(federation, npz):
+    test = [0, 1, 200, 202]
+    arrays = {"x": X[:200], "y": Y[:200], "client": np.arange(200) % 2}
+    path = npz(**arrays, x_test=X[test], y_test=Y[test], client_test=[0, 1, 0, 0])
+    train, scored = sides(federation(path, **NATURAL))
+    assert sorted(scored) == sorted(X[test[1:], 0]) and are_disjoint([train, scored])
+    assert len(train) == 199
 
 
 def test_a_validation_folder_shares_no_image_with_the_others(federation, tmp_path):

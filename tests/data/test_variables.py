@@ -257,6 +257,7 @@ def test_a_bad_loader(refusal, loader, result, message):
         ("walk_up", "Walk up", 3),
         ("run", "run\u200b", 2),
         ("-1", "\u22121", 5),
+        ("sit", "**sit**", 1),
         ("standing", "stnading", 1),
     ],
 )
