@@ -21,6 +21,8 @@ POINT_NAME = "point name"
 """The column that keeps what a source calls a run, once ``point`` numbers the runs."""
 _IDENTITY = ("point", "source", "label", "seed", "status")
 _KNOWN = ("seed", "status", *METRICS, "point", "source", "label", "runaway")
+# A negative number as accountants write it, or a formula's error.
+_SPREADSHEET_NUMBER = r"\(\d+([.,]\d+)?\)|\d+([.,]\d+)?-|#N/A|#[A-Z/0]+[!?]"
 _LAYOUT = "lay the columns out as in results.csv: seed, the swept keys, status, the metrics"
 
 
@@ -184,12 +186,20 @@ def _typed(cells: pd.DataFrame, name: str) -> Results:
     keys = [column for column in others if column in swept or "." in column]
     metrics = [column for column in others if column not in keys and _is_metric(cells[column])]
     rows = cells.reindex(columns=["point", "label", "seed", *keys], fill_value="").apply(texts)
+    for key in keys:
+        _check_settings(rows[key])
     rows[["seed", *keys]] = rows[["seed", *keys]].map(setting)
     rows["status"] = statuses(texts(cells["status"])) if "status" in columns else "done"
     rows = rows.assign(**{metric: numbers(cells[metric]) for metric in metrics})
     if "point" in columns and "round" in metrics:
         _check_whole(rows, ["point", "label", "seed", *keys, "status"])
     return Results(rows, ("label", *keys), tuple(metrics))
+
+
+def _check_settings(cells: pd.Series) -> None:
+    """Refuse a spreadsheet's spelling of a number, which would become a category of its own."""
+    for place, cell in cells[cells.str.fullmatch(_SPREADSHEET_NUMBER)].items():
+        raise InputError(f"{place}: {cells.name} is {cell!r}; write a number such as -0.75")
 
 
 def _check_whole(rows: pd.DataFrame, identity: list[str]) -> None:

@@ -36,6 +36,12 @@ def test_a_metric_in_another_unit_is_refused(metric, values, cause):
         plot(results(**{metric: values}), value=metric)
 
 
+@pytest.mark.parametrize("cell", ["(10)", "2.5-", "#DIV/0!"])
+def test_a_spreadsheet_s_number_is_no_category(cell):
+    with pytest.raises(InputError, match=r"row 1: link\.snr_db is"):
+        plot(results(**{"link.snr_db": ["5", cell], "accuracy": 0.5}), x="snr_db")
+
+
 @pytest.mark.parametrize("key", ["@SUM(A1)", "+x", "'=y"])
 def test_a_header_is_no_formula_and_still_redraws(tmp_path, key):
     table = results(accuracy=[0.2, 0.4])
