@@ -1,6 +1,6 @@
 """Whether a model suits the data and the objective, found on a few samples."""
 
-import copy
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,14 +15,21 @@ from otaflsim.core.transfer import in_precision
 from otaflsim.data import Federation
 from otaflsim.data.encoding import kind_of
 from otaflsim.experiments.config import Config
+from otaflsim.experiments.model_writes import check_weights
 from otaflsim.experiments.objective_checks import check_objective
 from otaflsim.learning.algorithms import Algorithm
 from otaflsim.learning.cohort import Task
+from otaflsim.learning.engine.copies import copied
+from otaflsim.learning.engine.looped import seeded_globally
 from otaflsim.learning.engine.modules import outputs_of, placed
 from otaflsim.learning.models.base import seeded
-from otaflsim.learning.objectives import Classification
+from otaflsim.learning.objectives import Objective
 
 _SAMPLES = 2
+
+
+class _Fails(InputError):
+    """The forward pass raised an error."""
 
 
 def materialised(module: nn.Module, x: Tensor, key: Key) -> nn.Module:
@@ -33,7 +40,7 @@ def materialised(module: nn.Module, x: Tensor, key: Key) -> nn.Module:
         return module
     make: Any = UninitializedBuffer  # its stubs lack dtype
     blank = {id(b): make(dtype=b.dtype) for b in module.buffers() if is_lazy(b)}
-    module = copy.deepcopy(module, blank).cpu()  # torch cannot copy a lazy buffer
+    module = copied(module, blank).cpu()  # torch cannot copy a lazy buffer
     modes = [layer.training for layer in module.modules()]
     x = in_precision(x.cpu(), next(module.parameters(), x).dtype.to_real())
     with seeded(key):
@@ -48,10 +55,18 @@ def materialised(module: nn.Module, x: Tensor, key: Key) -> nn.Module:
 def check_model(config: Config, federation: Federation, module: nn.Module) -> None:
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("model: has no trainable parameters; give it some")
+    scripted = (layer for layer in module.modules() if isinstance(layer, torch.jit.ScriptModule))
+    if any(p.requires_grad for layer in scripted for p in layer.parameters()):
+        raise InputError("model: TorchScript holds weights that train; give the plain nn.Module")
     norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
     if not all(norm.track_running_stats for norm in norms):
+        if federation.validation or federation.novel_validation:
+            raise InputError(
+                "model: BatchNorm without running statistics would let the test inputs sway the "
+                "validation score; set track_running_stats=True, or use no validation data"
+            )
         warn(
-            "model: BatchNorm without running statistics normalises the test and validation inputs "
+            "model: BatchNorm without running statistics normalises the test inputs "
             "by their own, so the accuracy is transductive; set track_running_stats=True"
         )
 
@@ -60,25 +75,23 @@ def check_model(config: Config, federation: Federation, module: nn.Module) -> No
     if probe is None:
         raise InputError("model: its train() returns nothing; end it with `return self`")
     x, y = (in_precision(values[:_SAMPLES].cpu(), dtype) for values in (largest.x, largest.y))
-    weights = [(p, p.detach().clone()) for p in probe.parameters() if p.requires_grad]
+    if config.has_own_model:
+        check_weights(module, x, dtype)
     outputs = _outputs(probe, x, _fails_on(x))
-    if not all(now.allclose(before, 0, 0, equal_nan=True) for now, before in weights):
-        warn(
-            "model: forward writes to its own weights, which changes the server's too; compute "
-            "with a bounded copy, as in weight.clamp(low, high)"
-        )
     if kind_of(x) == "integer":
         _check_tokens(probe, federation)
     if objective.has_classes:
         _check_scores(outputs, len(x), 1 if config.algorithm.embeds else federation.classes)
     elif outputs.shape[:1] != x.shape[:1]:
         raise InputError(f"{_gives(outputs, len(x))}; it must give a row for each")
-    if type(objective).loss is Classification.loss and not config.algorithm.embeds:
-        _warn_of_softmax(outputs)
     if is_built_in(objective):
         objective.predictions(outputs, y)
     else:
         check_objective(objective, outputs, y)
+    if objective.has_classes and config.has_own_model and not config.algorithm.embeds:
+        _refuse_softmax(objective, outputs, y)
+        with suppress(_Fails):  # the audit says why
+            _refuse_softmax(objective, _outputs(probe.train(), x, _fails_on(x)), y)
 
 
 def check_batch_norm(algorithm: Algorithm, task: Task, module: nn.Module) -> None:
@@ -93,7 +106,7 @@ def check_batch_norm(algorithm: Algorithm, task: Task, module: nn.Module) -> Non
     }
     for cause in (cause for cause, samples in causes.items() if samples == 1):
         problem = f"{cause} is one sample, too few for BatchNorm"
-        _outputs(copy.deepcopy(module).train(), task.train[0].x[:1], problem)
+        _outputs(copied(module).train(), task.train[0].x[:1], problem)
 
 
 def _check_scores(outputs: Tensor, samples: int, needed: int) -> None:
@@ -106,12 +119,18 @@ def _check_scores(outputs: Tensor, samples: int, needed: int) -> None:
         )
 
 
-def _warn_of_softmax(outputs: Tensor) -> None:
-    if outputs.shape[1] > 1 and outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-5:
-        warn(
-            "model: gives probabilities, and the loss applies a second softmax, which slows "
-            "learning; remove the final softmax, so that it gives logits"
-        )
+def _refuse_softmax(objective: Objective, outputs: Tensor, y: Tensor) -> None:
+    """A loss that applies a softmax is one that a constant added to all outputs leaves alone."""
+    if outputs.ndim != 2 or outputs.shape[1] == 1 or not outputs.is_floating_point():
+        return
+    rounding = max(1e-5, 2 * torch.finfo(outputs.dtype).eps)
+    if outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < rounding:
+        given, shifted = (objective.predictions(outputs + c, y) for c in (0, 1))
+        if torch.allclose(objective.loss(given, y), objective.loss(shifted, y), rtol=1e-4):
+            raise InputError(
+                "model: gives probabilities, to which the loss would apply a second softmax; "
+                "remove the final softmax or return its logarithm, in training and in evaluation"
+            )
 
 
 def _check_tokens(module: nn.Module, federation: Federation) -> None:
@@ -127,13 +146,13 @@ def _check_tokens(module: nn.Module, federation: Federation) -> None:
 
 def _outputs(module: nn.Module, x: Tensor, problem: str, *, own_draws: bool = True) -> Tensor:
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[], enabled=own_draws):
+        with torch.no_grad(), seeded_globally(Key(0), x.device) if own_draws else nullcontext():
             return outputs_of(module(x.clone()))
     except InputError:
         raise
     except (RuntimeError, ValueError, AttributeError, IndexError, TypeError) as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(f"{problem}: {cause}{_token_remedy(module, x, error)}") from error
+        raise _Fails(f"{problem}: {cause}{_token_remedy(module, x, error)}") from error
 
 
 def _token_remedy(module: nn.Module, x: Tensor, error: Exception) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from otaflsim.core.errors import InputError
+from otaflsim.core.keys import Key
 from otaflsim.core.lazy import torch
 
 if TYPE_CHECKING:
@@ -22,7 +23,8 @@ def top(engine: Engine, count: int, key: str) -> torch.Tensor:
 
 def batch_norms(engine: Engine) -> torch.Tensor:
     """A mask [d] of the layers that keep running statistics."""
-    return _mask(engine, {_layer(name) for name in engine.buffer_layout})
+    statistics = (name.rpartition(".") for name in engine.buffer_layout)
+    return _mask(engine, {layer for layer, _, leaf in statistics if leaf.startswith("running_")})
 
 
 class Features:
@@ -30,7 +32,8 @@ class Features:
 
     def __init__(self, engine: Engine, sample: torch.Tensor) -> None:
         """``sample`` is a batch on which the cut is checked."""
-        from otaflsim.learning.engine.modules import outputs_of
+        from otaflsim.learning.engine.looped import seeded_globally
+        from otaflsim.learning.engine.modules import layer_of, outputs_of, sharing_frozen
 
         whole, body = engine.modules_with([engine.weights()] * 2, [engine.buffers()] * 2).eval()
         name = engine.layers[-1]
@@ -38,15 +41,26 @@ class Features:
         fits = bool(name) and isinstance(head, torch.nn.Linear) and len(engine.layers) > 1
         if fits:
             body.set_submodule(name, torch.nn.Identity())
-            features, logits = outputs_of(body(sample)), outputs_of(whole(sample))
-            fits = features.shape[1:] == (head.in_features,) and head(features).allclose(logits)
+            with seeded_globally(Key(0), sample.device):
+                features = outputs_of(sharing_frozen(body)(sample.clone()))
+            with seeded_globally(Key(0), sample.device):
+                logits = outputs_of(sharing_frozen(whole)(sample.clone()))
+            fits = features.shape[1:] == (head.in_features,)
+            fits = fits and sharing_frozen(head)(features).allclose(logits)
         if not fits or not all(parameter.requires_grad for parameter in head.parameters()):
             raise InputError("model: this algorithm needs one that ends in a trainable nn.Linear")
-        self.body = engine.part(body)
+        self.body, self._classifier = (
+            engine.part(body, sample),
+            engine.part(head, features.detach()),
+        )
+        if self.body.buffer_layout != engine.buffer_layout:
+            raise InputError(
+                f"model: its last layer, {name}, keeps state, as under spectral norm; this "
+                "algorithm needs one that keeps none"
+            )
         self.size: int = features.shape[1]
-        self._outputs: int = logits.shape[1]
-        start = min(place.start for own, place in engine.layout.items() if _layer(own) == name)
-        self._head = slice(start, start + engine.size - self.body.size)
+        start = min(place.start for own, place in engine.layout.items() if layer_of(own) == name)
+        self._head = slice(start, start + self._classifier.size)
 
     def below_head(self, weights: torch.Tensor) -> torch.Tensor:
         """The `body`'s share of ``weights`` [n, d]."""
@@ -55,18 +69,16 @@ class Features:
 
     def logits(self, weights: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
         """The head of one client's ``weights`` [d], applied to features ``z`` [m, size]."""
-        matrix, bias = weights[self._head].tensor_split([self._outputs * self.size])
-        return torch.nn.functional.linear(
-            z, matrix.view(-1, self.size), bias if len(bias) else None
+        own = weights[None, self._head]
+        return self._classifier.forward(
+            own, z, [len(z)], buffers=own[:, :0], training=False, keys=[Key(0)]
         )
 
 
-def _layer(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
 def _mask(engine: Engine, chosen: Collection[str]) -> torch.Tensor:
+    from otaflsim.learning.engine.modules import layer_of
+
     mask = torch.zeros(engine.size, dtype=torch.bool, device=engine.device)
     for name, place in engine.layout.items():
-        mask[place] = _layer(name) in chosen
+        mask[place] = layer_of(name) in chosen
     return mask

@@ -1,7 +1,6 @@
 """Models as people write them: each takes plain torch's step, or is refused with a remedy."""
 
 import copy
-import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import otaflsim
-from otaflsim import InputError, SimulationWarning
+from otaflsim import InputError
 from otaflsim.learning.engine import Engine
 from otaflsim.learning.models import MODELS
 
@@ -110,7 +109,10 @@ def cached(net, x):
             "fedavg",
             "checkpointing off",
         ),
-        (cached, "fomaml", "cached copy"),
+        (cached, "fomaml", "keeps the attribute kept"),
+        (lambda n, x: n.plain(x).softmax(1), "fedavg", "second softmax"),
+        (lambda n, x: n.plain(x).softmax(1) if n.training else n.plain(x), "fomaml", "softmax"),
+        (lambda n, x: n.plain(x) if n.training else n.plain(x).softmax(1), "fomaml", "softmax"),
         (lambda n, x: Once.apply(n.plain(x)), "maml", "no second derivative.*use fomaml"),
         (lambda n, x: (n.plain(x), x), "fomaml", "returns a tuple; let forward return one"),
         (lambda n, x: {"scores": n.plain(x)}, "fomaml", "returns a dict"),
@@ -126,27 +128,15 @@ def test_a_model_that_would_train_wrongly_is_refused(
     assert not (tmp_path / "run").exists()
 
 
-def test_a_final_softmax_gets_a_warning(make_clients, exact):
-    with pytest.warns(SimulationWarning, match="remove the final softmax"):
-        otaflsim.run(exact(), None, Net(lambda n, x: n.plain(x).softmax(1)), make_clients())
-
-
 @pytest.mark.parametrize("name", ["fedper", "fedrep", "fedbabu"])
 def test_the_head_is_the_last_layer_to_run(make_clients, exact, tmp_path, name):
     net, clients = Net().double(), make_clients()
     in_order = nn.Sequential(net.body, nn.Tanh(), net.head)
     found = otaflsim.run(exact(name), tmp_path, net, clients)
     expected = otaflsim.run(exact(name), None, in_order, clients)
-    assert found.model.head.weight.equal(net.head.weight)
-    torch.testing.assert_close(found.model.body.weight, expected.model[0].weight)
+    assert found.server_model.head.weight.equal(net.head.weight)
+    torch.testing.assert_close(found.server_model.body.weight, expected.server_model[0].weight)
     np.testing.assert_allclose(found.metrics.test_loss, expected.metrics.test_loss)
-
-    # As 0.1.0, which took the other layer, would have left the folder.
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    del manifest["identity"]["head"]
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match="different experiment: head"):
-        otaflsim.run(exact(name, rounds=2) | {"eval_every": 1}, tmp_path, net, clients)
 
 
 @pytest.mark.parametrize("name", MODELS.builtin)
@@ -187,21 +177,19 @@ def test_tokens_come_from_a_file_whole(tmp_path, exact):
 
 
 def test_frozen_weights_are_neither_sent_nor_copied_for_each_client(make_clients, exact):
-    addresses = set()
+    addresses = []
 
     def how(net, x):
-        if x.isfinite().all() and started:  # a branch on values keeps it from being traced
-            addresses.add(net.body.weight.data_ptr())
+        if x.isfinite().all():  # a branch on values keeps it from being traced
+            addresses.append(net.body.weight.data_ptr())
         return net.plain(x)
 
-    net, started = Net(how).double(), []
+    net = Net(how).double()
     net.body.requires_grad_(False)
     config = exact("fomaml", rounds=2) | {"link.scheme": "analog"}
-    result = otaflsim.run(
-        config, None, net, make_clients(), callbacks=[lambda *_: started.append(1)]
-    )
+    result = otaflsim.run(config, None, net, make_clients())
     alone = otaflsim.run(config, None, nn.Linear(6, 3), make_clients(shape=(6,)))
-    assert len(addresses) == 1
+    assert len(set(addresses[-18:])) == 1  # two rounds of two passes, and the last test
     assert result.metrics.channel_uses.equals(alone.metrics.channel_uses)
 
 

@@ -181,3 +181,8 @@ def test_batchnorm_traps_are_named(tiny):
         otaflsim.run(config | {"algorithm.batch_size": 1}, model=nn.BatchNorm1d(6))
     with pytest.warns(SimulationWarning, match="transductive"):
         otaflsim.run(config, model=nn.BatchNorm1d(6, track_running_stats=False))
+    with pytest.raises(InputError, match="sway the validation"):
+        otaflsim.run(
+            config | {"data.validation_fraction": 0.2},
+            model=nn.BatchNorm1d(6, track_running_stats=False),
+        )

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -12,7 +13,6 @@ from torch import nn
 from torch.nn import functional
 
 import otaflsim
-from otaflsim.core.errors import SimulationWarning
 from otaflsim.core.keys import Key
 from otaflsim.learning.engine import Engine, native
 from otaflsim.learning.engine.conv_pool import kernel_for
@@ -147,28 +147,28 @@ def test_a_damaged_library_is_rebuilt(damage, unbuilt, monkeypatch):
         pytest.param("cc -Dfloat=!", "cc failed: .*error", marks=needs_compiler),
     ],
 )
-def test_torch_takes_over_and_that_is_said_once(compiler, reason, unbuilt, monkeypatch):
+def test_torch_takes_over_and_that_is_said_once(compiler, reason, unbuilt, monkeypatch, capsys):
     monkeypatch.setenv("CC", compiler)
-    with pytest.warns(SimulationWarning, match=f"{reason}.*CC, or set compiled = false$") as said:
-        assert [assert_engine_is_right(compiled=True) for _ in "ab"] == ["torch"] * 2
-    assert len(said) == 1 and not unbuilt.exists()
+    assert [assert_engine_is_right(compiled=True) for _ in "ab"] == ["torch"] * 2
+    assert len(re.findall(f"{reason}.*CC, or set compiled = false", capsys.readouterr().err)) == 1
+    assert not unbuilt.exists()
 
 
 @needs_compiler
-def test_a_cache_that_cannot_be_written_is_named(unbuilt):
+def test_a_cache_that_cannot_be_written_is_named(unbuilt, capsys):
     unbuilt.write_text("a file")
-    with pytest.warns(SimulationWarning, match="kernels: File exists.*XDG_CACHE_HOME"):
-        assert assert_engine_is_right(compiled=True) == "torch"
+    assert assert_engine_is_right(compiled=True) == "torch"
+    assert re.search("kernels: File exists.*XDG_CACHE_HOME", capsys.readouterr().err)
 
 
-def test_nothing_is_said_where_the_kernel_would_not_train(unbuilt, monkeypatch):
+def test_nothing_is_said_where_the_kernel_would_not_train(unbuilt, monkeypatch, capsys):
     monkeypatch.setenv("CC", "no-such-compiler")
     assert assert_engine_is_right(compiled=False) == "torch"
     assert assert_engine_is_right(compiled=True, dtype=torch.float64) == "torch"
     assert assert_engine_is_right(compiled=True, training=False) == "torch"
     engine = Engine(nn.Sequential(nn.Conv2d(1, 2, 3), nn.AvgPool2d(2)))
     run(engine, torch.ones(3, 1, 6, 6))
-    assert engine.convolution is None
+    assert engine.convolution is None and not capsys.readouterr().err
 
 
 @needs_compiler
@@ -182,7 +182,9 @@ def test_a_pass_through_the_body_alone_counts():
     assert engine.convolution == "compiled"
 
 
-def test_a_run_without_a_compiler_says_so_once_and_equals_an_uncompiled_one(unbuilt, monkeypatch):
+def test_a_run_without_a_compiler_says_so_once_and_equals_an_uncompiled_one(
+    unbuilt, monkeypatch, capsys
+):
     monkeypatch.setenv("CC", "no-such-compiler")
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 2))
     x, y = torch.randn(8, 1, 6, 6, generator=Key(0).torch()), torch.arange(8) % 2
@@ -191,7 +193,6 @@ def test_a_run_without_a_compiler_says_so_once_and_equals_an_uncompiled_one(unbu
         config = {"rounds": 2, "device": "cpu", **changes}
         return otaflsim.run(config, model=model, clients=[(x, y, x, y)] * 2).model[0].weight
 
-    with pytest.warns(SimulationWarning, match="kernel is unavailable") as said:
-        weight = trained()
-    assert len(said) == 1
+    weight = trained()
+    assert capsys.readouterr().err.count("kernel is unavailable") == 1
     torch.testing.assert_close(weight, trained(compiled=False))

@@ -1,115 +1,156 @@
 """Holds the engine to plain torch, on a model that no test of this package has seen."""
 
-import random
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from otaflsim.core.content import Opaque, fingerprint
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.transfer import in_precision
+from otaflsim.learning.engine.attributes import attributes, have_same_form
+from otaflsim.learning.engine.copies import gradient_hooks
 from otaflsim.learning.engine.engine import Engine
-from otaflsim.learning.engine.looped import seeded_globally
-from otaflsim.learning.engine.modules import as_real, outputs_of, placed
+from otaflsim.learning.engine.looped import seed_globally, seeded_globally
+from otaflsim.learning.engine.modules import as_real, from_real, outputs_of, placed
+
+Passes = list[tuple[Tensor, Tensor]]
+"""The weights [d] and the inputs of each of a client's training passes."""
 
 _KEY = Key(0).child("audit")
 # Errors count from this share of a tensor's own norm, plus this share of all tensors' norm.
 _OWN, _ALL = 1e-3, 1e-5
+_TEST = "its outputs in a test"
 _REMEDY = (
     "switch activation checkpointing off, and let forward reach each parameter through its "
-    "module, never through a list, a closure or a cached copy"
+    "module, never through a list or a closure"
 )
 
 
 def audit(module: nn.Module, x: Tensor, *, second_derivatives: bool) -> None:
     """Refuse a ``module`` on the CPU whose gradient or outputs for ``x`` the engine gets wrong.
 
-    The weights are moved first, since at the initial ones a stale copy of them looks right.
+    A client takes two passes, at other weights, since at the first a stale copy looks right.
     """
-    engine = Engine(module, compiled=False)
+    engine = Engine(module, compiled=False, sample=x, traces=False)
     if engine.concurrent:  # the batched layers round otherwise, and draw other dropout masks
         module, x = placed(module, "cpu", torch.float64), in_precision(x, torch.float64)
         for layer in module.modules():
             if isinstance(layer, nn.Dropout):
                 layer.p = 0.0
         engine = Engine(module, compiled=False)
-    weights = _moved(engine)
+    passes = [(_moved(engine, 0), x.flip(0)[: max(2, len(x) - 1)]), (_moved(engine, 1), x)]
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-        with _refusing("fails in training mode", "mend its forward pass"):
-            plain = _by_torch(engine, weights, x)
-        with _refusing("cannot be run on each client's own weights", _REMEDY):
-            wrong = _first_difference(_by_engine(engine, weights, x), plain)
-        # A model that does not repeat itself proves nothing.
-        if wrong and not _first_difference(_by_torch(engine, weights, x), plain):
-            raise InputError(f"model: {wrong} would differ from plain torch's; {_REMEDY}")
+        for count in (1, 2):  # the second client also finds whatever the first left behind
+            _compare(engine, passes[-count:])
         if second_derivatives and not engine.concurrent:
             with _refusing("has no second derivative", "use fomaml, or replace that operation"):
-                _differentiate_twice(engine, weights, x)
+                _differentiate_twice(engine, *passes[-1])
 
 
-def _moved(engine: Engine) -> Tensor:
+def _compare(engine: Engine, passes: Passes) -> None:
+    fresh, used, again = (engine.module_with(engine.weights(), engine.buffers()) for _ in range(3))
+    with _refusing("fails in training mode", "mend its forward pass or its hooks"):
+        plain = _by_torch(engine, used, passes)
+    with _refusing("cannot be run on each client's own weights", _REMEDY):
+        wrong = _first_difference(_by_engine(engine, passes), plain)
+    if not wrong:
+        return
+    if _first_difference(_by_torch(engine, again, passes), plain):
+        raise InputError(
+            "model: gives other results each time for the same weights, inputs and seed, so it "
+            "keeps state outside the module or has a generator of its own; keep state in buffers, "
+            "and draw from torch's global generator"
+        )
+    if (len(passes) > 1 or wrong == _TEST) and (lost := _lost(engine, fresh, used)):
+        raise InputError(
+            f"model: keeps the attribute {' or '.join(lost)} from one pass to the next, in a form "
+            "that cannot be held for each client; make it a number or a tensor of fixed shape in "
+            "__init__, or compute it afresh in each pass"
+        )
+    raise InputError(f"model: {wrong} would differ from plain torch's; {_REMEDY}")
+
+
+def _lost(engine: Engine, fresh: nn.Module, used: nn.Module) -> list[str]:
+    """Return the attributes that passes have changed, and that are no number or fixed tensor."""
+    before, lost = attributes(fresh), []
+    for name, new in attributes(used).items():
+        old = before.get(name)
+        if not (name in engine.buffer_layout or callable(new) or have_same_form(old, new)):
+            with suppress(Opaque):
+                if fingerprint(old, weights=False) != fingerprint(new, weights=False):
+                    lost.append(name)
+    return lost
+
+
+def _moved(engine: Engine, number: int) -> Tensor:
     """The weights [d], each tensor shifted by a tenth of its rms."""
     weights = engine.weights()
-    noise = torch.from_numpy(_KEY.numpy().standard_normal(engine.size, np.float32))
+    noise = torch.from_numpy(_KEY.child(number).numpy().standard_normal(engine.size, np.float32))
     for place in engine.layout.values():
         weights[place] += 0.1 * (float(weights[place].square().mean().sqrt()) or 0.1) * noise[place]
     return weights
 
 
-def _by_torch(engine: Engine, weights: Tensor, x: Tensor) -> dict[str, Tensor]:
-    module = engine.module_with(weights, engine.buffers())
-    own = dict(module.named_parameters())
+def _by_torch(engine: Engine, module: nn.Module, passes: Passes) -> dict[str, Tensor]:
+    own = {name: module.get_parameter(name) for name in engine.layout}
+    for name, parameter in own.items():
+        _pair_draws(parameter, _KEY.child("hook", name))
 
-    def forward(training: bool) -> Tensor:
-        with _same_draws(), seeded_globally(_KEY, x.device), sdpa_kernel(SDPBackend.MATH):
+    def forward(x: Tensor, training: bool) -> Tensor:
+        with seeded_globally(_KEY, x.device), sdpa_kernel(SDPBackend.MATH):
             return outputs_of(module.train(training)(x.clone()))
 
-    def gradients(total: Tensor) -> list[Tensor]:
+    for weights, x in passes:
+        for name, place in engine.layout.items():
+            values = weights[place].view(as_real(own[name]).shape)
+            own[name].detach().copy_(from_real(values, own[name]))
         module.zero_grad()
-        total.backward()
-        found = ((own[name], own[name].grad) for name in engine.layout)
-        return [as_real(torch.zeros_like(p) if g is None else g).flatten() for p, g in found]
-
-    return _results(engine, forward, gradients)
-
-
-def _by_engine(engine: Engine, weights: Tensor, x: Tensor) -> dict[str, Tensor]:
-    row, buffers = weights[None].clone().requires_grad_(), engine.buffers()[None]
-
-    def forward(training: bool) -> Tensor:
-        with _same_draws():
-            return engine.forward(row, x, [len(x)], buffers=buffers, training=training, keys=[_KEY])
-
-    def gradients(total: Tensor) -> list[Tensor]:
-        (flat,) = torch.autograd.grad(total, row, materialize_grads=True)
-        return [flat[0, place] for place in engine.layout.values()]
-
-    # A model may keep something from its first pass, which in a run has other weights.
-    with torch.no_grad(), _same_draws():
-        first = engine.weights()[None]
-        engine.forward(first, x, [len(x)], buffers=buffers, training=False, keys=[_KEY])
-    return _results(engine, forward, gradients)
-
-
-def _results(
-    engine: Engine, forward: Callable[[bool], Tensor], gradients: Callable[[Tensor], list[Tensor]]
-) -> dict[str, Tensor]:
+        total = _projected(forward(x, True))
+        with seeded_globally(_KEY, x.device):
+            total.backward()
+    found = (torch.zeros_like(p) if p.grad is None else p.grad for p in own.values())
     with torch.no_grad():
-        outputs = as_real(forward(False))
+        return _results(engine, [as_real(g).flatten() for g in found], forward(x, False))
+
+
+def _pair_draws(parameter: Tensor, key: Key) -> None:
+    """Let the hooks on its gradient draw what they draw in the engine."""
+    before, after = gradient_hooks(parameter)
+    if parameter._backward_hooks:
+        parameter._backward_hooks.clear()
+    if before or after:
+        for hook in (lambda gradient: seed_globally(key, gradient.device), *before):
+            parameter.register_hook(hook)
+
+
+def _by_engine(engine: Engine, passes: Passes) -> dict[str, Tensor]:
+    buffers = engine.buffers()[None]
+    for weights, x in passes:
+        row = weights[None].clone().requires_grad_()
+        forward = partial(engine.forward, row, x, [len(x)], buffers=buffers, keys=[_KEY])
+        total = _projected(forward(training=True))
+        with seeded_globally(_KEY, x.device):
+            (flat,) = torch.autograd.grad(total, row, materialize_grads=True)
+    with torch.no_grad():
+        outputs = forward(training=False)
+    return _results(engine, [flat[0, place] for place in engine.layout.values()], outputs)
+
+
+def _results(engine: Engine, gradients: list[Tensor], outputs: Tensor) -> dict[str, Tensor]:
     names = (f"the gradient of {name}" for name in engine.layout)
-    found = gradients(_projected(forward(True)))
-    return dict(zip(names, found, strict=True)) | {"its outputs in a test": outputs}
+    return dict(zip(names, gradients, strict=True)) | {_TEST: as_real(outputs)}
 
 
 def _differentiate_twice(engine: Engine, weights: Tensor, x: Tensor) -> None:
     row, buffers = weights[None].clone().requires_grad_(), engine.buffers()[None]
-    with _same_draws():
-        outputs = engine.forward(row, x, [len(x)], buffers=buffers, training=True, keys=[_KEY])
+    outputs = engine.forward(row, x, [len(x)], buffers=buffers, training=True, keys=[_KEY])
     (gradient,) = torch.autograd.grad(_projected(outputs).square(), row, create_graph=True)
     # autograd.grad would pass over a function marked once_differentiable without a word.
     gradient.sum().backward()
@@ -126,17 +167,6 @@ def _first_difference(found: dict[str, Tensor], plain: dict[str, Tensor]) -> str
     floor = _ALL * sum(float(values.double().square().sum()) for values in plain.values()) ** 0.5
     errors = ((name, (found[name] - own).norm(), own.norm()) for name, own in plain.items())
     return next((name for name, error, size in errors if error > _OWN * size + floor), "")
-
-
-@contextmanager
-def _same_draws() -> Iterator[None]:
-    """Put Python's and numpy's generators back, so that the next pass draws the same."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 @contextmanager

@@ -1,19 +1,29 @@
 """The engine: flat weights in, differentiable outputs out."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from contextlib import nullcontext
+from functools import cached_property, partial
 from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from otaflsim.core.keys import Key
+from otaflsim.learning.engine.attributes import assign
 from otaflsim.learning.engine.batched import Batched
 from otaflsim.learning.engine.clients import Clients, Tap
+from otaflsim.learning.engine.copies import copied, has_gradient_hooks
 from otaflsim.learning.engine.gradients import Gradient, Outer, Weights
-from otaflsim.learning.engine.looped import Looped, training_state
-from otaflsim.learning.engine.modules import as_real, from_real, sharing_frozen
+from otaflsim.learning.engine.hooks import GradientHooks
+from otaflsim.learning.engine.looped import Looped, seeded_globally, training_state
+from otaflsim.learning.engine.modules import (
+    as_real,
+    from_real,
+    layer_of,
+    refresh_derived_weights,
+    sharing_frozen,
+)
 from otaflsim.learning.engine.order import run_order
 from otaflsim.learning.engine.routes import route_for
 
@@ -32,7 +42,10 @@ class Engine:
     layout: dict[str, slice]
     """Each trainable parameter's place in the flat weights."""
     buffer_layout: dict[str, slice]
-    """Each running statistic's place in the flat buffers."""
+    """The place in the flat buffers of each running statistic, and of any other buffer or
+    attribute that one pass hands to the next."""
+    changing: set[str]
+    """The names of all buffers and attributes that a pass may change."""
     concurrent: bool
     """Whether several threads may call `forward` at once."""
     slow_because: str
@@ -45,23 +58,31 @@ class Engine:
         compiled: bool = True,
         sample: Tensor | None = None,
         trusted: bool = False,
+        traces: bool = True,
     ) -> None:
-        """A ``sample`` batch shows the order of the `layers`, and lets a ``forward`` be traced.
+        """A ``sample`` batch shows the order of the `layers` and what a pass keeps.
 
-        The traced form of a ``trusted`` module is not checked.
+        If the engine ``traces``, the traced form is checked on it, unless that is ``trusted``.
         """
         self._module, self._sample = sharing_frozen(module), sample
+        self._run = route_for(
+            self._module, sample, compiled=compiled, trusted=trusted, traces=traces
+        )
+        looped = self._run if isinstance(self._run, Looped) else None
+        self._state = looped.state if looped else training_state(self._module)
+        self.changing = looped.changing if looped else set(self._state)
         self._weights = _trainable(self._module)
-        self._buffers = {k: as_real(b) for k, b in training_state(self._module).items()}
+        self._buffers = {name: as_real(value) for name, value in self._state.items()}
         self._empty = as_real(next(self._module.parameters(), torch.empty(0))).new_empty(0)
         self.compiled, self.device = compiled, self._empty.device
         self.layout = _layout(self._weights)
         self.buffer_layout = _layout(self._buffers)
         self.size = sum(weight.numel() for weight in self._weights.values())
-        self._run = route_for(self._module, sample, compiled=compiled, trusted=trusted)
+        self._hooks = GradientHooks(self._module) if has_gradient_hooks(self._module) else None
+        self._hooked = WeakIdKeyDictionary()
         self._batched = [self._run] if isinstance(self._run, Batched) else []
         self.concurrent = bool(self._batched)
-        self.slow_because = self._run.cause if isinstance(self._run, Looped) else ""
+        self.slow_because = looped.cause if looped else ""
         # Once glibc has freed a block this large, it reuses smaller ones instead of handing them
         # back to the system, which would cost every temporary its page faults again.
         torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
@@ -76,7 +97,7 @@ class Engine:
     @property
     def declared_layers(self) -> list[str]:
         """The `layers`, in the order of the flat weights."""
-        return list(dict.fromkeys(name.rpartition(".")[0] for name in self.layout))
+        return list(dict.fromkeys(map(layer_of, self.layout)))
 
     @property
     def convolution(self) -> Literal["compiled", "torch"] | None:
@@ -89,9 +110,9 @@ class Engine:
         used = {use for batched in self._batched for use in batched.kernel_use()}
         return None if not used else "compiled" if all(used) else "torch"
 
-    def part(self, module: nn.Module) -> Self:
+    def part(self, module: nn.Module, sample: Tensor) -> Self:
         """An engine for a part of this model, whose passes count towards `convolution`."""
-        engine = type(self)(module, compiled=self.compiled, trusted=self.concurrent)
+        engine = type(self)(module, compiled=self.compiled, sample=sample, trusted=self.concurrent)
         self._batched += engine._batched
         return engine
 
@@ -103,7 +124,8 @@ class Engine:
             layer.register_forward_hook(
                 lambda _layer, _x, y: sizes.append(y.numel() if isinstance(y, Tensor) else 0)
             )
-        module(torch.cat([x[:1]] * 2))  # squeeze() would take the axis of a lone sample
+        with seeded_globally(Key(0), x.device):
+            module(torch.cat([x[:1]] * 2))  # squeeze() would take the axis of a lone sample
         return sum(sizes) // 2
 
     def weights(self) -> Tensor:
@@ -120,11 +142,11 @@ class Engine:
 
     def module_with(self, weights: Tensor, buffers: Tensor) -> nn.Module:
         """A copy of the module that holds ``weights`` [d] and ``buffers`` [b]."""
-        return self._fill(copy.deepcopy(self._module), weights, buffers)
+        return self._fill(copied(self._module), weights, buffers)
 
     def modules_with(self, weights: Iterable[Tensor], buffers: Iterable[Tensor]) -> nn.ModuleList:
         """As `module_with`, for each row. They share one copy of the frozen parameters."""
-        first, rows = copy.deepcopy(self._module), zip(weights, buffers, strict=True)
+        first, rows = copied(self._module), zip(weights, buffers, strict=True)
         return nn.ModuleList(self._fill(sharing_frozen(first), *row) for row in rows)
 
     def forward(
@@ -144,6 +166,9 @@ class Engine:
         it updates in place when ``training``.
         """
         _require_matching(x, sizes, weights, buffers, keys)
+        if self._hooks and weights.requires_grad and weights not in self._hooked:
+            self._hooked[weights] = True  # several passes may share one gradient
+            weights.register_hook(partial(self._hook_flat, weights.detach(), keys))
         clients = Clients(
             _split(weights, self._weights), _split(buffers.detach(), self._buffers), keys, training
         )
@@ -174,25 +199,37 @@ class Engine:
         clients = Clients(weights.dense | leaves, statistics, keys, True, weights.steps, tape)
         losses = loss(self._run(clients, x, sizes))
         sources = [*leaves.values(), *(tap.y for tap in tape)]
-        found = iter(torch.autograd.grad(losses.sum(), sources, materialize_grads=True))
+        # A backward hook may draw.
+        with nullcontext() if self.concurrent else seeded_globally(keys[0].child("back"), x.device):
+            found = iter(torch.autograd.grad(losses.sum(), sources, materialize_grads=True))
         dense = dict(zip(leaves, found, strict=False))
+        if self._hooks:
+            with torch.no_grad():
+                dense = self._hooks(dense, weights.dense, keys)
         terms: dict[str, list[tuple[int, Outer]]] = {n: [] for n in weights.dense if n not in dense}
         for tap, delta in zip(tape, found, strict=True):
             terms[tap.matrix].append((tap.first, Outer(delta, tap.x)))
         return Gradient(weights.dense, {**dense, **terms}), losses.detach()
 
+    def _hook_flat(self, weights: Tensor, keys: Sequence[Key], gradient: Tensor) -> Tensor:
+        assert self._hooks
+        parts = self._hooks(_split(gradient, self._weights), _split(weights, self._weights), keys)
+        return torch.cat([part.reshape(len(keys), -1) for part in parts.values()], 1)
+
     @torch.no_grad()
     def _fill(self, module: nn.Module, weights: Tensor, buffers: Tensor) -> nn.Module:
-        for flat, like, find in (
-            (weights, self._weights, module.get_parameter),
-            (buffers, self._buffers, module.get_buffer),
-        ):
-            for name, values in _split(flat[None], like).items():
-                find(name).copy_(from_real(values[0], find(name)))
+        held = dict(module.named_parameters()) | dict(module.named_buffers())
+        parts = _split(weights[None], self._weights) | _split(buffers[None], self._buffers)
+        for name, values in parts.items():
+            if name in held:
+                held[name].copy_(from_real(values[0], held[name]))
+            else:
+                assign(module, name, values[0], self._state[name])
+        refresh_derived_weights(module)
         return module
 
     def _flatten(self, tensors: Iterable[Tensor]) -> Tensor:
-        return torch.cat([self._empty, *(tensor.detach().flatten() for tensor in tensors)])
+        return torch.cat([self._empty, *(t.detach().flatten().to(self._empty) for t in tensors)])
 
 
 def _require_matching(x: Tensor, sizes: Sequence[int], *rows: Tensor | Sequence[Key]) -> None:

@@ -1,14 +1,45 @@
 """Modules as people write them: with frozen or complex weights, and wrapped outputs."""
 
-import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.transfer import in_precision
+from otaflsim.learning.engine.copies import copied
+
+# What a forward pass may ask of a tensor without reading its values.
+_FORM = {"shape", "size", "ndim", "dim", "numel", "dtype", "device", "is_cuda", "requires_grad"}
+
+
+class Reading(TorchFunctionMode):
+    """While it is active, ``note`` is called with each tensor whose values are used."""
+
+    def __init__(self, note: Callable[[Tensor], object]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if (getattr(func.__self__, "__name__", "") if name == "__get__" else name) not in _FORM:
+            fx.node.map_aggregate((args, kwargs), self._visit)
+        return func(*args, **kwargs or {})
+
+    def _visit(self, operand: Any) -> None:
+        if isinstance(operand, Tensor):
+            self._note(operand)
+
+
+def layer_of(name: str) -> str:
+    """Return the layer that owns a weight. A parametrisation is part of the layer it wraps."""
+    return f".{name}".rpartition(".")[0].partition(".parametrizations.")[0].removeprefix(".")
 
 
 def outputs_of(result: object) -> Tensor:
@@ -31,7 +62,7 @@ def by_sample(outputs: Tensor, count: int) -> Tensor:
 
 def sharing_frozen(module: nn.Module) -> nn.Module:
     """A copy whose frozen parameters, which may be most of a pretrained model, are the same."""
-    return copy.deepcopy(module, {id(p): p for p in module.parameters() if not p.requires_grad})
+    return copied(module, {id(p): p for p in module.parameters() if not p.requires_grad})
 
 
 def is_complex(module: nn.Module) -> bool:
@@ -40,13 +71,30 @@ def is_complex(module: nn.Module) -> bool:
 
 def placed(module: nn.Module, device: torch.device | str, dtype: torch.dtype) -> nn.Module:
     """A copy on ``device`` in the precision of the real ``dtype``."""
-    module = copy.deepcopy(module)
+    module = copied(module)
     if not is_complex(module):
-        return module.to(device, dtype)
+        return moved(module, device).to(dtype)
     # Module.to would drop the imaginary parts.
     for tensor in _tensors(module):
         tensor.data = in_precision(tensor.data, dtype)
+    return moved(module, device)
+
+
+def moved(module: nn.Module, device: torch.device | str) -> nn.Module:
+    """Move ``module`` to ``device``, with the tensors in its plain attributes."""
+    for table in map(vars, module.modules()):
+        table.update({k: v.to(device) for k, v in table.items() if isinstance(v, Tensor)})
     return module.to(device)
+
+
+def refresh_derived_weights(module: nn.Module) -> None:
+    """Recompute each ``weight`` that pruning or a norm sets only at the start of a pass."""
+    for layer in module.modules():
+        for hook in layer._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                setattr(layer, hook.name, hook.compute_weight(layer, do_power_iteration=False))
+            elif isinstance(hook, BasePruningMethod | WeightNorm):
+                hook(layer, ())
 
 
 def as_real(tensor: Tensor) -> Tensor:

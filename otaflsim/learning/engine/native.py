@@ -6,6 +6,7 @@ import hashlib
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 import threading
 from dataclasses import dataclass
@@ -13,7 +14,6 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from otaflsim.core.errors import warn
 from otaflsim.core.files import replacing, sha256
 
 # The sources are vectorised by hand. GCC's own attempts on top made them three times slower.
@@ -30,14 +30,15 @@ class Unavailable:
     remedy: str
 
     def report(self) -> None:
-        """Warn, once in a process."""
+        """Print a note, once in a process. It is no warning, as the results are the same."""
         with _building:
             if _reported.is_set():
                 return
             _reported.set()
-        warn(
-            f"compiled: the convolution kernel is unavailable ({self.reason}), so torch computes "
-            f"it, more slowly and with other rounding; {self.remedy}, or set compiled = false"
+        print(
+            f"note: the convolution kernel is unavailable ({self.reason}), so torch computes it, "
+            f"which is slower; {self.remedy}, or set compiled = false",
+            file=sys.stderr,
         )
 
 

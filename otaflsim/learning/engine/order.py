@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from otaflsim.core.devices import cudnn_set
-from otaflsim.learning.engine.modules import as_real, outputs_of, sharing_frozen
+from otaflsim.core.keys import Key
+from otaflsim.learning.engine.looped import seeded_globally
+from otaflsim.learning.engine.modules import as_real, layer_of, outputs_of, sharing_frozen
 
 
 def run_order(module: nn.Module, layers: Sequence[str], x: Tensor) -> list[str]:
@@ -22,12 +24,13 @@ def run_order(module: nn.Module, layers: Sequence[str], x: Tensor) -> list[str]:
         reached.setdefault(layer)
 
     for name, parameter in module.named_parameters():
-        layer = name.rpartition(".")[0]
-        is_container = next(module.get_submodule(layer).children(), None) is not None
+        layer = layer_of(name)
+        children = dict(module.get_submodule(layer).named_children())
+        is_container = bool(children.keys() - {"parametrizations"})
         if parameter.requires_grad and (parameter.ndim > 1 or not is_container):
             parameter.register_hook(partial(note, layer))
     # cuDNN has no backward pass for a recurrent layer in evaluation mode.
-    with torch.enable_grad(), torch.random.fork_rng(devices=[]), cudnn_set(enabled=False):
+    with torch.enable_grad(), seeded_globally(Key(0), x.device), cudnn_set(enabled=False):
         outputs = as_real(outputs_of(module(x.clone())))
         if outputs.requires_grad:
             outputs.sum().backward()

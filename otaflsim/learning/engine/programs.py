@@ -7,6 +7,7 @@ from typing import Any, cast
 from torch import Tensor, fx, nn
 
 from otaflsim.learning.engine.clients import Clients
+from otaflsim.learning.engine.copies import has_gradient_hooks
 from otaflsim.learning.engine.layers import Layer, PooledConvolution, StreamDropout, layer_type
 from otaflsim.learning.engine.tracing import Unbatchable, name_of
 
@@ -105,6 +106,8 @@ def sequence_in(model: nn.Module) -> list[nn.Module] | None:
 
 
 def refuse_hooks(model: nn.Module) -> None:
+    if has_gradient_hooks(model) or nn.modules.module._has_any_global_hook():
+        raise Unbatchable("it has hooks")
     for module in model.modules():
         hooks = module._forward_hooks, module._forward_pre_hooks
         if any((*hooks, module._backward_hooks, module._backward_pre_hooks)):

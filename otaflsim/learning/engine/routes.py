@@ -23,7 +23,7 @@ _OUR_MODELS = "otaflsim.learning.models."
 
 
 def route_for(
-    module: nn.Module, sample: Tensor | None, *, compiled: bool, trusted: bool = False
+    module: nn.Module, sample: Tensor | None, *, compiled: bool, trusted: bool, traces: bool
 ) -> Batched | Looped:
     """A model is traced if it is ``trusted``, or if there is a ``sample`` batch to check it on."""
     try:
@@ -34,13 +34,15 @@ def route_for(
             return batched
         if trusted or _is_built_in(module):
             return Batched.traced(module, compiled=compiled)
+        if not traces:
+            raise Unbatchable("it is being checked")
         if sample is None or not sample.is_floating_point():
             raise Unbatchable("its inputs are not real numbers")
         batched = Batched.traced(module, compiled=compiled)
         _require_agreement(placed(module, "cpu", torch.float64), sample.cpu().double())
         return batched
     except Unbatchable as cause:
-        return Looped(module, str(cause))
+        return Looped(module, str(cause), sample)
 
 
 def _is_built_in(module: nn.Module) -> bool:

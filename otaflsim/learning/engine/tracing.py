@@ -14,12 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.proxy import GraphAppendingTracer
-from torch.overrides import TorchFunctionMode
 
 from otaflsim.core.content import fingerprint
 from otaflsim.learning.engine.layers import Dropout, layer_type
 from otaflsim.learning.engine.looped import training_state
-from otaflsim.learning.engine.modules import sharing_frozen
+from otaflsim.learning.engine.modules import Reading, sharing_frozen
 
 
 class Unbatchable(Exception):
@@ -41,8 +40,6 @@ _FUNCTIONS = {
     ),
     *("dropout", "dropout1d", "dropout2d", "shape"),
 }
-# What a forward pass may ask of a weight, since training does not change it.
-_FIXED = {"shape", "size", "ndim", "dim", "numel", "dtype", "device", "is_cuda", "requires_grad"}
 _STRAY_WEIGHTS = "it uses weights outside dense, convolution and norm layers"
 
 
@@ -55,7 +52,7 @@ def trace(module: nn.Module, *, training: bool) -> fx.Graph:
         before = _content(probe)
         for name, layer in known.items():
             vars(layer)["forward"] = partial(tracer.layer, name)
-        with _refusing_draws(), torch.enable_grad(), _RefusingWeights(probe):
+        with _refusing_draws(), torch.enable_grad(), _refusing_weights(probe):
             y = probe(x)
         tracer.graph.output((y if isinstance(y, fx.Proxy) else _logits(y)).node)
         for layer in known.values():
@@ -75,22 +72,16 @@ def name_of(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else node.target.__name__
 
 
-class _RefusingWeights(TorchFunctionMode):
+def _refusing_weights(module: nn.Module) -> Reading:
     """The graph would miss a branch on a weight, or a bound that only later weights reach."""
+    trained = (p for p in module.parameters() if p.requires_grad)
+    changing = set(map(id, [*trained, *training_state(module).values()]))
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        trained = (p for p in module.parameters() if p.requires_grad)
-        self._changing = set(map(id, [*trained, *training_state(module).values()]))
+    def refuse(tensor: Tensor) -> None:
+        if id(tensor) in changing:
+            raise Unbatchable(_STRAY_WEIGHTS)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, operands = getattr(func, "__name__", ""), list[Any]()
-        fx.node.map_aggregate((args, kwargs), operands.append)
-        if not self._changing.isdisjoint(map(id, operands)):
-            asked = func.__self__.__name__ if name == "__get__" else name
-            if asked not in _FIXED:
-                raise Unbatchable(_STRAY_WEIGHTS)
-        return func(*args, **kwargs or {})
+    return Reading(refuse)
 
 
 class _Recorder(GraphAppendingTracer):

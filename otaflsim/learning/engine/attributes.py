@@ -1,0 +1,174 @@
+"""What a module's forward pass keeps in its buffers and plain attributes."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from otaflsim.core.errors import InputError
+from otaflsim.core.keys import Key
+from otaflsim.learning.engine.modules import Reading, from_real, sharing_frozen
+
+_KEY = Key(0).child("attributes")
+_SAMPLES = 3
+_TORCHS = frozenset(vars(nn.Module()))
+_NUMBERS = bool, int, float
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The buffers and attributes that a forward pass changes, by name."""
+
+    state: dict[str, Tensor] = field(default_factory=dict)
+    """The first values of those that one pass hands to the next. Each client has its own."""
+    scratch: Collection[str] = ()
+    """Those that a pass can make again, such as a cache or a pruned layer's ``weight``."""
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """Return the buffers and plain attributes of all layers, by dotted name."""
+    return {
+        f"{path}.{leaf}" if path else leaf: value
+        for path, layer in _layers(module)
+        for leaf, value in (vars(layer) | layer._buffers).items()
+        if leaf not in _TORCHS
+        if not (leaf == "num_batches_tracked" and isinstance(layer, _NormBase))
+    }
+
+
+def assign(module: nn.Module, name: str, values: Tensor, like: Tensor) -> None:
+    """Set a plain attribute to the real ``values``, as a number if it was one."""
+    layer, leaf = owner(module, name)
+    tensor = from_real(values, like).to(like.dtype, copy=True)
+    setattr(layer, leaf, tensor if isinstance(getattr(layer, leaf), Tensor) else tensor.item())
+
+
+def owner(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Return the layer that holds ``name``, and the name within it."""
+    path, _, leaf = name.rpartition(".")
+    return module.get_submodule(path), leaf
+
+
+def have_same_form(old: object, new: object) -> bool:
+    """Whether both are numbers, or both tensors of one shape."""
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        return old.shape == new.shape
+    return isinstance(old, _NUMBERS) and isinstance(new, _NUMBERS)
+
+
+def find_kept(module: nn.Module, sample: Tensor, known: Mapping[str, Tensor]) -> Kept:
+    """Watch a copy train and predict twice. ``known`` is the state that its names declare.
+
+    Only the form of ``sample`` is read, so a run and its loaded model find the same.
+    """
+    probe, watch = sharing_frozen(module), _Watch()
+    with torch.no_grad():  # an average of the weights would not move at their first values
+        for parameter in filter(lambda p: p.requires_grad, probe.parameters()):
+            parameter.mul_(0.9).add_(0.01)
+    with suppress(Exception):  # the checks of the model say why it fails
+        for cycle in range(2):
+            draws = _KEY.child(cycle).numpy().uniform(0, 2, (_SAMPLES, *sample.shape[1:]))
+            for training in (True, False):
+                watch.run(probe.train(training), torch.from_numpy(draws).to(sample), cycle)
+    first, last = attributes(module), attributes(probe)
+    fits = {name for name in watch.changed if have_same_form(first.get(name), last.get(name))}
+    for name in sorted(watch.in_place - fits):
+        raise InputError(
+            f"model: its forward pass resizes {name}; pass one batch through the model before the "
+            "run, so that each client can hold a tensor of a fixed shape"
+        )
+    # A flag that says "the cache is built" must be forgotten whenever the cache is.
+    once = watch.changed - watch.changed_again - watch.in_place
+    forgotten = once if once - fits else set()
+    buffers, state, seen = dict(module.named_buffers()), {}, set(map(id, known.values()))
+    real = next(module.parameters(), sample).real
+    for name, value in first.items():
+        is_read = name in watch.read or name in buffers or not isinstance(value, Tensor)
+        if name in fits - forgotten and is_read and id(value) not in seen:
+            state[name] = _as_state(value, torch.as_tensor(last[name]), real)
+            seen |= {id(value)} if isinstance(value, Tensor) else set()
+    return Kept(state, watch.rebound - state.keys())
+
+
+@contextmanager
+def restored(module: nn.Module, expected: Collection[str], *, undo: bool) -> Iterator[None]:
+    """Watch a pass, and ``undo`` what it assigns, so that the next client sees nothing of it.
+
+    A number or tensor that changes, and is not ``expected`` to, would be lost. It is refused.
+    """
+    before = attributes(module)
+    versions = {name: v._version for name, v in before.items() if isinstance(v, Tensor)}
+    tables = [(t, dict(t)) for _, layer in _layers(module) for t in (vars(layer), layer._buffers)]
+    try:
+        yield
+        after = attributes(module)
+    finally:
+        for table, saved in tables if undo else ():
+            table.clear()
+            table.update(saved)
+    for name, old in before.items():
+        new = after.get(name)
+        if name in versions:
+            has_changed = old._version != versions[name] or new is not old
+        else:
+            has_changed = isinstance(old, _NUMBERS) and have_same_form(old, new) and new != old
+        if has_changed and name not in expected and have_same_form(old, new):
+            raise InputError(
+                f"model: its forward pass changes {name}, but only now and then; make it a buffer "
+                "whose name starts with 'running_', which gives each client its own"
+            )
+
+
+class _Watch:
+    """The names that passes have bound anew, changed in value, and read before binding them."""
+
+    def __init__(self) -> None:
+        self.rebound: set[str] = set()
+        self.changed: set[str] = set()
+        self.changed_again: set[str] = set()
+        self.in_place: set[str] = set()
+        self.read: set[str] = set()
+
+    def run(self, module: nn.Module, x: Tensor, cycle: int) -> None:
+        before, read = attributes(module), set[int]()
+        values = {k: v.detach().clone() for k, v in before.items() if isinstance(v, Tensor)}
+        versions = {name: before[name]._version for name in values}
+        with torch.set_grad_enabled(module.training), Reading(lambda t: read.add(id(t))):
+            module(x)
+        self.read |= {name for name in values if id(before[name]) in read}
+        for name, new in attributes(module).items():
+            old = before.get(name, _ABSENT)
+            if new is not old:
+                self.rebound.add(name)
+            is_written = name in versions and new is old and new._version != versions[name]
+            if is_written or _differ(values.get(name, old), new):
+                self.changed.add(name)
+                if new is old:
+                    self.in_place.add(name)
+                if cycle:
+                    self.changed_again.add(name)
+
+
+def _layers(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """TorchScript keeps a layer's attributes out of reach."""
+    return [(p, m) for p, m in module.named_modules() if not isinstance(m, torch.jit.ScriptModule)]
+
+
+def _differ(old: Any, new: Any) -> bool:
+    if not have_same_form(old, new):
+        return new is not old
+    if isinstance(old, Tensor):
+        old, new = old.to_dense(), new.to_dense().to(old.device)
+        return bool(((old != new) & ~(old.isnan() & new.isnan())).any())
+    return bool(old != new)
+
+
+def _as_state(first: Any, last: Tensor, real: Tensor) -> Tensor:
+    """Return ``first`` on the device of ``real``, and in its precision unless it counts."""
+    dtype = real.dtype if last.is_floating_point() else last.dtype
+    return torch.as_tensor(first, dtype=dtype, device=real.device).detach()
