@@ -93,6 +93,9 @@ class _Reader:
             case torch.nn.Module():
                 own = sorted(vars(value).keys() - vars(torch.nn.Module()).keys() | _MODULE_PARTS)
                 hooks = [list(vars(value)[name].values()) for name in _HOOKS]
+                for weight in value.parameters(recurse=False):
+                    tables = weight._backward_hooks, weight._post_accumulate_grad_hooks
+                    hooks += [list(table.values()) for table in tables if table]
                 return [type(value), {name: vars(value)[name] for name in own}, hooks]
             case BaseModel():
                 return [type(value), {name: vars(value)[name] for name in type(value).model_fields}]

@@ -8,6 +8,7 @@ import torch
 
 from otaflsim.core.errors import InputError
 from otaflsim.experiments.experiment import Clients
+from otaflsim.learning.engine.copies import has_gradient_hooks
 
 _REMEDY = "define the model's class in a module that they can import, or use workers=1"
 
@@ -26,6 +27,11 @@ class Given:
         """One buffer, in which views of one tensor share it, as pickle's would not."""
         if not self.names:
             return b""
+        if self.model is not None and has_gradient_hooks(self.model):
+            raise InputError(
+                "model: the hooks on its gradients cannot be sent to workers; register them in the "
+                "build method of a Model plug-in, or use workers=1"
+            )
         buffer = io.BytesIO()
         try:
             torch.save((self.model, self.clients), buffer)
