@@ -63,7 +63,10 @@ class History:
         """The row of the present round, given its evaluation."""
         row = {"round": self.round, **evaluated, **self.means, **self.totals}
         if self._validation in row:
-            row[f"{self.headline}_selected"] = self._best_with(row)[self.headline]
+            best = self._best_with(row)
+            for ending in ("", "_pooled"):
+                if self.headline + ending in best:
+                    row[f"{self.headline}_selected{ending}"] = best[self.headline + ending]
         return row
 
     def add_row(self, row: Row, *, regular: bool) -> None:
