@@ -17,6 +17,7 @@ _VARIANTS = {
     "_unadapted": "Test {} before adaptation",
     "_validation": "Validation {}",
     "_selected": "Test {}, best validation round",
+    "_selected_pooled": "Test {}, pooled, best validation round",
     "_mean": "Test {}, mean over clients",
     "_pooled": "Test {}, all samples pooled",
     "_worst_decile": "Test {}, worst decile of clients",
