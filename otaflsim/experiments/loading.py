@@ -75,8 +75,10 @@ class Run:
     """The rows of ``metrics.csv``."""
     status: str
     """``done``, ``diverged``, ``failed`` or, if it has not ended, ``running``."""
-    model: torch.nn.Module
+    model: torch.nn.Module | None
     """As `Result.model`, in evaluation mode. It takes scaled inputs."""
+    server_model: torch.nn.Module
+    """As `Result.server_model`."""
     class_names: tuple[str, ...]
     """By column of the class scores; empty if the targets are values."""
 
@@ -123,7 +125,8 @@ class Run:
             description.require_same(self._initial)
         else:
             self._check_without_description(manifest["identity"], model)
-        self.model = config.algorithm.model(self._server, self._task).eval()
+        self.server_model = config.algorithm.model(self._server, self._task).eval()
+        self.model = self.server_model if config.algorithm.has_usable_model(self._task) else None
         self.metrics = with_noise_noted(folder.metrics(), self._flat)
         self.status = manifest["status"]
         if self.status != "done":
@@ -144,7 +147,7 @@ class Run:
         the order of ``data.x_key``, or else of the file.
         """
         algorithm = self._config.algorithm
-        if not algorithm.shares_whole_model or isinstance(self.model, torch.nn.ModuleList):
+        if self.model is None or isinstance(self.model, torch.nn.ModuleList):
             raise InputError(
                 f"predict: {algorithm.name} has no one model that all clients share; "
                 "use personalise(x, y)"
