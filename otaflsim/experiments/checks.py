@@ -79,6 +79,7 @@ def check_algorithm(config: Config, federation: Federation, module: torch.nn.Mod
     if config.has_own_model:
         sample = max(data.train, key=len).x[:_AUDITED_SAMPLES]
         audit(module, sample, second_derivatives=config.algorithm.needs_second_derivatives)
+    config.algorithm.check_task(task)
     config.algorithm.start(task)
     _warn_of_ineffective_keys(config, task)
     if not is_built_in(config.algorithm):
