@@ -1,18 +1,9 @@
-"""The data and the control of the studies on EMNIST."""
-
-from typing import ClassVar
+"""The data of the studies on EMNIST."""
 
 import numpy as np
 
 from otaflsim import data
 from otaflsim.data.readers.idx import read_idx
-from otaflsim.learning.algorithms import local
-
-
-class Local(local.Local):
-    """Scored as the other cases are: by the mean over clients, and not over all test samples."""
-
-    pools_accuracy: ClassVar[bool] = False
 
 
 def load() -> tuple[np.ndarray, np.ndarray]:

@@ -41,6 +41,8 @@ class Cells(Recipe):
     published: Mapping[str, Sequence[float]] = field(default_factory=dict)
     tuning: Callable[[Table], Table] = lambda config: {}
     """Further settings that suit a cell's config. Unlike the row's, the user may override them."""
+    score: str = "accuracy_selected_pooled"
+    """The column of a run's last row that fills its cell."""
 
     def make(self, request: Request) -> Outcome:
         from otaflsim.figures import comparison_table
@@ -53,7 +55,9 @@ class Cells(Recipe):
         cases = [{"label": label, **cell.config} for label, cell in cells.items()]
         results = request.sweep(self.name, {_SEEDS: seeds, "sweep.cases": cases}).results()
         last = results.groupby(["label", "seed"], sort=False).tail(1)
-        measured = [_entry(cells[run["label"]], run, request) for run in last.to_dict("records")]
+        measured = [
+            _entry(cells[run["label"]], run, request, self.score) for run in last.to_dict("records")
+        ]
         table = self._merged(measured, self._earlier(ledger))
         files = [stem.with_suffix(suffix) for suffix in (".tex", ".md")]
         for file in files:
@@ -138,7 +142,7 @@ class Cells(Recipe):
         return pd.DataFrame(entries).astype({"rounds": "Int64"})
 
 
-def _entry(cell: Cell, run: Table, request: Request) -> Table:
+def _entry(cell: Cell, run: Table, request: Request, score: str) -> Table:
     """One seed of a cell, with a note of how it departs from the recipe."""
     departures = _without(request.changes, {_SEEDS, *INCIDENTAL} - {"rounds"})
     if "data.name" not in cell.config:
@@ -151,7 +155,7 @@ def _entry(cell: Cell, run: Table, request: Request) -> Table:
         "column": cell.column,
         "seed": str(run["seed"]),
         "status": run["status"],
-        "value": 100 * float(run.get("accuracy_selected", math.nan)),
+        "value": 100 * float(run.get(score, math.nan)),
         "rounds": run.get("round"),
         "note": note,
     }

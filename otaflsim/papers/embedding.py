@@ -60,7 +60,9 @@ def _project(job: Job) -> pd.DataFrame:
 
     assert isinstance(job.point.config, Config)
     experiment = Experiment.prepare(job.point.config)
-    model = train(experiment, job.folder.path).model.float().eval()
+    model = train(experiment, job.folder.path).model
+    assert model is not None
+    model = model.float().eval()
     test = Batch.of(experiment.federation.test).samples
     with torch.no_grad():
         z = torch.cat([model(x) for x in test.x.split(500)])

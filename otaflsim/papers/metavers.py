@@ -203,6 +203,7 @@ RECIPES: list[Recipe] = [
         },
         rows={"MetaVers": {}},
         seeds=[42],
+        score="accuracy_selected",  # a mean over trials, as in the paper
         quick=_QUICK
         | {"rounds": 2, "novel.ways": 2, "novel.validation_trials": 5, "novel.test_trials": 5}
         | {"algorithm.warmup_rounds": 1, "algorithm.halve_every": 1},
@@ -222,7 +223,7 @@ RECIPES: list[Recipe] = [
             ],
         },
         _QUICK | _QUICK_WARMUP | {"sweep.seed": _SEEDS[:1]},
-        {"": {"x": "link.snr_db", "value": "accuracy_selected"}},
+        {"": {"x": "link.snr_db", "value": "accuracy_selected_pooled"}},
     ),
     Plots(
         "metavers-methods-snr",
@@ -238,7 +239,7 @@ RECIPES: list[Recipe] = [
         _QUICK
         | {"sweep.seed": _SEEDS[:1], "sweep.cases": _methods(_QUICK_WARMUP)}
         | {"sweep.link.snr_db": [-20, -10, 0, 10]},  # at −30 dB two methods diverge
-        {"": {"x": "link.snr_db", "value": "accuracy_selected"}},
+        {"": {"x": "link.snr_db", "value": "accuracy_selected_pooled"}},
     ),
     Embedding(
         "metavers-embedding",

@@ -116,3 +116,14 @@ def test_bad_requests_are_refused(cli, arguments, cause):
     status, _, error = cli("reproduce", *arguments)
     assert status == 2
     assert cause in error
+
+
+def test_a_metavers_cell_is_the_pooled_accuracy_at_the_best_validation_round(tmp_path):
+    changes = {"data.clients": 7, "eval_every": 2, "data.scaling": "none"}
+    request = Request(tmp_path, True, changes, rows=["MetaVers"], columns=["CIFAR-10/50"])
+    RECIPES["metavers-table6"].make(request)
+    rows = pd.read_csv(next(tmp_path.rglob("metrics.csv")))
+    best = rows.loc[rows.accuracy_validation.idxmax()]
+    (cell,) = pd.read_csv(next(tmp_path.glob("metavers-table6*.csv"))).value.dropna()
+    assert cell == pytest.approx(100 * best.accuracy_pooled)
+    assert cell != pytest.approx(100 * best.accuracy)
