@@ -1,15 +1,17 @@
 """A user's functions, called after each evaluation."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
 from otaflsim.core.content import Opaque, fingerprint
-from otaflsim.core.errors import InputError, warn
+from otaflsim.core.errors import InputError
+from otaflsim.learning.engine.attributes import attributes
 
-Callback = Callable[[dict[str, float], torch.nn.Module], object]
+Callback = Callable[[dict[str, float], Any], object]
 
 
 def as_callbacks(given: Iterable[Callback] | Callback | None) -> list[Callback]:
@@ -20,7 +22,7 @@ def as_callbacks(given: Iterable[Callback] | Callback | None) -> list[Callback]:
 
 
 def asks_to_stop(
-    callbacks: Sequence[Callback], row: dict[str, float], model: torch.nn.Module
+    callbacks: Sequence[Callback], row: dict[str, float], model: torch.nn.Module | None
 ) -> bool:
     """Call them all. Only a true boolean stops, not a handle that a logger happens to return."""
     answers = [callback(dict(row), model) for callback in callbacks]
@@ -29,19 +31,31 @@ def asks_to_stop(
 
 
 @contextmanager
-def watching(traced: torch.nn.Module) -> Iterator[None]:
-    """Warn if a value that the model reads changes meanwhile, as its trace holds the old one."""
-    before = _content(traced)
+def keeping_settings(copy: torch.nn.Module | None, changing: Collection[str]) -> Iterator[None]:
+    """Refuse a change to a setting of the callbacks' ``copy``, which the run would never see.
+
+    The attributes that are ``changing`` in each pass are no settings.
+    """
+    before = _settings(copy)
     yield
-    if _content(traced) != before:
-        warn(
-            "callbacks: one changed a value that the model reads, but the model was traced with "
-            "the first value and keeps it; start a new run from result.model for each value"
-        )
+    after = _settings(copy)
+    for name in before.keys() & after.keys():
+        is_passing = any(name == own or name.partition(".")[2] == own for own in changing)
+        if before[name] != after[name] and not is_passing:
+            raise InputError(
+                f"callbacks: one changed {name} in its copy of the model, which does not train; "
+                "change the module that you gave to run, or work on copy.deepcopy(model)"
+            )
 
 
-def _content(module: torch.nn.Module) -> str:
+def content(module: torch.nn.Module) -> int | None:
+    """Return a hash of all that ``module`` reads but its weights, or None if that is unreadable."""
     try:
-        return fingerprint(module, weights=False)
+        return int(fingerprint(module, weights=False), 16) >> 1
     except Opaque:
-        return ""
+        return None
+
+
+def _settings(module: torch.nn.Module | None) -> dict[str, object]:
+    found = attributes(module) if module is not None else {}
+    return {name: v for name, v in found.items() if isinstance(v, int | float | str) and v == v}

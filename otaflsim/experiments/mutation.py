@@ -1,10 +1,12 @@
 """Plug-ins that change themselves between rounds, whose changes no checkpoint holds."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from otaflsim.core.content import Opaque, fingerprint
-from otaflsim.core.errors import warn
+from otaflsim.core.errors import InputError
 from otaflsim.core.family import is_built_in
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import Settings, inner_tables
@@ -20,38 +22,56 @@ class MutationWatch:
         self._generators = ""
 
     def after_round(self, *, is_last: bool = False) -> None:
-        """Warn, once for each plug-in."""
+        """Refuse a plug-in that has changed itself, or has drawn from a global generator."""
         self._rounds += 1
         if self._rounds.bit_count() > 1 and not is_last:
             return
         self._check_generators()
-        for key, plug_in in list(self._plug_ins.items()):
+        for key, plug_in in self._plug_ins.items():
             now = _contents(plug_in)
             before = self._seen.setdefault(key, now)
-            if changed := sorted(
-                name for name in now | before if now.get(name) != before.get(name)
-            ):
-                del self._plug_ins[key]
-                warn(
+            if changed := sorted(n for n in now | before if now.get(n) != before.get(n)):
+                raise InputError(
                     f"{key}: {type(plug_in).__name__} changes {', '.join(changed)} between rounds, "
-                    "which no checkpoint holds, so a resumed run or a reused worker gives other "
-                    "numbers; keep it in the state of a Scheduler or an Algorithm, or use "
-                    "link.error_feedback"
+                    "which no checkpoint holds and other runs would inherit; keep it in the state "
+                    "of a Scheduler or an Algorithm, or use functools.cache for a cache"
                 )
+
+    @contextmanager
+    def allowing_draws(self) -> Iterator[None]:
+        """Let code that is no plug-in, such as a callback, use the global generators."""
+        if self._generators:
+            self._check_generators()
+        yield
+        self._generators = self._generators and _generators()
 
     def _check_generators(self) -> None:
         """otaflsim itself leaves the global generators as they were."""
         if not self._plug_ins:
             return
-        now = fingerprint([torch.get_rng_state(), np.random.get_state()])
-        if self._generators not in ("", now):
-            warn(
+        before, self._generators = self._generators, _generators()
+        if before not in ("", self._generators):
+            raise InputError(
                 f"{', '.join(self._plug_ins)}: a plug-in draws from torch's or numpy's global "
                 "generator, which neither the seed nor a checkpoint fixes; draw from the key that "
                 "it is given, as in round.key.numpy()"
             )
-            self._plug_ins = {}
-        self._generators = now
+
+
+@contextmanager
+def leaving_unchanged(server: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """Refuse a write to the server's tensors, which would pass the link and alter saved rounds."""
+    versions = {name: tensor._version for name, tensor in server.items()}
+    yield
+    for name in (name for name, version in versions.items() if server[name]._version != version):
+        raise InputError(
+            f"algorithm: changes the server's {name} in place; compute a new tensor, as in "
+            "weights = weights - step, and let update return it"
+        )
+
+
+def _generators() -> str:
+    return fingerprint([torch.get_rng_state(), np.random.get_state()])
 
 
 def _plug_ins(settings: Settings, key: str) -> Iterator[tuple[str, Settings]]:

@@ -14,18 +14,25 @@ import torch
 from otaflsim.core.errors import Diverged, InputError, warn
 from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
-from otaflsim.experiments.callbacks import Callback, as_callbacks, asks_to_stop, watching
+from otaflsim.experiments.callbacks import (
+    Callback,
+    as_callbacks,
+    asks_to_stop,
+    content,
+    keeping_settings,
+)
 from otaflsim.experiments.config import Config, parse_run
 from otaflsim.experiments.experiment import Clients, Experiment
-from otaflsim.experiments.mutation import MutationWatch
+from otaflsim.experiments.mutation import MutationWatch, leaving_unchanged
 from otaflsim.experiments.progress import Bar
 from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
 from otaflsim.experiments.store.description import Description
 from otaflsim.experiments.store.folder import METRICS, PARTICIPATION, PRIVATE, Folder, versions
 from otaflsim.experiments.store.history import History
-from otaflsim.experiments.store.link_state import of_algorithm
+from otaflsim.experiments.store.link_state import BOOKKEEPING, of_algorithm
 from otaflsim.experiments.trainer import ROUNDS_SENT
 from otaflsim.learning.cohort import State
+from otaflsim.learning.engine.modules import moved, placed
 from otaflsim.learning.runaway import RunawayWatch, runaway_warning
 from otaflsim.links import costs
 
@@ -34,6 +41,8 @@ CHECKPOINT_SECONDS = 60
 _ROWS_PER_UNSAVED_ROW, _WORK_PER_SAVE = 32, 20
 # Noise averages out over the rounds, so training tolerates a far larger NMSE than 1.
 _RUINOUS_NMSE = 1e6
+_CHANGED_MODEL = f"{BOOKKEEPING}changed_model"
+"""The entry of the server's state that holds the `content` of a model that callbacks changed."""
 
 
 @dataclass(frozen=True)
@@ -42,15 +51,18 @@ class Result:
 
     metrics: pd.DataFrame
     """A row for each evaluation, as in ``metrics.csv``."""
-    model: torch.nn.Module
+    model: torch.nn.Module | None
     """The shared model: at the best validation score if there is validation data, else the
-    last that was finite."""
+    last that was finite. It is None if the clients keep a part of it, as under ``fedper`` or
+    ``local``; ``load(out).personalise(x, y)`` then gives a client's."""
     status: Literal["done", "diverged"]
     """``diverged`` if a value was not finite. A run that is stopped early is ``done``."""
     message: str
     """Why the run stopped early; empty if it did not."""
     assumed: str = ""
     """One line on the channel, the SNR and what was ideal; empty if nothing was sent."""
+    server_model: torch.nn.Module | None = None
+    """The network as the server holds it. Any part that clients keep is untrained here."""
 
 
 def run(
@@ -74,8 +86,9 @@ def run(
             place of ``[data]``.
         progress: show a progress bar.
         callbacks: functions ``f(row, model)``, called after each evaluation with copies of its
-            metrics and of the present shared model. One that returns True stops the run, which
-            the same call can resume.
+            metrics and of the present `Result.model`. One that returns True stops the run,
+            which the same call can resume. One may change a setting of the ``model`` that was
+            given, such as a dropout rate, and the later rounds follow it.
 
     Raises:
         InputError: the config, the data or the folder cannot be used. Nothing was changed.
@@ -187,13 +200,17 @@ class _Session:
         history = self.state.history
         status: Literal["done", "diverged"] = "done"
         plug_ins = MutationWatch(self.config)
+        if _CHANGED_MODEL in self.state.server:
+            self._repeat_changes(callbacks)
         try:
             while True:
                 under_way, message = history.round, ""
                 is_last = history.round == self.config.rounds
                 if not history.is_evaluated and (is_last or self._is_regular()):
                     self._evaluate()
-                    if callbacks and self._call_back(callbacks) and not is_last:
+                    with plug_ins.allowing_draws():
+                        stops = bool(callbacks) and self._call_back(callbacks)
+                    if stops and not is_last:
                         message = f"stopped by a callback after round {history.round}"
                 if self._should_save():
                     self._save()
@@ -214,21 +231,42 @@ class _Session:
             warn("link.scheduling: picked nobody in any round, so nothing was learnt; loosen it")
         self._finish(status, message)
         metrics = with_noise_noted(history.table(), self.experiment.table)
-        return Result(metrics, self._model(self.state.chosen), status, message, self.assumed)
+        model = self._model(self.state.chosen)
+        usable = model if self._has_usable_model() else None
+        return Result(metrics, usable, status, message, self.assumed, model)
 
     def _call_back(self, callbacks: Sequence[Callback]) -> bool:
+        given, is_own = self.experiment.module, self.config.has_own_model
         try:
-            model = self._model(self.state.server)
-            is_traced = self.trainer.engine.concurrent
-            with watching(self.experiment.module) if is_traced else nullcontext():
-                return asks_to_stop(callbacks, self.state.history.latest, model)
+            model = self._model(self.state.server) if self._has_usable_model() else None
+            before = content(given) if is_own else None
+            with keeping_settings(model, self.trainer.engine.changing):
+                stops = asks_to_stop(callbacks, self.state.history.latest, model)
+            if is_own and ((after := content(given)) is None or after != before):
+                self.trainer.adopt(placed(given, self.device, self.state.server["weights"].dtype))
+                if after is not None:
+                    self.state.server = self.state.server | {_CHANGED_MODEL: torch.tensor(after)}
+            return stops
         except Exception:  # a slip in a callback costs no rounds
             self._save()
             raise
 
+    def _repeat_changes(self, callbacks: Sequence[Callback]) -> None:
+        """A checkpoint holds no settings, so the callbacks see its last row once more."""
+        server, wanted = self.state.server, int(self.state.server[_CHANGED_MODEL])
+        model = self._model(server) if self._has_usable_model() else None
+        asks_to_stop(callbacks, self.state.history.latest, model)
+        if content(self.experiment.module) != wanted:
+            raise InputError(
+                "callbacks: they changed the model before this run stopped, and do not repeat that "
+                "for its last row; compute each setting from row['round'], or train in a new folder"
+            )
+        self.trainer.adopt(placed(self.experiment.module, self.device, server["weights"].dtype))
+
     def _step(self) -> None:
         before, history = self.state.server, self.state.history
-        after, measured = self.trainer.step(before, history.round)
+        with leaving_unchanged(before):
+            after, measured = self.trainer.step(before, history.round)
         with self._changing():
             self.state.server = after
             history.add_round(measured)
@@ -268,7 +306,8 @@ class _Session:
 
     def _evaluate(self) -> None:
         server, history = self.state.server, self.state.history
-        evaluated = self.trainer.evaluate(server, history.round)
+        with leaving_unchanged(server):
+            evaluated = self.trainer.evaluate(server, history.round)
         row = history.next_row(
             evaluated | costs.of_totals(history.totals, self.config.link.epsilon)
         )
@@ -294,7 +333,10 @@ class _Session:
 
     def _model(self, server: State) -> torch.nn.Module:
         module = self.trainer.algorithm.model(of_algorithm(server), self.trainer.task)
-        return module.to(next(self.experiment.module.parameters()).device)
+        return moved(module, next(self.experiment.module.parameters()).device)
+
+    def _has_usable_model(self) -> bool:
+        return self.trainer.algorithm.has_usable_model(self.trainer.task)
 
     def _save(self, status: str = "running", message: str = "") -> None:
         started = time.monotonic()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from otaflsim.core.errors import Diverged
+from otaflsim.core.errors import Diverged, InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.transfer import to_device_of
 from otaflsim.data import Federation, Samples
@@ -84,6 +84,25 @@ class Trainer:
             return server
         rounds = server["weights"].new_zeros(self._population, dtype=torch.int64)
         return server | {ROUNDS_SENT: rounds}
+
+    def adopt(self, module: torch.nn.Module) -> None:
+        """Compute with ``module`` from now on, since a callback has changed the run's model."""
+        sample = self.task.train[0].x[:2]
+        engine = Engine(module, compiled=self.engine.compiled, sample=sample)
+        if (engine.layout, engine.buffer_layout) != (self.engine.layout, self.engine.buffer_layout):
+            raise InputError(
+                "callbacks: one changed which weights train or what the model keeps; start a new "
+                "run from result.model for that"
+            )
+        if engine.concurrent != self.engine.concurrent:
+            raise InputError(
+                "callbacks: one added or removed a hook, or another cause of running client by "
+                "client; give the model its hooks before the run, and switch them by an attribute"
+            )
+        self.engine = engine
+        self.task, self._in_rounds = (
+            replace(t, engine=engine) for t in (self.task, self._in_rounds)
+        )
 
     def open_round(self, server: State, round: int) -> tuple[OpenRound, State]:
         """The zero-based ``round``, with its senders chosen.
@@ -232,8 +251,7 @@ class Trainer:
 
         scored = self.workers.map(work, self._test_chunks.of(range(self._population)))
         scores = (score for chunk in scored for score in chunk)
-        headline = self.task.objective.headline
-        return evaluation.summarise(scores, headline, pooled=self.algorithm.pools_accuracy)
+        return evaluation.summarise(scores, self.task.objective.headline)
 
     def _evaluate_new(self, server: State, round: int) -> Metrics:
         task = with_newcomers(self.task, self._data.new_train)

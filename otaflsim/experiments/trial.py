@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from inspect import get_annotations
 
 import torch
 
-from otaflsim.core.errors import InputError, warn
+from otaflsim.core.errors import InputError
 from otaflsim.data import Samples
 from otaflsim.learning.algorithms import Algorithm
 from otaflsim.learning.cohort import Cohort, Task
@@ -28,7 +29,7 @@ def try_plug_in(algorithm: Algorithm, task: Task, new: Sequence[Samples]) -> Non
         if type(task.objective) is not Classification:
             _require_objective(algorithm, task)
         for key, method in _INHERITED.items():
-            _warn_if_unread(algorithm, task, key, method)
+            _require_read(algorithm, task, key, method)
         if new:
             _require_new_clients(algorithm, task, new[0])
 
@@ -56,18 +57,28 @@ def _require_objective(algorithm: Algorithm, task: Task) -> None:
         )
 
 
-def _warn_if_unread(algorithm: Algorithm, task: Task, key: str, method: str) -> None:
-    value, inherited = getattr(algorithm, key, None), getattr(type(algorithm), method).__module__
-    if value is None or inherited.startswith("otaflsim."):
+def _require_read(algorithm: Algorithm, task: Task, key: str, method: str) -> None:
+    """A method that reads the key fails on a value that is no number, or gives another result."""
+    kind = type(algorithm)
+    declaring = next((base for base in kind.__mro__ if key in get_annotations(base)), None)
+    if not declaring or not _is_ours(declaring) or _is_ours(getattr(kind, method)):
         return
-    default = type(algorithm).model_fields[key].default
-    if value != default:
-        usual = algorithm.model_copy(update={key: default})
-        if torch.equal(_work(algorithm, task, method), _work(usual, task, method)):
-            warn(
-                f"algorithm.{key}: no effect, as the {method} method of {algorithm.name} gives "
-                "the same without it; read the key there, or remove it"
-            )
+    if getattr(algorithm, key) == kind.model_fields[key].default:
+        return
+    usual = _work(algorithm, task, method)
+    try:
+        without = _work(algorithm.model_copy(update={key: object()}), task, method)
+    except Exception:  # a user's code can raise anything
+        return
+    if torch.equal(usual, without):
+        raise InputError(
+            f"algorithm.{key}: the {method} method of {algorithm.name} never reads it; read it "
+            "there, remove the key, or declare it in that class if it is read elsewhere"
+        )
+
+
+def _is_ours(definition: object) -> bool:
+    return definition.__module__.startswith("otaflsim.")
 
 
 def _require_new_clients(algorithm: Algorithm, task: Task, samples: Samples) -> None:

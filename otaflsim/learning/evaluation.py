@@ -30,8 +30,6 @@ class Score(NamedTuple):
     metric: str
     total: float
     divisor: float
-    can_pool: bool
-    """Whether it is an accuracy, which some algorithms pool over all samples."""
 
 
 def score(
@@ -48,9 +46,12 @@ def score(
     headline = objective.headline
     ratios: list[tuple[str, Ratio]] = []
     others: list[tuple[str, Ratio]] = []
+    may_rule_out = False
     for entry, outputs in algorithm.predict(server, cohort, inputs).items():
         joined = objective.predictions(torch.cat(list(outputs)), tests[0].y)
         _require_finite(joined.amax(1) if objective.has_classes else joined)
+        if entry == PERSONALISED:
+            may_rule_out = objective.has_classes and not isinstance(outputs, Inferred)
         rows = joined.split([len(output) for output in outputs])
         for row, (own, test) in enumerate(zip(rows, tests, strict=True)):
             tested, checked = own[: len(test)], own[len(test) :]
@@ -64,7 +65,13 @@ def score(
         for train, test in zip(cohort.train, tests, strict=True):
             hits = int((np.bincount(train.labels).argmax() == test.labels).sum())
             ratios.append(("accuracy_majority", (hits, len(test))))
-    return _on_host(ratios, can_pool=objective.has_classes) + _on_host(others, can_pool=False)
+    scores = _on_host(ratios + others)
+    for place, (metric, total, _) in enumerate(scores):
+        # A method such as a vote may give the true class no probability, and still be sound.
+        is_sound = math.isfinite(total) or (may_rule_out and total == math.inf)
+        if not is_sound and (place < len(ratios) or metric == TEST_LOSS):
+            raise Diverged(f"{metric} is not finite")
+    return scores
 
 
 def scores_of(algorithm: Algorithm, outputs: Sequence[torch.Tensor]) -> str | None:
@@ -81,23 +88,20 @@ def best_class(scores: torch.Tensor) -> torch.Tensor:
     return label
 
 
-def summarise(scores: Iterable[Score], headline: str, *, pooled: bool) -> dict[str, float]:
-    """Each metric as the mean over clients, and the headline's `SUMMARIES`.
-
-    With ``pooled``, accuracies are over all samples together.
-    """
+def summarise(scores: Iterable[Score], headline: str) -> dict[str, float]:
+    """Return each metric as the mean over clients, and the headline's `SUMMARIES`."""
     by_metric = _by_metric(scores)
-    means = {name: _mean(own, pooled and own[0].can_pool) for name, own in by_metric.items()}
+    means = {name: _mean(own) for name, own in by_metric.items()}
     ranked = sorted(by_metric.get(headline, ()), key=lambda s: merit(headline, s.total / s.divisor))
     worst = ranked[: math.ceil(len(ranked) / 10)]
-    summaries = _mean(ranked, False), _mean(ranked, True), _mean(worst, False)
+    summaries = _mean(ranked), _mean(ranked, pooled=True), _mean(worst)
     named = {headline + end: value for end, value in zip(SUMMARIES, summaries, strict=True)}
     return {headline: math.nan} | means | {k: v for k, v in named.items() if k not in means}
 
 
 def summarise_new(scores: Iterable[Score]) -> dict[str, float]:
-    """Each metric as the mean over new clients, for every algorithm alike."""
-    return {name + NEW: _mean(own, False) for name, own in _by_metric(scores).items()}
+    """Return each metric as the mean over new clients."""
+    return {name + NEW: _mean(own) for name, own in _by_metric(scores).items()}
 
 
 def _column(entry: str, objective: Objective) -> str:
@@ -118,14 +122,14 @@ def _further(
     return list(ratios.items())
 
 
-def _on_host(ratios: list[tuple[str, Ratio]], *, can_pool: bool) -> list[Score]:
+def _on_host(ratios: list[tuple[str, Ratio]]) -> list[Score]:
     """In one transfer, as each would make a GPU wait."""
     numbers = [number for _, ratio in ratios for number in ratio]
     tensors = [n.double().reshape(()) for n in numbers if isinstance(n, torch.Tensor)]
     moved = iter(torch.stack(tensors).tolist() if tensors else ())
     plain = [next(moved) if isinstance(n, torch.Tensor) else float(n) for n in numbers]
     triples = zip(ratios, plain[::2], plain[1::2], strict=True)
-    return [Score(name, total, count, can_pool) for (name, _), total, count in triples]
+    return [Score(name, total, count) for (name, _), total, count in triples]
 
 
 def _by_metric(scores: Iterable[Score]) -> dict[str, list[Score]]:
@@ -137,7 +141,7 @@ def _by_metric(scores: Iterable[Score]) -> dict[str, list[Score]]:
     return by_metric
 
 
-def _mean(scores: Sequence[Score], pooled: bool) -> float:
+def _mean(scores: Sequence[Score], *, pooled: bool = False) -> float:
     values, weights = [s.total / s.divisor for s in scores], [s.divisor for s in scores]
     return fmean(values, weights if pooled else None) if values else math.nan
 

@@ -40,7 +40,7 @@ def prepare(config, **arguments):
 
 def outcome(config):
     result = otaflsim.run(config | {"dtype": "float64"})
-    weights = torch.nn.utils.parameters_to_vector(result.model.parameters())
+    weights = torch.nn.utils.parameters_to_vector(result.server_model.parameters())
     return pytest.approx([*weights.tolist(), *result.metrics["loss"][1:]], rel=1e-9)
 
 
@@ -63,6 +63,8 @@ def test_the_built_in_keys_of_those_names_are_still_checked(tiny):
         prepare(tiny(algorithm="lg-fedavg"))
     with pytest.raises(InputError, match=r"^algorithm\.fine_tune_rate: new clients"):
         prepare(tiny(algorithm=WARM | {"fine_tune_rate": 0.1}, data__novel_classes=True))
+    with pytest.raises(InputError, match=r"^algorithm\.ways: no client has more than 3"):
+        prepare(tiny(algorithm=COLD | {"ways": 5}))
     with pytest.raises(InputError, match=r"^algorithm\.batch_size .* too few for BatchNorm"):
         prepare(without_model(tiny(algorithm__batch_size=1)), model=normalised())
 
@@ -75,16 +77,11 @@ def test_the_built_in_keys_of_those_names_are_still_checked(tiny):
         (3, WARM, "margin_uplink", "air"),
         (3, WARM, "margin_window", 1),
         (3, COLD, "margin_window", 3),
-        (3, COLD | {"gamma": 1}, "margin", 9.0),
-        (3, {"name": "metavers", "gamma": 1}, "warmup_rounds", 1),
         (3, COLD, "halve_every", 3),
-        (1, COLD, "ways", 4),
         (1, COLD, "optimizer.beta1", 0.5),
         (1, {"name": "fomaml"}, "optimizer.momentum", 0.5),
-        (2, {"name": "fomaml", "beta": 0}, "optimizer.name", "adam"),
         (1, {"name": "fedopt", **ONE_STEP}, "optimizer.beta2", 0.5),
         (2, {"name": "fedavg", **ONE_STEP}, "momentum", 0.5),
-        (1, {"name": "knn-per", "interpolation": 0, **ONE_STEP}, "neighbours", 3),
         (1, {"name": "fedproto", **ONE_STEP}, "penalty", 3.0),
     ],
 )
@@ -116,7 +113,8 @@ def test_a_key_that_only_just_acts_draws_no_warning(tiny, rounds, algorithm, key
     [
         *(name for name in ALGORITHMS.builtin if name not in ("lg-fedavg", "fedbn")),
         WARM | {"warmup_rounds": 1, "gamma": 0.2, "fine_tune_rate": 0.1},
-        COLD | {"gamma": 1},
+        COLD | {"gamma": 1, "margin": 9.0, "ways": 3},
+        {"name": "maml", "alpha": 0, "inner_steps": 2, "adapt_steps": 3},
         {"name": "fedavg", "momentum": 0, **ONE_STEP},
     ],
     ids=str,

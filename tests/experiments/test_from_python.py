@@ -1,7 +1,5 @@
 """Callbacks, and sweeps of a model and clients that are Python objects."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -92,22 +90,7 @@ def test_a_model_that_cannot_travel_is_named(make_clients, tmp_path):
 TEMPERATURE = [1.0]
 
 
-class Annealed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.dense = nn.Linear(6, 4)
-
-    def forward(self, x):
-        return self.dense(x) / TEMPERATURE[0]
-
-
-class Clamping(Annealed):
-    def forward(self, x):
-        self.dense.weight.data.clamp_(-0.01, 0.01)
-        return self.dense(x)
-
-
-class Forgetful(Annealed):
+class Forgetful(nn.Linear):
     def train(self, mode=True):
         super().train(mode)
 
@@ -116,16 +99,68 @@ def without_model(config):
     return {key: value for key, value in config.items() if not key.startswith("model")}
 
 
-def test_a_callback_that_changes_what_a_traced_model_reads_is_warned_of(tiny):
-    config = without_model(tiny())
-    with warnings.catch_warnings(action="error", category=otaflsim.SimulationWarning):
-        otaflsim.run(config, model=Annealed(), callbacks=[lambda *_: None])
-    with pytest.warns(otaflsim.SimulationWarning, match="traced with the first value"):
-        otaflsim.run(config, model=Annealed(), callbacks=[lambda *_: TEMPERATURE.insert(0, 2.0)])
-
-
-def test_a_model_that_writes_its_weights_or_loses_itself_is_named(tiny):
-    with pytest.warns(otaflsim.SimulationWarning, match="writes to its own weights"):
-        otaflsim.run(without_model(tiny()), model=Clamping())
+def test_a_model_whose_train_returns_nothing_is_refused(tiny):
     with pytest.raises(InputError, match="return self"):
-        otaflsim.run(without_model(tiny()), model=Forgetful())
+        otaflsim.run(without_model(tiny()), model=Forgetful(6, 4))
+
+
+class Tempered(nn.Module):
+    def __init__(self, hooked=False):
+        super().__init__()
+        torch.manual_seed(1)
+        self.dense, self.heat = nn.Linear(4, 3).double(), 1.0
+        if hooked:
+            self.register_forward_hook(lambda *_: None)
+
+    def forward(self, x):
+        return self.dense(x) / (self.heat * TEMPERATURE[0])
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("where", ["attribute", "global"])
+def test_training_follows_a_setting_that_a_callback_changes(
+    make_clients, exact, monkeypatch, hooked, where
+):
+    monkeypatch.setitem(globals(), "TEMPERATURE", [1.0])
+    net, plain, clients = Tempered(hooked), Tempered(), make_clients()
+    for heat in (1.0, 2.0, 3.0):
+        plain.zero_grad()
+        sum(nn.functional.cross_entropy(plain(x) / heat, y) for x, y, *_ in clients).backward()
+        torch.optim.SGD(plain.parameters(), lr=0.5 / 3).step()
+
+    def anneal(row, _):
+        if where == "global":
+            TEMPERATURE[0] = 1.0 + row["round"]
+        else:
+            net.heat = 1.0 + row["round"]
+
+    config = exact(beta=0.5, rounds=3) | {"eval_every": 1}
+    found = otaflsim.run(config, None, net, clients, callbacks=[anneal]).model
+    torch.testing.assert_close(found.state_dict(), plain.state_dict())
+
+
+def test_a_run_whose_callback_changes_the_model_resumes_or_says_why_not(
+    make_clients, exact, tmp_path
+):
+    def run(rounds, out, start=0):
+        net, config = Tempered(), exact(rounds=rounds) | {"eval_every": 1}
+
+        def anneal(row, _):
+            net.heat = 1.0 + start + row["round"]
+
+        return otaflsim.run(config, out, net, make_clients(), callbacks=[anneal]).metrics
+
+    run(2, tmp_path)
+    with pytest.raises(InputError, match=r"callbacks: .*do not repeat"):
+        run(4, tmp_path, start=5)
+    assert_same(run(4, tmp_path), run(4, None))
+
+
+def test_a_change_that_training_cannot_follow_is_refused(make_clients, exact):
+    net = Tempered()
+    for change, cause in (
+        (lambda _, copy: setattr(copy, "heat", 2.0), "heat in its copy"),
+        (lambda *_: net.dense.bias.requires_grad_(False), "which weights train"),
+    ):
+        with pytest.raises(InputError, match=f"callbacks: .*{cause}"):
+            otaflsim.run(exact(), None, net, make_clients(), callbacks=[change])

@@ -82,7 +82,7 @@ def own(tmp_path):
 
 
 def weights(result):
-    return parameters_to_vector(result.model.parameters())
+    return parameters_to_vector(result.server_model.parameters())
 
 
 def link_only(tmp_path, **keys):
@@ -145,13 +145,20 @@ def test_an_algorithm_sees_only_its_own_state(tiny, monkeypatch):
     assert seen == own
 
 
-@pytest.mark.parametrize(
-    ("name", "problem"), [("Unseeded", "global generator"), ("Nobody", "nobody in any round")]
-)
-def test_a_scheduler_that_spoils_a_run_is_warned_about(tiny, own, name, problem):
-    with pytest.warns(SimulationWarning, match=f"link.scheduling: .*{problem}") as caught:
-        otaflsim.run(tiny(link__scheduling=own(name)))
-    assert len(caught) == 1
+def test_a_scheduler_that_picks_nobody_is_warned_about(tiny, own):
+    with pytest.warns(SimulationWarning, match=r"link\.scheduling: .*nobody in any round") as said:
+        otaflsim.run(tiny(link__scheduling=own("Nobody")))
+    assert len(said) == 1
+
+
+def test_a_plug_in_may_not_draw_from_a_global_generator_but_a_callback_may(tiny, own):
+    def run(name):
+        config = tiny(link__scheduling=own(name), eval_every=1)
+        return otaflsim.run(config, callbacks=[lambda *_: torch.rand(2)])
+
+    assert run("OddRounds").status == "done"
+    with pytest.raises(InputError, match=r"link\.scheduling: .*global generator"):
+        run("Unseeded")
 
 
 def test_names_and_tables_on_one_axis_share_a_column_and_a_short_label(tmp_path, own):
@@ -236,14 +243,11 @@ def test_the_clients_errors_take_at_most_two_files_each(tiny, tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("name", "what"), [("InPrivate", "_queue"), ("InClass", "its class"), ("InModule", "its class")]
 )
-def test_a_plug_in_that_changes_itself_is_warned_about_once(tiny, tmp_path, own, name, what):
-    for start in (
-        lambda link: otaflsim.run(tiny(link=link)),
-        lambda link: link_only(tmp_path, link=link),
-    ):
-        with pytest.warns(SimulationWarning, match=f"link: {name} changes {what}") as caught:
-            start({"scheme": own(name)})
-        assert len(caught) == 1
+def test_a_plug_in_that_changes_itself_is_refused(tiny, tmp_path, own, name, what):
+    with pytest.raises(InputError, match=f"link: {name} changes {what}"):
+        otaflsim.run(tiny(link__scheme=own(name)))
+    with pytest.warns(SimulationWarning, match=f"failed: .*link: {name} changes {what}"):
+        assert link_only(tmp_path, link={"scheme": own(name)})["status"].tolist() == ["failed"]
 
 
 @pytest.mark.filterwarnings("error")

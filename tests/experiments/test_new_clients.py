@@ -95,7 +95,7 @@ def test_scores_of_old_and_new_clients_equal_a_plain_loop(make_clients, exact, n
         "test_loss_new": np.mean(losses[12:]),
     }
     assert last[list(expected)].to_dict() == pytest.approx(expected)
-    assert last.accuracy == last["accuracy_pooled" if name == "per-fedavg" else "accuracy_mean"]
+    assert last.accuracy == last["accuracy_mean"]
 
 
 def test_adaptation_sees_only_so_many_samples_and_more_only_add(make_clients, exact, net):
@@ -137,7 +137,9 @@ def test_held_out_data_reaches_no_training_scaling_or_selection(tmp_path, suited
     held = np.isin(client, list(map(int, new)))
     second = run(np.where(held[:, None], 5 - 3 * x, x), np.where(held, rng.permutation(y), y), "b")
     assert held.sum() == 72
-    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(r.server_model.state_dict() for r in (first, second)), rtol=0, atol=0
+    )
     old = [c for c in first.metrics if not c.endswith("_new") and c != "train_seconds"]
     pd.testing.assert_frame_equal(first.metrics[old], second.metrics[old], check_exact=True)
     assert (first.metrics.test_loss_new != second.metrics.test_loss_new)[1:].all()
@@ -156,23 +158,6 @@ def test_a_plug_in_that_knows_only_its_own_clients_is_refused(make_clients):
         otaflsim.run(config, model=nn.Linear(4, 3), clients=make_clients())
 
 
-@pytest.mark.parametrize(
-    ("keys", "idle"),
-    [
-        ({"alpha": 0, "inner_steps": 2}, "inner_steps"),
-        ({"alpha": 0, "adapt_steps": 2}, "adapt_steps"),
-        ({"adapt_steps": 0, "adapt_samples": 2}, "adapt_samples"),
-        ({"schedule": "step"}, "schedule"),
-    ],
-)
-def test_a_key_that_cannot_act_is_named(make_clients, exact, net, keys, idle):
-    with pytest.warns(SimulationWarning, match=f"algorithm.{idle}.*no effect"):
-        otaflsim.run(exact("fomaml", rounds=2, **keys), model=net, clients=make_clients())
-
-
-def test_a_sweep_says_that_local_steps_are_not_carried_to_fomaml(tiny, tmp_path):
-    config = tiny(algorithm__name="fedavg", algorithm__local_steps=5, link__snr_db=20)
-    with pytest.warns(SimulationWarning, match="local_steps: fomaml does not inherit"):
-        otaflsim.sweep(
-            config | {"sweep.algorithm.name": ["fedavg", "fomaml"]}, tmp_path, dry_run=True
-        )
+def test_a_schedule_that_never_acts_is_named(make_clients, exact, net):
+    with pytest.warns(SimulationWarning, match=r"algorithm\.schedule.*no effect"):
+        otaflsim.run(exact("fomaml", rounds=2, schedule="step"), model=net, clients=make_clients())

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import otaflsim
-from otaflsim import InputError, SimulationWarning
+from otaflsim import InputError
 from otaflsim.learning.algorithms import ALGORITHMS, Upload
 from otaflsim.learning.algorithms.fomaml import Fomaml
 from otaflsim.learning.objectives import Classification, Objective
@@ -174,6 +174,7 @@ def test_a_plug_in_cannot_ignore_the_objective_or_an_inherited_key(make_clients)
 
     with pytest.raises(InputError, match="never uses its loss"):
         run(OwnLoss(), skewed, **REGRESSION)
-    with pytest.warns(SimulationWarning, match=r"algorithm\.inner_steps: no effect"):
+    with pytest.raises(InputError, match=r"algorithm\.inner_steps: .*never reads"):
         run(OwnLoss(inner_steps=2))
+    assert run(Doubled(inner_steps=2, alpha=0)).status == "done"
     assert run(Doubled(inner_steps=2), skewed, **REGRESSION).status == "done"

@@ -401,13 +401,13 @@ def test_it_resumes_repeats_and_never_trains_on_test_data(name, tmp_path, monkey
     resumed, whole = run(contract(name), tmp_path / "resumed"), run(contract(name, chunk_size=1))
     for column in ("accuracy", "loss", "airtime_seconds"):
         np.testing.assert_allclose(resumed.metrics[column], whole.metrics[column], rtol=1e-9)
-    assert_close(flat(resumed.model), flat(whole.model))
+    assert_close(flat(resumed.server_model), flat(whole.server_model))
     assert len(list(tmp_path.glob("resumed/private/*"))) <= len(SIZES)
 
     other = [(x, y, -x_test, (y_test + 1) % 4) for x, y, x_test, y_test in clients()]
     blind = run(contract(name), data=other)
     assert blind.metrics["loss"].equals(resumed.metrics["loss"])
-    assert torch.equal(flat(blind.model), flat(resumed.model))
+    assert torch.equal(flat(blind.server_model), flat(resumed.server_model))
 
 
 @pytest.mark.parametrize("name", BASELINES)

@@ -144,7 +144,7 @@ def test_the_gradient_itself_equals_the_naive_one():
     assert (step - expected).abs().max() < 1e-10
 
 
-def test_accuracy_is_pooled_and_among_a_clients_own_classes():
+def test_the_pooled_accuracy_is_among_a_clients_own_classes():
     data = clients()
     result = train(embedding(False), data)
     correct = 0
@@ -153,7 +153,7 @@ def test_accuracy_is_pooled_and_among_a_clients_own_classes():
         for z, label in zip(result.model(x_test), y_test, strict=True):
             correct += min(prototypes, key=lambda k: distance(z, prototypes[k])) == label
     total = sum(len(client[3]) for client in data)
-    assert result.metrics["accuracy"].iloc[-1] == pytest.approx(int(correct) / total)
+    assert result.metrics["accuracy_pooled"].iloc[-1] == pytest.approx(int(correct) / total)
 
 
 def test_the_margin_over_the_air_has_the_links_noise_and_may_go_negative():

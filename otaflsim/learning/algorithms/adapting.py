@@ -25,31 +25,16 @@ def adapt(
     algorithm: Adapting, cohort: Cohort, alpha: float, usual: int | Literal["full"]
 ) -> torch.Tensor:
     """The adapted weights [n, d]. ``usual`` is the batch that stands in for ``adapt_samples``."""
-    steps, samples = (
-        getattr(algorithm, "adapt_steps", None),
-        getattr(algorithm, "adapt_samples", None),
-    )
+    samples = algorithm.adapt_samples
     batch, weights = _first(cohort, samples) if samples else cohort.batch(usual), cohort.weights
-    for _ in range(1 if steps is None else steps):
+    for _ in range(algorithm.adapt_steps):
         weights = weights - alpha * cohort.gradient(weights, batch, track=False)[0]
     return weights
 
 
-def idle_adaptation(algorithm: Adapting, alpha: float) -> dict[str, str]:
-    """The entries of ``ineffective_keys`` for the two keys."""
-    if alpha == 0:
-        idle = "with alpha = 0 nobody adapts; raise algorithm.alpha"
-        return {
-            key: idle for key in ("adapt_steps", "adapt_samples") if getattr(algorithm, key, None)
-        }
-    if getattr(algorithm, "adapt_steps", None) == 0:
-        return {"adapt_samples": "nobody adapts; raise algorithm.adapt_steps"}
-    return {}
-
-
 def adapted_on(algorithm: Adapting, task: Task, usual: int | Literal["full"]) -> int:
     """The most samples that a client adapts on."""
-    largest, samples = max(map(len, task.train)), getattr(algorithm, "adapt_samples", None) or usual
+    largest, samples = max(map(len, task.train)), algorithm.adapt_samples or usual
     return largest if samples == "full" else min(largest, int(samples))
 
 

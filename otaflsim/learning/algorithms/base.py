@@ -79,8 +79,6 @@ class Algorithm(Component):
     """Whether the server must tell the clients' updates apart, which rules out superposition."""
     uploads_residuals: ClassVar[bool] = False
     """Whether an upload is what the server still lacks, so that it is its own error feedback."""
-    pools_accuracy: ClassVar[bool] = False
-    """Whether accuracy is over all test samples together, rather than a mean over clients."""
     participants: ClassVar[int | None] = None
     """The default of ``clients_per_round``; None is every client."""
     sends_over_link: ClassVar[bool] = True
@@ -128,6 +126,10 @@ class Algorithm(Component):
         """The module for a run's result, from the server's ``weights`` and ``buffers``."""
         return task.engine.module_with(server["weights"], server["buffers"])
 
+    def has_usable_model(self, task: Task) -> bool:
+        """Whether training reaches all of `model`. If not, a run's result has no model."""
+        return self.shares_whole_model and (self.shares_buffers or not task.engine.buffer_layout)
+
     def report(self, server: State) -> dict[str, float]:
         """Further metrics of the server's state, for each row of the results."""
         return {}
@@ -135,8 +137,11 @@ class Algorithm(Component):
     def check_run_settings(self, *, rounds: int, novel_classes: bool) -> None:
         """Raise `InputError` if a key of this table does not suit such a run."""
 
+    def check_task(self, task: Task) -> None:
+        """Raise `InputError` if the clients' data cannot honour a key of this table."""
+
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
-        """The keys that cannot act in this run, each with the reason and the remedy.
+        """Return the keys that a run or a visit this short leaves idle, with reason and remedy.
 
         Those that are not at their defaults draw a warning. A table's name covers its keys.
         """

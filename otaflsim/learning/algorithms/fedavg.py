@@ -42,6 +42,9 @@ class FedAvg(LocalSgd):
     ) -> dict[str, list[torch.Tensor]]:
         return {"accuracy": cohort.infer(self.own_weights(cohort), inputs)}
 
+    def has_usable_model(self, task: Task) -> bool:
+        return super().has_usable_model(task) and self.shared(task, 0) is None
+
     def own_weights(self, cohort: Cohort) -> torch.Tensor:
         """The received weights [n, d], with each client's private ones in their place."""
         shared = self.shared(cohort.task, cohort.round)

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from otaflsim.core.lazy import torch
 from otaflsim.learning.algorithms.base import Upload
 from otaflsim.learning.algorithms.fedper import FedPer
-from otaflsim.learning.cohort import Cohort, State
+from otaflsim.learning.cohort import Cohort, State, Task
 
 
 class FedBabu(FedPer):
@@ -34,6 +34,9 @@ class FedBabu(FedPer):
         unadapted = cohort.infer(start, inputs)
         tuned, _ = self.descend(start, cohort.gradient, self.batches(cohort, self.fine_tune_steps))
         return {"accuracy": cohort.infer(tuned, inputs), "accuracy_unadapted": unadapted}
+
+    def has_usable_model(self, task: Task) -> bool:
+        return True  # the body is trained for the fixed head
 
     def longest_descent(self) -> int:
         return max(self.local_steps, self.fine_tune_steps)

@@ -75,6 +75,9 @@ class FedEm(FedAvg):
         pieces = (server[name].tensor_split(self.components) for name in ("weights", "buffers"))
         return task.engine.modules_with(*pieces)
 
+    def has_usable_model(self, task: Task) -> bool:
+        return True
+
     def memory_footprint(self, task: Task, rounds: int) -> Footprint:
         usual = self.holding_batches(super().memory_footprint(task, rounds), task)
         size, several = self.components * usual.weights, self.components > 1

@@ -46,9 +46,3 @@ class KnnPer(FedAvg):
             mixed.append(softmax.lerp(vote, self.interpolation))
             shared.append(softmax)
         return {"accuracy": mixed, "accuracy_unadapted": shared}
-
-    def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
-        keys = super().ineffective_keys(task, rounds)
-        if self.interpolation == 0:
-            keys["neighbours"] = "their vote has no weight; raise algorithm.interpolation"
-        return keys

@@ -20,7 +20,6 @@ Gradient: TypeAlias = "Callable[[torch.Tensor, Batch], tuple[torch.Tensor, torch
 class LocalSgd(Scheduled):
     """Clients run SGD as torch does, with a momentum that starts afresh at each visit."""
 
-    pools_accuracy: ClassVar[bool] = True
     participants: ClassVar[int | None] = 5
 
     local_steps: PositiveInt = 20

@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from otaflsim.core.lazy import torch
 from otaflsim.learning.algorithms.base import Upload
 from otaflsim.learning.algorithms.one_step import OneStep
-from otaflsim.learning.cohort import Cohort, State, Task
+from otaflsim.learning.cohort import Cohort, State
 
 
 class MetaSteps(OneStep):
@@ -32,9 +32,3 @@ class MetaSteps(OneStep):
             step = self._meta_gradient_at(cohort.weights - self.beta * total, cohort, inner)
             total, logs = total + step.update, {k: v + step.logs[k] for k, v in logs.items()}
         return Upload(total, logs={name: value / count for name, value in logs.items()})
-
-    def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
-        keys = super().ineffective_keys(task, rounds)
-        if self.alpha == 0 and self.inner_steps:
-            keys["inner_steps"] = "with alpha = 0 they do not move; raise algorithm.alpha"
-        return keys

@@ -41,7 +41,6 @@ class MetaVers(Scheduled):
     embeds: ClassVar[bool] = True
     uses_prototypes: ClassVar[bool] = True
     scores_are: ClassVar[Scores] = "logits"
-    pools_accuracy: ClassVar[bool] = True
     participants: ClassVar[int | None] = 5
 
     gamma: float = Field(0.5, ge=0, le=1)
@@ -135,22 +134,24 @@ class MetaVers(Scheduled):
         if novel_classes and self.fine_tune_rate:
             raise InputError("algorithm.fine_tune_rate: new clients do not fine-tune; remove it")
 
+    def check_task(self, task: Task) -> None:
+        most = max(len(data.classes) for data in task.train)
+        if isinstance(self.ways, int) and self.ways > most:
+            raise InputError(
+                f"algorithm.ways: no client has more than {most} classes; ask for no more, or deal "
+                "more to each"
+            )
+
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
         keys = super().ineffective_keys(task, rounds) | self.optimizer.ineffective_keys(rounds)
         margins = ("margin", "margin_window", "margin_uplink")
         if rounds <= min(self.margin_window, MetaVers.model_fields["margin_window"].default):
             keys["margin_window"] = "the run ends before a margin leaves the window; raise rounds"
-        if self.gamma == 1:
-            unused = (*margins, "warmup_rounds") if self.warmup_rounds else margins
-            keys |= dict.fromkeys(unused, "gamma = 1 leaves out the triplet loss; lower it")
-        elif not self._reaches_triplets(rounds):
+        if self.gamma < 1 and not self._reaches_triplets(rounds):
             reason = "the whole run is warm-up; raise rounds, or lower algorithm.warmup_rounds"
             keys |= dict.fromkeys(("gamma", *margins), reason)
         if self.halve_every and self.halve_every >= rounds:
             keys["halve_every"] = "the run ends before the first halving; lower it, or raise rounds"
-        most = max(len(data.classes) for data in task.train)
-        if self.ways != "all" and most <= (2 if self.ways == "random" else self.ways):
-            keys["ways"] = f"no client has more than {most} classes; deal more to each"
         return keys
 
     def memory_footprint(self, task: Task, rounds: int) -> Footprint:

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from otaflsim.core.lazy import torch
-from otaflsim.learning.algorithms.adapting import Adapting, adapt, adapted_on, idle_adaptation
+from otaflsim.learning.algorithms.adapting import Adapting, adapt, adapted_on
 from otaflsim.learning.algorithms.base import Received
 from otaflsim.learning.algorithms.scheduled import Scheduled
 from otaflsim.learning.cohort import Cohort, State, Task
@@ -45,11 +45,7 @@ class OneStep(Adapting, Scheduled):
         return {"accuracy": adapted, "accuracy_unadapted": unadapted}
 
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
-        keys = super().ineffective_keys(task, rounds) | idle_adaptation(self, self.alpha)
-        if self.beta == 0:
-            idle = "with beta = 0 the server takes no step; raise algorithm.beta"
-            return keys | dict.fromkeys(("optimizer", "schedule"), idle)
-        return keys | self.optimizer.ineffective_keys(rounds)
+        return super().ineffective_keys(task, rounds) | self.optimizer.ineffective_keys(rounds)
 
     def memory_footprint(self, task: Task, rounds: int) -> Footprint:
         usual = super().memory_footprint(task, rounds)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pydantic import NonNegativeFloat
 
 from otaflsim.core.lazy import torch
-from otaflsim.learning.algorithms.adapting import Adapting, adapt, adapted_on, idle_adaptation
+from otaflsim.learning.algorithms.adapting import Adapting, adapt, adapted_on
 from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
 from otaflsim.learning.footprint import Footprint
@@ -35,9 +35,6 @@ class PerFedAvg(Adapting, FedAvg):
             "accuracy": cohort.infer(adapted, inputs),
             "accuracy_unadapted": cohort.infer(cohort.weights, inputs),
         }
-
-    def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
-        return super().ineffective_keys(task, rounds) | idle_adaptation(self, self.alpha)
 
     def memory_footprint(self, task: Task, rounds: int) -> Footprint:
         usual = super().memory_footprint(task, rounds)

@@ -102,6 +102,9 @@ class PFedHn(FedAvg):
         generated = self.broadcast(server, task, range(len(task.train)))
         return task.engine.modules_with(generated, [server["buffers"]] * len(generated))
 
+    def has_usable_model(self, task: Task) -> bool:
+        return not (self.private_head or task.engine.buffer_layout)
+
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
         return super().ineffective_keys(task, rounds) | self.optimizer.ineffective_keys(rounds)
 
