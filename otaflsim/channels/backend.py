@@ -84,7 +84,7 @@ def seeded(key: Key) -> Iterator[None]:
         else:
             for generator in map(config.torch_rng, config.available_devices):
                 restore.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(seed)
+                generator.set_state(key.torch(generator.device).get_state())
         restore.callback(config.py_rng.setstate, config.py_rng.getstate())
         config.py_rng.seed(seed)
         bits = config.np_rng.bit_generator

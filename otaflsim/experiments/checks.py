@@ -20,11 +20,13 @@ from otaflsim.experiments.participation import refuse_idle_scheduler
 from otaflsim.experiments.poisoning import poisoned
 from otaflsim.experiments.trainer import participants, task_of
 from otaflsim.experiments.trial import try_plug_in
+from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import Task
 from otaflsim.learning.engine.audit import audit
 from otaflsim.learning.engine.modules import placed
 from otaflsim.learning.newcomers import with_newcomers
 from otaflsim.links import DataAttack, Link, build_link
+from otaflsim.links.weights import check_weighable
 
 # What a scheduler reads, and so decides who trains even if nothing is sent.
 _SCHEDULING_KEYS = {"scheduling", "channel", "bandwidth_hz", "antennas"}
@@ -75,6 +77,8 @@ def check_algorithm(config: Config, federation: Federation, module: torch.nn.Mod
     module, data = placed(module, cpu, dtype), federation.to(cpu, dtype)
     task = task_of(config, data.train, data.classes, module)
     check_batch_norm(config.algorithm, with_newcomers(task, data.new_train), module)
+    population = len(data.train)
+    memory.require(config.link.channel_memory(population, participants(config, population)))
     memory.require(memory.of_training(config, task))
     if config.has_own_model:
         sample = max(data.train, key=len).x[:_AUDITED_SAMPLES]
@@ -82,10 +86,9 @@ def check_algorithm(config: Config, federation: Federation, module: torch.nn.Mod
     config.algorithm.check_task(task)
     config.algorithm.start(task)
     _warn_of_ineffective_keys(config, task)
+    _check_uploads(config, task)
     if not is_built_in(config.algorithm):
         try_plug_in(config.algorithm, task, data.new_train)
-    if not config.algorithm.sends_over_link:
-        _warn_of_unused_link(config)
     if task.engine.slow_because and multiprocessing.parent_process() is None:
         _note_slow_route(task.engine.slow_because)
 
@@ -106,7 +109,25 @@ def _warn_of_ineffective_keys(config: Config, task: Task) -> None:
         warn(f"{', '.join(keys)}: no effect on the {score}, as {reason}")
 
 
-def _warn_of_unused_link(config: Config) -> None:
+def _check_uploads(config: Config, task: Task) -> None:
+    """Refuse before the first round what the link would refuse within it, and name the remedy."""
+    algorithm, link = config.algorithm, config.link
+    if not algorithm.sends_over_link:
+        return
+    is_unequal = len(set(map(len, task.train))) > 1 and participants(config, len(task.train)) > 1
+    if isinstance(algorithm, FedAvg) and algorithm.weighting == "size" and is_unequal:
+        check_weighable(link, "algorithm.weighting", 'set it to "uniform"')
+    if getattr(link, "privacy", None) and algorithm.shares_buffers and task.engine.buffer_layout:
+        raise InputError(
+            "link.privacy: the model's BatchNorm statistics or other buffers would reach the "
+            "server exactly; use GroupNorm, or an algorithm that keeps them private, as fedbn"
+        )
+
+
+def warn_of_unused_link(config: Config) -> None:
+    """For a single run. In a sweep, a control that sends nothing shares the others' link."""
+    if config.algorithm.sends_over_link:
+        return
     changed = changed_keys(config.link, build_link({}))
     exempt = {"scheme"} if config.link.scheme == "ideal" else set()
     if any(key.partition(".")[0] == "scheduling" for key in changed):

@@ -21,6 +21,7 @@ from otaflsim.experiments.callbacks import (
     content,
     keeping_settings,
 )
+from otaflsim.experiments.checks import warn_of_unused_link
 from otaflsim.experiments.config import Config, parse_run
 from otaflsim.experiments.experiment import Clients, Experiment
 from otaflsim.experiments.mutation import MutationWatch, leaving_unchanged
@@ -114,6 +115,7 @@ def train_with_bar(
     experiment: Experiment, out: Path | None, *, shown: bool, callbacks: Sequence[Callback] = ()
 ) -> Result:
     """`train`, showing the round, the latest score and the time left."""
+    warn_of_unused_link(experiment.config)
     with Bar(experiment.config.rounds, shown=shown) as bar:
 
         def show(history: History) -> None:

@@ -22,7 +22,6 @@ from otaflsim.experiments.store.link_state import BOOKKEEPING, LinkStore, of_alg
 from otaflsim.experiments.store.private import PrivateStore
 from otaflsim.learning import evaluation
 from otaflsim.learning.algorithms import Received, Upload
-from otaflsim.learning.algorithms.base import SHARE
 from otaflsim.learning.algorithms.scheduled import in_round
 from otaflsim.learning.cohort import Cohort, State, Task
 from otaflsim.learning.engine import Engine
@@ -64,7 +63,7 @@ class Trainer:
         self._in_rounds = self.task if train is data.train else replace(self.task, train=train)
         self.engine = self.task.engine
         self._data, self._novel = data, config.novel
-        self._population = len(data.train)
+        self._population, self._sizes = len(data.train), [len(own) for own in data.train]
         self._participants = participants(config, self._population)
         footprint = self.algorithm.memory_footprint(self.task, config.rounds)
         self._upload_size = int(footprint.upload) or self.engine.size
@@ -116,7 +115,11 @@ class Trainer:
         logs: State = {}
         if current.needs_reports:
             for chunk, upload in self.uploads(server, current.candidates, round, keep=False):
-                current.report(chunk, upload.update)
+                update = upload.update
+                if upload.by_size:
+                    shares = [self._sizes[client] / self.task.mean_size for client in chunk]
+                    update = update * to_device_of(update, shares)[:, None]
+                current.report(chunk, update)
                 even = [1 / len(current.candidates)] * len(chunk)
                 _accumulate(logs, upload.logs, to_device_of(server["weights"], even))
         return current, logs
@@ -131,8 +134,7 @@ class Trainer:
             cohort = self._cohort(server, chunk, round, training=True)
             upload = algorithm.local(server, cohort)
             if self.algorithm.shares_buffers:
-                share = upload.side[SHARE][:, None] if SHARE in upload.side else 1
-                upload = replace(upload, side={"buffers": share * cohort.buffers} | upload.side)
+                upload = replace(upload, side={"buffers": cohort.buffers} | upload.side)
             else:
                 upload = replace(upload, private={"buffers": cohort.buffers} | upload.private)
             results = upload.update, *upload.streams.values(), *upload.private.values()
@@ -197,10 +199,14 @@ class Trainer:
         senders, separate = current.senders, self.algorithm.needs_each_upload
         stateful: list[int] = []
         side: State = {}
+        sizes = [self._sizes[client] for client in senders]
         for chunk, upload in self.uploads(server, senders, round):
-            for stream, values in {MAIN_STREAM: upload.update, **upload.streams}.items():
+            if upload.update.numel():
+                weights = sizes if upload.by_size else None
+                current.add(chunk, upload.update, separate=separate, weights=weights)
+            for stream, values in upload.streams.items():
                 if values.numel():
-                    current.add(chunk, values, stream, separate=separate and stream == MAIN_STREAM)
+                    current.add(chunk, values, stream)
             _accumulate(side, upload.side, to_device_of(server["weights"], current.weights(chunk)))
             if not current.needs_reports:
                 even = [1 / len(senders)] * len(chunk)
@@ -238,7 +244,7 @@ class Trainer:
         update = heard.pop(MAIN_STREAM, server["weights"][:0])
         each = receptions[MAIN_STREAM].individual if MAIN_STREAM in receptions else None
         if "buffers" in heard:
-            server = server | {"buffers": heard.pop("buffers") / heard.get(SHARE, 1)}
+            server = server | {"buffers": heard.pop("buffers")}
         received = Received(self.task, round, clients, update, heard, each)
         return server | in_round(self.algorithm, round).update(server, received)
 

@@ -148,11 +148,14 @@ def _dropout_allowance(
     if not _has_outage(link):
         return allowance
     # It weighs no more than all outages together.
-    return min(allowance, abs(mse - (changed(link, rate=None).predicted_mse(updates) or 0.0)))
+    return min(
+        allowance,
+        abs(mse - (changed(link, rate=None, threshold=0.0).predicted_mse(updates) or 0.0)),
+    )
 
 
 def _has_outage(link: Link) -> bool:
-    return isinstance(link, Digital) and link.rate is not None
+    return isinstance(link, Digital) and link.drops_values
 
 
 def _heard(link: Link, receptions: list[Reception], clients: int) -> float | None:

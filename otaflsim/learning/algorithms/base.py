@@ -12,8 +12,6 @@ from otaflsim.core.lazy import torch
 from otaflsim.learning.cohort import Cohort, State, Task
 from otaflsim.learning.footprint import Footprint
 
-SHARE = "share"
-"""The side value [n] by which clients weighted their updates. It weights their buffers too."""
 Scores = Literal["logits", "probabilities"] | None
 
 
@@ -22,7 +20,7 @@ class Upload:
     """What a cohort of n clients sends in one round."""
 
     update: torch.Tensor
-    """[n, d]: gradients or differences, never weights, already scaled for any weighting."""
+    """[n, d]: gradients or differences, never weights."""
     side: State = field(default_factory=dict)
     """Small values [n, ...] that arrive exactly, if the update does. Their airtime is charged."""
     streams: State = field(default_factory=dict)
@@ -31,6 +29,8 @@ class Upload:
     """Values [n] to average into the metrics. They are not transmitted."""
     private: State = field(default_factory=dict)
     """All that the clients keep [n, ...] for `Cohort.recall` at their next visit."""
+    by_size: bool = False
+    """Whether the means of `update` and `side` weight each client by its training samples."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Algorithm(Component):
     participants: ClassVar[int | None] = None
     """The default of ``clients_per_round``; None is every client."""
     sends_over_link: ClassVar[bool] = True
-    """Whether anything is sent, up or down. If not, a configured link draws a warning."""
+    """Whether anything is sent, up or down. If not, a run warns of a configured link."""
     runaway_advice: ClassVar[str] = (
         'Try smaller step sizes, and link.scheme = "ideal" before blaming the channel'
     )

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from otaflsim.core.lazy import torch
-from otaflsim.core.transfer import to_device_of
-from otaflsim.learning.algorithms.base import SHARE, Received, Upload
+from otaflsim.learning.algorithms.base import Received, Upload
 from otaflsim.learning.algorithms.local_sgd import LocalSgd
 from otaflsim.learning.cohort import Cohort, State, Task
 
@@ -57,15 +56,13 @@ class FedAvg(LocalSgd):
     def upload(
         self, cohort: Cohort, change: torch.Tensor, loss: torch.Tensor, **private: torch.Tensor
     ) -> Upload:
-        """``change`` [n, k], scaled so that a plain sum weights it, and the state to keep."""
-        if self.weighting == "uniform":
-            return Upload(change, logs={"loss": loss}, private=private)
-        share = to_device_of(change, [len(data) for data in cohort.train]) / cohort.task.mean_size
-        return Upload(change * share[:, None], {SHARE: share}, logs={"loss": loss}, private=private)
+        """``change`` [n, k] with this method's weighting, and the state to keep."""
+        by_size = self.weighting == "size"
+        return Upload(change, logs={"loss": loss}, private=private, by_size=by_size)
 
     def mean_change(self, received: Received) -> torch.Tensor:
         """The weighted mean [d] of the clients' changes, zero for private weights."""
-        return self.spread(received.update / received.side.get(SHARE, 1), received)
+        return self.spread(received.update, received)
 
     def spread(self, values: torch.Tensor, received: Received) -> torch.Tensor:
         """Values [..., k] of the shared weights, in their places among all [..., d]."""

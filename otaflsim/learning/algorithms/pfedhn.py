@@ -14,7 +14,7 @@ from otaflsim.core.errors import InputError
 from otaflsim.core.lazy import torch
 from otaflsim.core.transfer import to_device_of
 from otaflsim.learning import parts
-from otaflsim.learning.algorithms.base import SHARE, Received
+from otaflsim.learning.algorithms.base import Received
 from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import State, Task
 from otaflsim.learning.footprint import Footprint
@@ -89,7 +89,7 @@ class PFedHn(FedAvg):
 
     def update(self, server: State, received: Received) -> State:
         assert received.each is not None
-        changes = self.spread(received.each / received.side.get(SHARE, 1), received)
+        changes = self.spread(received.each, received)
         weights = server["weights"].detach().requires_grad_()
         generated = self.broadcast({"weights": weights}, received.task, received.clients)
         (gradient,) = torch.autograd.grad(generated, weights, -changes / len(changes))
