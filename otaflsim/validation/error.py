@@ -148,10 +148,8 @@ def _dropout_allowance(
     if not _has_outage(link):
         return allowance
     # It weighs no more than all outages together.
-    return min(
-        allowance,
-        abs(mse - (changed(link, rate=None, threshold=0.0).predicted_mse(updates) or 0.0)),
-    )
+    lossless = changed(link, rate=None, threshold=0.0)
+    return min(allowance, abs(mse - (lossless.predicted_mse(updates) or 0.0)))
 
 
 def _has_outage(link: Link) -> bool:

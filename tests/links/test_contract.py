@@ -108,7 +108,7 @@ def test_a_real_radio_works_with_every_scheme_and_bank_on_the_channel(channel, u
     """Mild stages, at a high SNR, leave the estimate near that of the same link without them."""
     rows, channel = updates(3, 70), CHANNELS.build(channel)
     budget = {} if channel.name in ("trace", "umi", "uma", "rma") else {"distances_m": [20, 25, 30]}
-    power = {"tx_dbm": {"trace": -40, "sionna": 20}.get(channel.name, 20 if budget else 90)}
+    power = {"tx_dbm": {"trace": -55, "sionna": 20}.get(channel.name, 20 if budget else 90)}
     shared = {"channel": channel, "power": power, "cell": budget or False}
     assert staged("digital", antennas=1, threshold=0, **shared).aggregate(rows).nmse < 1e-3
     pairs = itertools.product(RADIOS, BANKS.builtin)
@@ -191,7 +191,9 @@ def test_surroundings_keep_the_contract(scheme, part, updates, monkeypatch):
     monkeypatch.setattr(reflection, "_CLIENT_DRAWS", 64)
     rows, ids = updates(6), [70, 3, 9, 4, 11, 5]
     place = {"seed": 2, "round": 6, "clients": ids, "population": 80}
-    for link in (small(scheme, snr_db=10, **keys), staged(scheme, **keys)):
+    # Inversion refuses a surface under path loss, which a power implies.
+    budget = {"power": False} if "ris" in keys and scheme in ("inversion", "obda") else {}
+    for link in (small(scheme, snr_db=10, **keys), staged(scheme, **keys, **budget)):
         whole = link.aggregate(rows, **place)
         uplink = link.open(Key(2), ids, rows.shape[1], round=6, population=80)
         for chunk in ([3], [0, 4], [2, 1, 5]):
