@@ -22,12 +22,14 @@ from functools import partial
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import torch
 from otaflsim.links import costs
+from otaflsim.links.coders import Interleaved
 from otaflsim.links.hardware import root_energy
 from otaflsim.links.held import Held
 from otaflsim.links.mixers import SampleMixer
 from otaflsim.links.pieces import through_noise
 from otaflsim.links.privacy import refuse_side_values
 from otaflsim.links.radio import Radio
+from otaflsim.links.receiver_plan import ReceiverPlan
 from otaflsim.links.reception import Signals
 from otaflsim.links.senders import Senders
 from otaflsim.links.state import LinkState
@@ -98,6 +100,17 @@ class Chain(Transport):
             ratios = torch.stack(self._foreign) / (budget_rms or math.inf)
             extras["interference"] = float(ratios.square().mean()) / self._own.uses
         combined_rms = noise_rms * float(combiner.abs().square().sum(0).mean().sqrt())
+        if signals:
+            plan = ReceiverPlan(
+                self._frame,
+                self._plans.combiner,
+                self._fading.rms,
+                levels.detach(),
+                combined_rms * combined_rms / 2,
+                isinstance(self._coder, Interleaved),
+                self.transmission.error_feedback,
+            )
+            signals = replace(signals, receiver=plan)
         return Arrival(
             estimate,
             noise.achieved_snr_db(budget_rms, noise_rms),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from otaflsim.links.receiver_plan import ReceiverPlan
 from otaflsim.links.state import LinkState
 from otaflsim.waveforms import Frame
 
@@ -37,6 +38,8 @@ class Signals:
     """[N, K or 1], as planned at the start of the round."""
     scale: float = 1.0
     """The rms of symbols at the power budget."""
+    receiver: ReceiverPlan | None = None
+    """How the server decodes ``output``."""
 
 
 @dataclass(frozen=True)
