@@ -56,8 +56,9 @@ def _options(
 def _config(file: Path | None, assignments: list[str] | None, if_sweep: str) -> "otaflsim.Config":
     from otaflsim.experiments import overrides, tables
     from otaflsim.experiments.config import parse_run
+    from otaflsim.experiments.store.configs import read_config
 
-    flat = overrides.assign(tables.read(file), tables.parse_assignments(assignments))
+    flat = overrides.assign(read_config(file), tables.parse_assignments(assignments))
     return parse_run(flat, if_sweep)
 
 
@@ -76,18 +77,26 @@ def run(
     ] = None,
 ) -> None:
     """Train one experiment. The same command again resumes it."""
+    if out and out.is_dir():
+        from otaflsim.experiments.store.folder import Folder
+
+        Folder(out).refuse_wrong()  # first, as its settings may be refused now
     config = _config(file, assignments, "use that command")
 
     from otaflsim.experiments.experiment import Experiment
     from otaflsim.experiments.running import train_with_bar
-    from otaflsim.experiments.store.names import name_folders
+    from otaflsim.experiments.stopping import orderly_termination
+    from otaflsim.experiments.store.names import Store
     from otaflsim.learning.evaluation import SUMMARIES
 
     experiment = Experiment.prepare(config)
     print(f"data: {experiment.federation.describe()}", flush=True)
     print(f"training: {_describe(config)}", flush=True)
-    out = out or name_folders(Path("runs"), [(experiment.identity, config)])[0]
-    result = train_with_bar(experiment, out, shown=True)
+    if out is None:
+        runs = Store(Path("runs"), is_ours=False)
+        [out] = runs.folders([runs.claim(experiment.identity, config, experiment)])
+    with orderly_termination():
+        result = train_with_bar(experiment, out, shown=True)
     if result.assumed:
         print(f"assumed: {result.assumed}")
     if result.message:
@@ -120,9 +129,10 @@ def sweep(
 ) -> None:
     """Run every point of a sweep, reusing finished work."""
     from otaflsim.experiments import tables
+    from otaflsim.experiments.store.configs import read_config
     from otaflsim.experiments.sweeps.axes import apply_assignments
 
-    flat = apply_assignments(tables.read(file), tables.parse_assignments(assignments))
+    flat = apply_assignments(read_config(file), tables.parse_assignments(assignments))
     part = None if shard is None else _parse_shard(shard)
 
     from otaflsim.experiments.sweeps.sweeping import Sweep
@@ -204,6 +214,8 @@ def decode(
     found = decoding.decode(folder, recording)
     print(f"frame at sample {found.start:.2f}, carrier offset {found.offset_hz:.1f} Hz")
     print(f"NMSE {found.nmse:.4g} (as simulated: {found.simulated_nmse:.4g})")
+    if found.approximate:
+        print(f"this result is approximate: {found.approximate}")
     if out:
         write_array(out, found.estimate)
         print(f"wrote {out}")

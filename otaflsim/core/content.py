@@ -6,6 +6,8 @@ import copyreg
 import dis
 import hashlib
 import inspect
+import io
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -24,11 +26,12 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_PARTS = {"_parameters", "_buffers", "_modules"}
 _CLASS_BOOKKEEPING = ("__", "_abc_", "model_config")
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _LOGGING = ("append", "extend", "write")
 
 
 class Opaque(TypeError):
-    """An object, such as an open file, whose content cannot be read. The message is its type."""
+    """An object, such as a generator, whose content cannot be read. The message is its type."""
 
 
 def checksum(tensors: Mapping[str, torch.Tensor], text: str) -> str:
@@ -88,6 +91,10 @@ class _Reader:
                 ]
             case np.ndarray() if not value.dtype.hasobject:
                 return [value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+            case io.IOBase() if not _is_input(value):
+                return ["log"]
+            case _ if isinstance(value, _LOCKS):
+                return ["lock"]
             case torch.device():
                 return ["device"]  # a run may move
             case torch.nn.Module():
@@ -121,6 +128,10 @@ class _Reader:
             case staticmethod() | classmethod():
                 return [value.__func__]
         return _as_pickled(value)
+
+
+def _is_input(file: io.IOBase) -> bool:
+    return not file.closed and file.readable()
 
 
 def _of_class(kind: type) -> list[object]:

@@ -1,4 +1,4 @@
-"""The format of run and sweep folders, which their manifests record."""
+"""The formats of run, sweep and export folders, and the names that their readers share."""
 
 import hashlib
 from collections.abc import Mapping
@@ -6,8 +6,14 @@ from pathlib import Path
 
 from otaflsim.core.errors import InputError
 
-FORMAT = 2
-"""Format 1 kept a run's history in the header of its checkpoint, and had no link state."""
+FORMAT = 3
+EXPORT_FORMAT = 2
+MANIFEST = "manifest.json"
+CONFIG = "config.toml"
+CONTENT = " content"
+"""Ends the entries of an identity that stand for code or objects, which no config's text shows."""
+VARIES = "(varies)"
+"""Stands, in a sweep's identity, for an entry that its points need not share."""
 
 
 def refuse_newer(folder: Path, manifest: Mapping[str, object]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from otaflsim.core.errors import warn
+from otaflsim.core.errors import InputError
 from otaflsim.core.files import sha256
 
 SCRIPTS = ("__main__", "__mp_main__")
@@ -52,13 +52,15 @@ def checksums(root: str | Path) -> dict[str, str]:
 
 
 def _as_loaded(spec: ModuleSpec, path: Path) -> str:
-    """The checksum of the code that runs, which an edit does not change until it is reloaded."""
+    """The checksum of a module's file, which must still be the code that was imported."""
     now = sha256(path)[:16]
     if spec.name not in _loaded or _loaded[spec.name][0] is not spec:
         _loaded[spec.name] = spec, now
-    if (loaded := _loaded[spec.name][1]) != now:
-        warn(f"{path} was edited after it was imported, so the old code runs; restart Python")
-    return loaded
+    if _loaded[spec.name][1] != now:
+        raise InputError(
+            f"{path} was edited after it was imported, so the old code would run; restart Python"
+        )
+    return now
 
 
 def _imports(path: Path, package: str) -> Iterator[str]:

@@ -15,7 +15,6 @@ from otaflsim.experiments import checks, memory
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.hardware import choose_device
 from otaflsim.experiments.model_checks import check_model, materialised
-from otaflsim.experiments.store.corrections import corrections
 from otaflsim.experiments.store.identity import identify
 from otaflsim.experiments.trainer import Trainer, participants
 from otaflsim.learning.engine.modules import placed
@@ -59,10 +58,9 @@ class Experiment:
         config, data = self.config, self.federation
         model = self.module if "model" in (config.from_python or ()) else None
         population = len(data.train)
-        identity = identify(
+        return identify(
             config, self.table, config.link, population, data=data.checksum, model=model
         )
-        return identity | corrections(config, self.module, data.train[0].x[:2])
 
     def trainer(self, private: Path | None = None) -> Trainer:
         """``private`` is the folder for the clients' own state; by default, a temporary one."""

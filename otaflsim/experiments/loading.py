@@ -12,6 +12,7 @@ import torch
 
 from otaflsim.core.errors import Diverged, InputError, warn
 from otaflsim.core.family import plug_ins_refused
+from otaflsim.core.formats import CONFIG
 from otaflsim.core.settings import Table
 from otaflsim.core.transfer import in_precision
 from otaflsim.data import Samples
@@ -22,10 +23,9 @@ from otaflsim.experiments.experiment import Clients, initial_model, load_data
 from otaflsim.experiments.model_checks import check_batch_norm
 from otaflsim.experiments.personal import Ends, OnRawInputs, personal_network
 from otaflsim.experiments.running import with_noise_noted
-from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
-from otaflsim.experiments.store.corrections import corrections
+from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.description import Description
-from otaflsim.experiments.store.folder import CONFIG, Folder
+from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.store.identity import edited_keys, model_checksum
 from otaflsim.experiments.store.link_state import of_algorithm
 from otaflsim.experiments.trainer import task_of
@@ -34,6 +34,9 @@ from otaflsim.learning.engine.modules import placed
 _BATCH = 500
 # The link plays no part in a trained model, so its plug-ins and files may be gone.
 _NEEDED = ("seed", "dtype", "compiled", "from_python", "data", "objective", "model", "algorithm")
+_OR_LENIENT = "or, if the model computes the same, pass strict=False"
+# These limit how many samples are used, so a client with fewer honours them as it is.
+_UPPER_BOUNDS = ("adapt_samples", "batch_size")
 _CPU = torch.device("cpu")
 
 
@@ -44,15 +47,17 @@ def load(
     clients: Clients | None = None,
     data: str | os.PathLike[str] | None = None,
     plug_ins: bool = False,
+    strict: bool = True,
 ) -> "Run":
     """Open a run folder on the CPU, as of its last checkpoint. Nothing in it is changed.
 
     Args:
         folder: a run's folder, or a point's below a sweep's ``points/``.
         model: the network, if the run was given one from Python. A copy takes the trained weights.
-        clients: for a folder of format 1, the clients, if the run was given them from Python.
-        data: for a folder of format 1, where its data lies now, if it has moved.
+        clients: for a folder without ``model.json``, the clients that the run was given.
+        data: for a folder without ``model.json``, where its data lies now, if it has moved.
         plug_ins: run the Python files that the folder's config names. Only for a folder you trust.
+        strict: refuse a config, a plug-in or a layer that has changed since the run.
 
     Raises:
         InputError: the folder is damaged, or an argument is missing or is not the run's.
@@ -65,7 +70,7 @@ def load(
     own(images).argmax(1)
     ```
     """
-    return Run(Path(folder), model, clients, data, plug_ins)
+    return Run(Path(folder), model, clients, data, plug_ins, strict)
 
 
 class Run:
@@ -89,15 +94,16 @@ class Run:
         clients: Clients | None,
         data: str | os.PathLike[str] | None,
         plug_ins: bool,
+        strict: bool,
     ) -> None:
         folder = Folder(path)
         manifest = _manifest(folder)
-        self._flat, self._plug_ins = tables.read(path / CONFIG), plug_ins
+        self._flat, self._plug_ins = read_config(path / CONFIG), plug_ins
         needed = {k: v for k, v in self._flat.items() if k.partition(".")[0] in _NEEDED}
-        if edited := edited_keys(manifest["identity"], needed):
-            warn(
+        if strict and (edited := edited_keys(manifest["identity"], needed)):
+            raise InputError(
                 f"{', '.join(edited)}: {path / CONFIG} or a file that it names has changed since "
-                "the run, so the model may compute something else; restore it"
+                f"the run; restore it, {_OR_LENIENT}"
             )
         self._needed = needed | {"link.scheme": "ideal", "rounds": manifest["rounds"]}
         self._config = config = self._parse(self._needed)
@@ -118,13 +124,15 @@ class Run:
             config, [blank] * len(encoding.clients), len(self.class_names), self._initial
         )
 
-        checkpoint = Checkpoint.load(path / CHECKPOINT, _CPU)
+        checkpoint = folder.checkpoint(_CPU)
         history, self._server = checkpoint.history, of_algorithm(checkpoint.chosen)
         self._round = history.round if history.selected_round is None else history.selected_round
         if description:
             description.require_same(self._initial)
+            if strict and config.has_own_model:
+                description.require_same_layers(self._initial)
         else:
-            self._check_without_description(manifest["identity"], model)
+            self._check_without_description(manifest["identity"], model if strict else None)
         self.server_model = config.algorithm.model(self._server, self._task).eval()
         self.model = self.server_model if config.algorithm.has_usable_model(self._task) else None
         self.metrics = with_noise_noted(folder.metrics(), self._flat)
@@ -139,23 +147,32 @@ class Run:
         """The run's whole config."""
         return self._parse(self._flat)
 
-    @torch.no_grad()
     def predict(self, x: Any) -> torch.Tensor:
         """The shared model's outputs [n, outputs] for raw inputs ``x`` [n, ...], unadapted.
 
         If the run read a table, a DataFrame's columns are found by name, and an array's are in
         the order of ``data.x_key``, or else of the file.
         """
+        if self._config.algorithm.embeds:
+            raise InputError(
+                f"predict: the model of {self._config.algorithm.name} gives no class scores; use "
+                "personalise(x, y) for those, or embed(x) for its embeddings"
+            )
+        return self._shared_outputs(x, "predict")
+
+    def embed(self, x: Any) -> torch.Tensor:
+        """The embeddings [n, size] of raw inputs ``x``, under an algorithm such as MetaVers."""
+        if not self._config.algorithm.embeds:
+            raise InputError(f"embed: {self._config.algorithm.name} learns none; use predict(x)")
+        return self._shared_outputs(x, "embed")
+
+    @torch.no_grad()
+    def _shared_outputs(self, x: Any, method: str) -> torch.Tensor:
         algorithm = self._config.algorithm
         if self.model is None or isinstance(self.model, torch.nn.ModuleList):
             raise InputError(
-                f"predict: {algorithm.name} has no one model that all clients share; "
+                f"{method}: {algorithm.name} has no one model that all clients share; "
                 "use personalise(x, y)"
-            )
-        if algorithm.embeds:
-            warn(
-                f"predict: the model of {algorithm.name} gives embeddings, whose columns are no "
-                "classes; for class scores, use personalise(x, y)"
             )
         x = self._ends.inputs(x).to(next(self.model.parameters()).device)
         return torch.cat([self._ends.outputs(self.model(part)) for part in x.split(_BATCH)])
@@ -176,8 +193,11 @@ class Run:
         for key in keys:
             others = {name: value for name, value in keys.items() if name != key}
             is_change = keys[key] != getattr(self._config.algorithm, key, None)
-            if is_change and self._personal(samples, others)[1].equal(outputs):
-                warn(f"algorithm.{key}: no effect on this client's model; remove it")
+            is_ample = key in _UPPER_BOUNDS and (
+                not isinstance(keys[key], int) or keys[key] >= len(samples)
+            )
+            if is_change and not is_ample and self._personal(samples, others)[1].equal(outputs):
+                raise InputError(f"algorithm.{key}: no effect on this client's model; remove it")
         return OnRawInputs(network, self._ends).eval()
 
     @torch.enable_grad()
@@ -231,20 +251,14 @@ class Run:
         return federation.encoding
 
     def _check_without_description(self, identity: Table, model: torch.nn.Module | None) -> None:
-        """Format 1 kept the checksum of a given model, with its initial weights."""
-        for entry in (
-            corrections(self._config, self._initial, self._task.train[0].x).keys() - identity
-        ):
-            raise InputError(
-                f"model: the release that trained it got its {entry} wrong; train again"
-            )
+        """The identity has the checksum of a given model, with its initial weights."""
         start = self._config.algorithm.start(self._task)
         if any(start[name].shape != self._server[name].shape for name in ("weights", "buffers")):
             raise InputError("model: has another number of weights than the run's; give the same")
         if model is not None and model_checksum(model) != identity["model checksum"]:
-            warn(
+            raise InputError(
                 "model: is not the one that the run began with, and this folder records too little "
-                "to compare their layers and frozen weights; give that one, to be sure"
+                f"to compare their layers and frozen weights; give that one, {_OR_LENIENT}"
             )
 
 

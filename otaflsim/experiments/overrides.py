@@ -1,6 +1,6 @@
 """Changes to a flat config, from ``--set``, a case or an axis, and what they displace."""
 
-from otaflsim.core.errors import warn
+from otaflsim.core.errors import InputError, warn
 from otaflsim.core.settings import Settings, Table
 from otaflsim.data import data_keys
 from otaflsim.experiments.tables import FAMILIES, flatten, other_spelling
@@ -46,22 +46,27 @@ def override(flat: Table, changes: Table) -> Table:
 def assign(flat: Table, changes: Table) -> Table:
     """`override`, with a warning for each setting that a newly chosen part does not take."""
     result = override(flat, changes)
+    refuse_lost_noise(flat, result)
     for selector in sorted(changes.keys() & _PART_SELECTORS):
         table, choice = _PART_SELECTORS[selector], changes[selector]
         gone = _keys_of(table, flat) - _keys_of(table, result)
         lost = [key for key in flat if any(_lies_in(key, f"{table}.{name}") for name in gone)]
         if _replaces_table(choice) or not _keys_of(table, result):
             continue
-        if "link.sigma_g" in lost and not noise_keys(result):
-            warn(
-                f"link.sigma_g: only analog takes it, so {choice} has its default snr_db instead; "
-                "set link.snr_db"
-            )
         usual = _defaults(table, flat) if lost else {}
         lost = [k for k in lost if k not in _NOISE_KEYS and flat[k] != usual.get(k, False)]
         if lost:
             warn(f"{', '.join(lost)}: dropped, as {choice} does not take it; remove it")
     return result
+
+
+def refuse_lost_noise(before: Table, after: Table) -> None:
+    """Refuse a change of scheme that would put a default in place of the noise that was given."""
+    if before.get("link.sigma_g") is not None and not noise_keys(after):
+        raise InputError(
+            f"link.sigma_g: only analog takes it, so {after.get('link.scheme')} would be compared "
+            "at another noise; set link.snr_db"
+        )
 
 
 def noise_keys(flat: Table) -> set[str]:

@@ -43,8 +43,7 @@ FAMILIES: dict[str, Family[Any]] = {
     "link.groups.rule": RULES,
 }
 BARE_NAMES = ("link.scheduling", "link.compressor", "link.attack", "algorithm.schedule")
-"""Families whose bare name stays as it is spelt. Format 1 stored the first so, and a plug-in of
-that time may have a text field named like the others."""
+"""Families whose bare name stays as it is spelt, which then also names a sweep's column."""
 _FRONT_END_TABLES = ("link.transmitter", "link.receiver")
 _NONE = "<None>"
 _DATA_SUFFIXES = {".mat", ".npz", ".npy", ".h5", ".hdf5", ".csv", ".pkl"}

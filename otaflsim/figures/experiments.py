@@ -50,8 +50,8 @@ def names_content(key: str, runs: Sequence[Run]) -> bool:
     return is_code or key in (KEY, "data.name", "data.path", "data.loader", "model.name")
 
 
-def warn_of_differences(runs: Sequence[Run], shown: set[str], *, pooled: bool) -> None:
-    """Say what parts the runs that are ``shown``; and if they may be ``pooled``, what cannot."""
+def warn_of_differences(runs: Sequence[Run], shown: set[str]) -> None:
+    """Say what parts the runs that are ``shown``."""
     examples: dict[str, tuple[str, str]] = {}
     for pair, entries in _differences(runs).items():
         if shown.issuperset(pair):
@@ -62,28 +62,19 @@ def warn_of_differences(runs: Sequence[Run], shown: set[str], *, pooled: bool) -
             f"these runs are different experiments, and are shown apart: they differ in {found}, "
             "which their configs do not show"
         )
-    listed = [run for run in runs if pooled and run.name in shown and _WEIGHTS in run.identity]
-    for one, other in combinations(listed, 2):
-        is_known = _MODEL in one.identity and _MODEL in other.identity
-        if not is_known and one.identity[_WEIGHTS] != other.identity[_WEIGHTS]:
-            warn(
-                f"{one.name} and {other.name} differ in {_WEIGHTS}, and their folders do not "
-                "record whether in the model or only in its initial weights; they are taken for "
-                "one model, so if they are not, part them with --by source"
-            )
-            return
 
 
 def _differences(runs: Sequence[Run]) -> dict[tuple[str, str], list[str]]:
     """For each pair of unlike runs, the entries in which they differ unseen."""
     unseeded, found = _unseeded_models(runs), {}
     for one, other in combinations(runs, 2):
-        # Older folders lack some entries, so only those that both have are compared.
+        # An entry that only one has follows from a key, which their configs show.
         entries = [
             key for key, value in one.identity.items() if other.identity.get(key, value) != value
         ]
-        model = one.identity.get(_MODEL)
-        if model not in unseeded or model != other.identity.get(_MODEL):
+        models = {one.identity.get(_MODEL), other.identity.get(_MODEL)}
+        # Where a model's code is not recorded, other weights may be those of another model.
+        if None not in models and (len(models) > 1 or not models & unseeded):
             entries = [entry for entry in entries if entry != _WEIGHTS]
         changed = {key for key, _ in one.config.items() ^ other.config.items()}
         if hidden := [e for e in entries if not any(_shows(k, e, one, other) for k in changed)]:

@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 
 from otaflsim.core.errors import InputError
-from otaflsim.core.formats import metrics_checksum
+from otaflsim.core.formats import CONFIG, MANIFEST, metrics_checksum, refuse_newer
+from otaflsim.experiments.store.migrate import keys, manifests, scores
 from otaflsim.figures.cells import Source, setting
 
 # A part that is given as a table is the same as one that is given by its name.
@@ -17,9 +18,11 @@ _ALIASES = {"link.scheduling.name": "link.scheduling"}
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """Empty if there is none."""
-    path = folder / "manifest.json"
-    return _parse(path, json.loads) if path.is_file() else {}
+    """In today's form; empty if there is none."""
+    path = folder / MANIFEST
+    stored = _parse(path, json.loads) if path.is_file() else {}
+    refuse_newer(folder, stored)
+    return manifests.manifest(stored)
 
 
 def read_identity(folder: Path) -> dict[str, str]:
@@ -32,11 +35,27 @@ def read_config(source: Source) -> dict[str, str]:
     """A run folder's settings by dotted key; empty for any other source."""
     if isinstance(source, pd.DataFrame) or (Path(source) / "results.csv").exists():
         return {}
-    path = Path(source) / "config.toml"
+    path = Path(source) / CONFIG
     if not path.is_file():
         return {}
     (flat,) = pd.json_normalize(_parse(path, tomllib.loads)).to_dict("records") or [{}]
-    return _settings(flat)
+    return _settings(keys.config(flat, read_manifest(path.parent))) if flat else {}
+
+
+def in_todays_form(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """The ``cells`` of the file at ``path``, which may be the table of a run or sweep folder."""
+    if path.name not in ("metrics.csv", "results.csv"):
+        return cells
+    manifest = read_manifest(path.parent)
+    if path.name == "metrics.csv":
+        migrated = scores.table(cells, manifest)
+    else:
+        migrated = scores.results(cells, manifest, lambda name: _of_point(path.parent, name))
+    return migrated.astype(object).where(migrated.notna(), "")
+
+
+def _of_point(sweep: Path, name: str) -> dict[str, Any]:
+    return dict(read_manifest(sweep / "points" / name).get("identity", {}))
 
 
 def refuse_edited(metrics: Path, manifest: Mapping[str, Any]) -> None:

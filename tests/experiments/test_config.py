@@ -191,8 +191,7 @@ def assigned(base, *assignments):
 @pytest.mark.parametrize(
     ("base", "assignments", "warned"),
     [
-        ({"link.sigma_g": 0.1}, ["link.scheme=cotaf"], ["link.sigma_g"]),
-        (Config(), ["link.scheme=digital"], ["link.sigma_g"]),
+        ({"link.sigma_g": 0.1}, ["link.scheme=cotaf", "link.snr_db=3"], []),
         (Config(), ["link.scheme=digital", "link.snr_db=3"], []),
         ({"link.sigma_g": 0.1}, ["link.scheme=ideal"], []),
         ({"link.privacy": {}}, ["link.scheme=digital"], ["link.privacy"]),
@@ -205,6 +204,11 @@ def assigned(base, *assignments):
 )
 def test_a_setting_that_a_new_choice_drops_is_warned_about(base, assignments, warned):
     assert assigned(base, *assignments)[1] == warned
+
+
+def test_a_new_scheme_never_replaces_the_given_noise_by_a_default():
+    with pytest.raises(InputError, match=r"link\.sigma_g: .* set link\.snr_db"):
+        assigned({"link.sigma_g": 0.1}, "link.scheme=cotaf")
 
 
 @pytest.mark.parametrize("old", ["link.compressor", "link.compressor.name"])

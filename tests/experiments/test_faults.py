@@ -88,7 +88,7 @@ def content(folder):
         if path.suffix == ".csv":
             value = pd.read_csv(path).drop(columns="train_seconds", errors="ignore").to_csv()
         elif path.suffix == ".safetensors":
-            tensors = load_tensors(path, torch.device("cpu"))[0]
+            tensors = load_tensors(path, torch.device("cpu"))
             value = {k: v.tolist() for k, v in tensors.items() if k != "history"}
         elif path.suffix == ".json":
             value = json.loads(path.read_text()) | {"metrics_sha256": None}

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import otaflsim
-from otaflsim import InputError, SimulationWarning
+from otaflsim import InputError
 from otaflsim.core.files import write_text
 from otaflsim.experiments.store.checkpoint import Checkpoint
 from otaflsim.experiments.store.history import History
@@ -101,20 +101,34 @@ def test_each_swept_object_gets_its_own_run_once(bare, objects, steps):
     assert results["loss"].nunique() == 2
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot be read")
-def test_objects_that_cannot_be_read_are_never_taken_for_each_other_in_silence(bare):
-    class Locked:
-        def __init__(self):
-            self.lock = threading.Lock()
+class Holding:
+    def __init__(self, held, slope=0.1):
+        self.held, self.slope = held, slope
 
-        def __call__(self):
-            return nn.ReLU()
+    def __call__(self):
+        return nn.LeakyReLU(self.slope)
+
+
+def test_objects_that_cannot_be_read_are_never_taken_for_each_other(bare):
+    def unreadable(slope):
+        return Holding((value for value in ()), slope)
 
     config = bare | {"model.name": f"{__name__}:Net"}
-    with pytest.warns(SimulationWarning, match="model.activation: holds a lock"):
-        otaflsim.run(config | {"model.activation": Locked()}, "run")
-    with pytest.raises(InputError, match="cannot tell these objects apart"):
-        otaflsim.sweep(config | {"sweep.model.activation": [Locked(), Locked()]}, "sweep")
+    otaflsim.run(config | {"model.activation": unreadable(0.1)}, "run")
+    with pytest.raises(InputError, match=r"model\.activation content .* unreadable generator"):
+        otaflsim.run(config | {"model.activation": unreadable(0.5)}, "run")
+    both = {"sweep.model.activation": [unreadable(0.1), unreadable(0.5)]}
+    assert otaflsim.sweep(config | both, "sweep")["loss"].nunique() == 2
+
+
+def test_a_lock_or_a_log_hides_nothing_else_of_an_object(bare, steps):
+    config = bare | {"model.name": f"{__name__}:Net"}
+    with Path("log.txt").open("w") as log:
+        for _ in range(2):
+            otaflsim.run(config | {"model.activation": Holding([threading.Lock(), log])}, "run")
+        assert steps == [0, 1]
+        with pytest.raises(InputError, match=r"model\.activation content"):
+            otaflsim.run(config | {"model.activation": Holding([threading.Lock(), log], 1)}, "run")
 
 
 @pytest.mark.parametrize("name", ["mylab:Mine", "mine.py:Mine", "mylab.scheme:Mine"])
@@ -137,11 +151,10 @@ def test_an_edit_that_python_has_not_loaded_is_not_recorded_as_run(tiny, mylab):
     mylab(1.0)
     otaflsim.run(config, "first")
     mylab(3.0)
-    with pytest.warns(SimulationWarning, match="the old code runs"):
+    with pytest.raises(InputError, match=r"numbers\.py was edited .* restart"):
         otaflsim.run(config, "second")
     restart()
-    with pytest.raises(InputError, match="different experiment"):
-        otaflsim.run(config, "second")
+    assert otaflsim.run(config, "second").status == "done"
 
 
 def notebook(gain=1, rounds=2, power=1, taps=1):
@@ -219,6 +232,7 @@ def test_none_survives_in_the_config_and_in_a_sweep(tiny):
         ({"sweep.rounds": [3]}, {"sweep.rounds": [2, 3]}, [0, 1]),
         ({"sweep.rounds": [1]}, {"sweep.rounds": [3, 2]}, [0, 1, 2, 1]),
         ({"sweep.rounds": [2, 3]}, {"sweep.rounds": [3]}, []),
+        ({"sweep.rounds": [1, 2]}, {"sweep.rounds": [2, 3]}, [1, 2]),
         ({"rounds": 1, "sweep.chunk_size": [2]}, {"rounds": 1, "sweep.chunk_size": [1, 2]}, [0]),
         ({"rounds": 1, "sweep.seed": [0]}, {"rounds": 1, "sweep.chunk_size": [1, 2]}, [0, 0]),
     ],

@@ -100,8 +100,10 @@ def test_bad_samples_and_keys_are_named(raw, tmp_path):
     ]:
         with pytest.raises(InputError, match=cause):
             call()
-    with pytest.warns(SimulationWarning, match="beta: no effect"):
+    with pytest.raises(InputError, match="beta: no effect"):
         run.personalise(x[:1], ["am"], beta=1.0)
+    ample, plain = (run.personalise(x[:1], ["am"], **keys) for keys in ({"adapt_samples": 5}, {}))
+    assert ample(x).equal(plain(x))
 
 
 def test_inputs_in_other_units_are_refused_or_warned_of(tmp_path):
@@ -145,8 +147,10 @@ def test_the_columns_of_a_dataframe_are_found_by_name(raw, tmp_path, x_key):
 def test_embeddings_do_not_pass_for_class_scores(raw, tmp_path, name):
     config, x, *_ = raw
     otaflsim.run(config | {"algorithm": name, "rounds": 1}, tmp_path / "run")
-    with pytest.warns(SimulationWarning, match="embeddings.*personalise"):
-        assert otaflsim.load(tmp_path / "run").predict(x).shape == (120, 6)
+    run = otaflsim.load(tmp_path / "run")
+    with pytest.raises(InputError, match=r"no class scores.*personalise"):
+        run.predict(x)
+    assert run.embed(x).shape == (120, 6)
 
 
 def test_a_given_model_must_be_the_runs(make_clients, exact, tmp_path):
@@ -173,8 +177,11 @@ def test_other_layers_around_the_same_weights_are_named(make_clients, exact, tmp
     with warnings.catch_warnings(action="error"):
         otaflsim.load(tmp_path, model=trained.eval())
     for other in (nn.Tanh(), nn.LeakyReLU(0.5)):
-        with pytest.warns(SimulationWarning, match=r"layer 1 is .* was LeakyReLU\(.*0\.1"):
+        with pytest.raises(InputError, match=r"layer 1 is .* was LeakyReLU\(.*0\.1"):
             otaflsim.load(tmp_path, model=build(other))
+        assert type(otaflsim.load(tmp_path, model=build(other), strict=False).model[1]) is type(
+            other
+        )
 
 
 PLUG_IN = """
@@ -213,8 +220,9 @@ def test_a_plug_in_is_imported_only_when_asked_for(raw, tmp_path):
     assert isinstance(otaflsim.load(tmp_path / "model", plug_ins=True).model, nn.Linear)
     assert sign.exists()
     file.write_text(PLUG_IN + "# edited")
-    with pytest.warns(SimulationWarning, match=r"model\.name: .* has changed"):
+    with pytest.raises(InputError, match=r"model\.name: .* has changed"):
         otaflsim.load(tmp_path / "model", plug_ins=True)
+    assert otaflsim.load(tmp_path / "model", plug_ins=True, strict=False).status == "done"
 
 
 def test_a_sweep_points_to_its_runs(raw, tmp_path):
@@ -238,11 +246,5 @@ def test_a_folder_of_format_1_loads_given_its_data(tmp_path, raw):
     with pytest.raises(InputError, match="not the samples of the run"):
         otaflsim.load(old / "run", data=tmp_path / "raw.npz")
 
-    config = otaflsim.load(old / "run", data=moved).config.to_table()
-    config["data"]["path"], config["rounds"] = moved, 2
-    otaflsim.run(config, tmp_path / "new")
-    found, expected = (
-        run.personalise(x[:2], labels)(x)
-        for run in (otaflsim.load(old / "run", data=moved), otaflsim.load(tmp_path / "new"))
-    )
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    found = otaflsim.load(old / "run", data=moved).personalise(x[:2], labels)(x)
+    assert found.equal(at_home.personalise(x[:2], labels)(x))

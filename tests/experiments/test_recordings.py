@@ -7,11 +7,14 @@ import sys
 import numpy as np
 import pytest
 import sigmf
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from otaflsim.experiments.config import Config
+from otaflsim.experiments.recordings.decode import decode
 from otaflsim.experiments.recordings.export import export
+from otaflsim.experiments.recordings.record import Record
 from otaflsim.waveforms import sigmf_files
 from otaflsim.waveforms.acquisition import Template, acquire
 
@@ -109,6 +112,30 @@ def test_the_received_recording_gives_the_simulated_estimate(link, cli, tmp_path
     assert np.corrcoef(np.load("estimate.npy"), simulated.estimate)[0, 1] > 0.97
 
 
+@pytest.mark.parametrize(
+    "link",
+    [
+        {"scheme": "inversion", "pilots": {"every": 2}, "impairments": {"cfo": 0.002}},
+        {"scheme": "beamforming", "antennas": 2, "impairments": {"csi_error": 0.1}},
+        {"scheme": "cotaf", "compressor": "projection", "interleave": True, "median_clip": 0.02},
+        {"scheme": "obda", "attack": {"clients": 1}, "channel": {"mu_h": 1, "name": "rician"}},
+        {"scheduling": "best-channel", "channel": {"mu_h": 3}, "scaling": 0.02},
+        {"compressor": "rand-k", "error_feedback": True, "packing": "real"},
+    ],
+    ids=["pilots", "estimates", "projection", "votes", "scheduled", "feedback"],
+)
+def test_decoding_simulates_nothing_and_repeats_the_receiver(link, tmp_path, monkeypatch):
+    table = {"snr_db": 30, "waveform": {"oversampling": 1}} | link
+    config = Config.parse({"link": table, "data": {"clients": 5}, "clients_per_round": 3})
+    framed = export(config, tmp_path, gradients=False)
+    (tmp_path / "taps.npy").unlink()
+    monkeypatch.setattr(type(config.link), "plan", None)
+    monkeypatch.setattr(type(config.link.channel), "draw", None)
+    found = Record.read(tmp_path).receiver().decode(framed.signals.output.numpy(), torch.float32)
+    assert (found - framed.simulated.estimate).norm() < 1e-3 * found.norm()
+    assert not decode(tmp_path, tmp_path / "received.sigmf-meta").approximate
+
+
 def test_real_gradients_are_exported_under_their_senders_ids(cli, blobs, tmp_path):
     keys = [f"data.path={blobs}", "data.clients=6", "model.name=mlp", "clients_per_round=2"]
     keys += ["link.scheduling=round-robin", "link.snr_db=20"]
@@ -181,6 +208,8 @@ def test_damaged_and_foreign_files_are_refused(cli, tmp_path, monkeypatch):
     assert "holds no whole export" in cli("decode", tmp_path, meta)[2]
     assert "cannot be read as SigMF" in cli("decode", path, path / "round.json")[2]
     assert "is a part of the export" in cli("decode", path, meta, "--out", "round/updates.npy")[2]
+    (path / "receiver.npz").write_bytes((path / "receiver.npz").read_bytes()[:-9])
+    assert "receiver.npz is damaged" in cli("decode", path, meta)[2]
     np.save(path / "updates.npy", 3 * np.load(path / "updates.npy"))
     assert "have changed; restore them" in cli("decode", path, meta)[2]
     with monkeypatch.context() as patch:

@@ -236,13 +236,39 @@ def test_a_link_only_sweep_meets_eq_13(tmp_path):
     assert ((results["mse"] - expected).abs() < 4 * results["mse_sem"]).all()
 
 
-def test_a_dropped_key_is_warned_of(tiny, tmp_path):
+def test_a_dropped_key_is_refused(tiny, tmp_path):
     schemes = {"link.scheme": ["analog", "inversion"]}
-    with pytest.warns(SimulationWarning, match="default snr_db"):
+    with pytest.raises(InputError, match=r"link\.sigma_g: .* set link\.snr_db"):
         otaflsim.sweep(tiny(link__sigma_g=1, sweep=schemes), tmp_path, dry_run=True)
-    with pytest.warns(SimulationWarning, match=r"link\.bits: no point"):
+    with pytest.raises(InputError, match=r"link\.bits: no point"):
         config = tiny(link={"scheme": "digital", "bits": 3}, sweep=schemes)
         otaflsim.sweep(config, tmp_path, dry_run=True)
+
+
+STOPPED = """
+import os, otaflsim
+from otaflsim.experiments.link_study import LinkStudy
+
+measure = LinkStudy.measure
+def stop_at_the_third(study):
+    if study.seed == 2:
+        os.kill(os.getpid(), {signal})
+    return measure(study)
+
+LinkStudy.measure = stop_at_the_third
+otaflsim.sweep({{"rounds": 2, "updates.size": 8, "sweep.seed": [0, 1, 2, 3]}}, "out")
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@pytest.mark.parametrize(("name", "done"), [("SIGTERM", 2), ("SIGKILL", 1)])
+def test_a_stopped_sweep_leaves_a_table_of_its_finished_points(tmp_path, name, done):
+    number = int(getattr(signal, name))
+    ended = subprocess.run([sys.executable, "-c", STOPPED.format(signal=number)], cwd=tmp_path)
+    rows = pd.read_csv(tmp_path / "out" / "results.csv")
+    assert ended.returncode == -number
+    assert (rows["status"][:done] == "done").all() and rows["mse"][:done].notna().all()
+    assert rows["status"][2:].tolist() == ["pending", "pending"]
 
 
 def test_points_share_a_folder_only_if_they_compute_alike(tiny, tmp_path):

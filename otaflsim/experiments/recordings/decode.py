@@ -8,7 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from otaflsim.core.errors import InputError
-from otaflsim.experiments.recordings.export import load
+from otaflsim.core.formats import EXPORT_FORMAT
+from otaflsim.experiments.recordings.framed import FramedRound
+from otaflsim.experiments.recordings.receiver import Receiver
+from otaflsim.experiments.recordings.record import TAPS, Record
+from otaflsim.experiments.store.migrate import exports
 from otaflsim.waveforms import sigmf_files
 from otaflsim.waveforms.acquisition import Acquired, NoFrame, Template, acquire
 
@@ -23,13 +27,16 @@ class Decoded:
     start: float
     """Of the preamble, in samples."""
     offset_hz: float
+    approximate: str
+    """Why the receiver may differ from the exported round's; empty if it is the same."""
 
 
 def decode(folder: Path, path: Path) -> Decoded:
     """Find the round exported to ``folder`` in the recording at ``path``, and receive it."""
     recording = sigmf_files.read(path)
-    framed = load(folder)
-    rate, template = framed.signals.sample_rate, framed.template
+    record = Record.read(folder)
+    receiver, approximate = _receiver(record)
+    rate, template = receiver.sample_rate, receiver.template
     try:
         if recording.sample_rate and not math.isclose(recording.sample_rate, rate, rel_tol=1e-6):
             raise InputError(
@@ -39,11 +46,20 @@ def decode(folder: Path, path: Path) -> Decoded:
         found = _found(recording.samples, template)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    heard = framed.receive(found.payload)
+    estimate = receiver.decode(found.payload, record.updates.dtype)
+    mean = record.updates.double().mean(0)
+    nmse = float((estimate - mean).square().sum() / mean.square().sum())
     offset_hz = found.cycles_per_sample * rate
-    return Decoded(
-        heard.estimate.numpy(), heard.nmse, framed.simulated.nmse, found.start, offset_hz
-    )
+    return Decoded(estimate.numpy(), nmse, record.nmse, found.start, offset_hz, approximate)
+
+
+def _receiver(record: Record) -> tuple[Receiver, str]:
+    """With the reasons why it may differ from the exported round's."""
+    if record.format == EXPORT_FORMAT:
+        return record.receiver(), ""
+    link, doubts = exports.replanned(record.link, record.folder / TAPS, record.first_lag)
+    framed = FramedRound(link, record.seed, record.updates, [*record.clients], record.population)
+    return framed.receiver, ", and ".join(doubts)
 
 
 def _found(samples: np.ndarray, template: Template) -> Acquired:

@@ -1,25 +1,22 @@
-"""Writing a round's folder of recordings, and reading it back."""
+"""Writing a round's folder of recordings."""
 
 import json
-import math
 from pathlib import Path
 
 import numpy as np
 
 from otaflsim.core.errors import InputError
-from otaflsim.core.files import write_array, write_text
+from otaflsim.core.files import sha256, write_array, write_text
+from otaflsim.core.formats import EXPORT_FORMAT
 from otaflsim.core.version import __version__
 from otaflsim.experiments import tables
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.first_round import first_round, gaussian_round
 from otaflsim.experiments.recordings.framed import FramedRound
-from otaflsim.links import make_link
-from otaflsim.links.arrays import as_rows
+from otaflsim.experiments.recordings.record import RECEIVER, ROUND, TAPS, UPDATES, plug_in_checksums
 from otaflsim.waveforms import sigmf_files
 from otaflsim.waveforms.sigmf_files import Recording
 
-ROUND, UPDATES, TAPS = "round.json", "updates.npy", "taps.npy"
-_FORMAT = 1
 _PEAK = 0.5  # of full scale, which leaves room for a converter's interpolation
 _SILENCE = 64  # samples at the bandwidth on both sides of a frame, beyond the channel's length
 
@@ -50,8 +47,10 @@ def export(config: Config, out: Path, *, gradients: bool) -> FramedRound:
     write("received", heard_gain * received, "What the server receives, a channel to an antenna")
     write_array(out / UPDATES, framed.updates.numpy())
     write_array(out / TAPS, signals.gains.numpy() * heard_gain / sent_gain)
+    framed.receiver.save(out / RECEIVER)
+    link = tables.as_text(tables.read(config.link))
     record = {
-        "format": _FORMAT,
+        "format": EXPORT_FORMAT,
         "version": __version__,
         "seed": config.seed,
         "clients": framed.clients,
@@ -59,30 +58,8 @@ def export(config: Config, out: Path, *, gradients: bool) -> FramedRound:
         "first_lag": signals.first_lag,
         "oversampling": signals.frame.bank.oversampling,
         "nmse": framed.simulated.nmse,
-        "link": tables.as_text(tables.read(config.link)),
+        "link": link,
+        "sha256": {UPDATES: sha256(out / UPDATES)} | plug_in_checksums(link),
     }
     write_text(out / ROUND, json.dumps(record, indent=2) + "\n")
-    return framed
-
-
-def load(folder: Path) -> FramedRound:
-    """The round of an export, simulated again, since decoding needs its plan and its levels."""
-    try:
-        record = json.loads((folder / ROUND).read_bytes())
-        format, seed, nmse = record["format"], int(record["seed"]), float(record["nmse"])
-        senders = [int(client) for client in record["clients"]], int(record["population"])
-        table, updates = tables.nest(tables.read(record["link"])), np.load(folder / UPDATES)
-    except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
-        raise InputError(
-            f"{folder}: holds no whole export ({type(error).__name__}: {error}); "
-            "give the folder that `otaflsim export` wrote"
-        ) from None
-    if format != _FORMAT:
-        raise InputError(f"{folder}: was exported by a later otaflsim; upgrade this one")
-    framed = FramedRound(make_link(table), seed, as_rows(updates), *senders)
-    if not math.isclose(framed.simulated.nmse, nmse, rel_tol=1e-2, abs_tol=1e-9):
-        raise InputError(
-            f"{folder}: its round now has an NMSE of {framed.simulated.nmse:.3g} and not "
-            f"{nmse:.3g}, so its updates, a file of its link or Sionna have changed; restore them"
-        )
     return framed

@@ -1,4 +1,4 @@
-"""A round's signals between a preamble and a postamble. Exporting and decoding both build it."""
+"""A round's signals between a preamble and a postamble."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from otaflsim.channels.superposition import superpose
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.experiments import memory
+from otaflsim.experiments.recordings.receiver import Receiver
 from otaflsim.links import Link, Reception, Scheme, Signals
 from otaflsim.waveforms.acquisition import Template
 from otaflsim.waveforms.sigmf_files import MAX_RECORDING_SAMPLES
@@ -33,19 +34,13 @@ class FramedRound:
     clients: list[int]
     population: int
 
-    def receive(self, recorded: np.ndarray | None = None) -> Reception:
-        """The round as simulated; or with these samples [antennas, T] as the received payload."""
-        place = Key(self.seed), self.clients, self.updates.shape[1]
-        uplink = self.link.open(*place, round=0, population=self.population, capture=True)
-        uplink.add(self.clients, self.updates)
-        if recorded is not None:
-            uplink.hear(torch.from_numpy(recorded))
-        return uplink.close()
-
     @cached_property
     def simulated(self) -> Reception:
         self._check_size()
-        return self.receive()
+        place = Key(self.seed), self.clients, self.updates.shape[1]
+        uplink = self.link.open(*place, round=0, population=self.population, capture=True)
+        uplink.add(self.clients, self.updates)
+        return uplink.close()
 
     @cached_property
     def signals(self) -> Signals:
@@ -73,6 +68,12 @@ class FramedRound:
         first, last = (superpose(sent, signals.gains, *lags).numpy() for sent in self.ambles)
         symbols = self._blocks * signals.frame.bins
         return Template(first.astype(complex), signals.rx.shape[1], last.astype(complex), symbols)
+
+    @property
+    def receiver(self) -> Receiver:
+        assert isinstance(self.link, Scheme) and self.signals.receiver
+        senders = tuple(self.clients), self.population, self.updates.shape[1]
+        return Receiver(self.link, self.seed, *senders, self.template, self.signals.receiver)
 
     def sent(self, row: int) -> np.ndarray:
         """One client's frame, [1, T]."""

@@ -33,12 +33,17 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> "Checkpoint":
-        tensors, in_header = load_tensors(path, torch.device("cpu"))
-        history = in_header or tensors.pop(_HISTORY).numpy().tobytes()
+        tensors = load_tensors(path, torch.device("cpu"))
+        history = tensors.pop(_HISTORY).numpy().tobytes().decode()
+        return cls.of({name: tensor.to(device) for name, tensor in tensors.items()}, history)
+
+    @classmethod
+    def of(cls, tensors: State, history: str) -> "Checkpoint":
+        """From the tensors as a file names them, and the history as JSON."""
         groups: dict[str, State] = {"server": {}, "selected": {}}
         for name, tensor in tensors.items():
             group, _, entry = name.partition("/")
-            groups[group][entry] = tensor.to(device)
+            groups[group][entry] = tensor
         return cls(history=History(**json.loads(history)), **groups)
 
     @property
@@ -51,18 +56,18 @@ class Checkpoint:
 def save_tensors(path: Path, tensors: State) -> None:
     """Write ``tensors`` atomically, with their checksum."""
     tensors = {k: v.detach().to("cpu", copy=True).contiguous() for k, v in tensors.items()}
-    metadata = {"history": "", "sha256": checksum(tensors, "")}
+    metadata = {"sha256": checksum(tensors, "")}
     with replacing(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
-def load_tensors(path: Path, device: torch.device) -> tuple[State, str]:
-    """What `save_tensors` wrote, if it is intact, and the history that format 1 kept beside it."""
+def load_tensors(path: Path, device: torch.device, text: str = "") -> State:
+    """What `save_tensors` wrote, if it is intact. ``text`` is what else its checksum covers."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        intact = metadata["sha256"] == checksum(tensors, metadata["history"])
+        intact = metadata["sha256"] == checksum(tensors, text)
     except (safetensors.SafetensorError, FileNotFoundError, KeyError):
         intact = False
     if not intact:
@@ -70,4 +75,4 @@ def load_tensors(path: Path, device: torch.device) -> tuple[State, str]:
             f"{path} is damaged or missing; restore a copy, or delete the run's {CHECKPOINT} to "
             "train afresh"
         )
-    return {k: v.to(device, copy=True) for k, v in tensors.items()}, metadata["history"]
+    return {k: v.to(device, copy=True) for k, v in tensors.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from otaflsim.core.errors import InputError, warn
+from otaflsim.core.errors import InputError
 from otaflsim.core.files import write_text
 from otaflsim.core.settings import Settings
 from otaflsim.data.encoding import Encoding
@@ -37,15 +37,14 @@ class Description(Settings):
             if not name.endswith("num_batches_tracked")
         }
         shapes = tuple((name, tuple(as_real(t).shape)) for name, t in trained.items())
-        layers = {name: _kind(layer) for name, layer in module.named_modules() if name}
-        return cls(encoding=encoding, trained=shapes, constants=constants, layers=layers)
+        return cls(encoding=encoding, trained=shapes, constants=constants, layers=_layers(module))
 
     def save(self, folder: Path) -> None:
         write_text(folder / DESCRIPTION, json.dumps(self.to_table(), ensure_ascii=False) + "\n")
 
     @classmethod
     def load(cls, folder: Path) -> "Description | None":
-        """None for a folder of format 1."""
+        """None if the folder has none."""
         path = folder / DESCRIPTION
         try:
             return cls.parse(json.loads(path.read_bytes())) if path.exists() else None
@@ -69,8 +68,21 @@ class Description(Settings):
                     f"model: {name} is not trained, so the run did not store it, and it differs "
                     "from the run's; give the model that the run began with"
                 )
-        if self.layers is not None and found.layers is not None:
-            _warn_of_other_layers(self.layers, found.layers)
+
+    def require_same_layers(self, module: torch.nn.Module) -> None:
+        """Refuse a ``module`` that has other layers around the same weights."""
+        then, now = self.layers or {}, _layers(module)
+        for name in then | now if then else ():
+            if then.get(name) != now.get(name):
+                raise InputError(
+                    f"model: layer {name} is {now.get(name, 'absent')}, but was "
+                    f"{then.get(name, 'absent')} in the run; give the same network, or, if it "
+                    "computes the same, pass strict=False"
+                )
+
+
+def _layers(module: torch.nn.Module) -> dict[str, str]:
+    return {name: _kind(layer) for name, layer in module.named_modules() if name}
 
 
 def _kind(layer: torch.nn.Module) -> str:
@@ -78,16 +90,6 @@ def _kind(layer: torch.nn.Module) -> str:
     home = type(layer).__module__
     is_plain = home.startswith("torch.nn.modules.") and not home.endswith(".container")
     return f"{type(layer).__name__}({layer.extra_repr() if is_plain else ''})"
-
-
-def _warn_of_other_layers(then: dict[str, str], now: dict[str, str]) -> None:
-    """It is no refusal, as a class may only have been renamed."""
-    if changed := [name for name in then | now if then.get(name) != now.get(name)]:
-        name = changed[0]
-        warn(
-            f"model: layer {name} is {now.get(name, 'absent')}, but was {then.get(name, 'absent')} "
-            "in the run, so it may compute something else; give the same network"
-        )
 
 
 def _signature(tensor: torch.Tensor) -> tuple[float, float]:

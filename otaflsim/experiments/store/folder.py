@@ -12,19 +12,20 @@ from pathlib import Path
 
 import pandas as pd
 import tomli_w
+import torch
 
 from otaflsim.core import locks
 from otaflsim.core.errors import InputError
 from otaflsim.core.files import remove_leftovers, write_text
-from otaflsim.core.formats import FORMAT, metrics_checksum, refuse_newer
+from otaflsim.core.formats import CONFIG, CONTENT, FORMAT, MANIFEST, metrics_checksum, refuse_newer
 from otaflsim.core.settings import Table
 from otaflsim.core.version import __version__
-from otaflsim.experiments.store.checkpoint import CHECKPOINT
-from otaflsim.experiments.store.identity import refuse_other, warn_of_unrecorded_objects
+from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
+from otaflsim.experiments.store.configs import read_config
+from otaflsim.experiments.store.identity import refuse_other
+from otaflsim.experiments.store.migrate import checkpoints, errata, manifests, scores
 from otaflsim.experiments.tables import as_text, flatten, nest
 
-MANIFEST = "manifest.json"
-CONFIG = "config.toml"
 METRICS = "metrics.csv"
 RESULTS = "results.csv"
 PARTICIPATION = "participation.csv"
@@ -41,7 +42,7 @@ class Folder:
         self.path, self.kind = path, kind
 
     def manifest(self) -> Table:
-        """The manifest; empty where nothing has been written yet."""
+        """The manifest in today's form; empty where nothing has been written yet."""
         path = self.path / MANIFEST
         if not path.is_file():
             return {}
@@ -55,7 +56,7 @@ class Folder:
             raise InputError(f"{path} is damaged; restore a copy, or {remedy[self.kind]}")
         if (kind := manifest["kind"]) != self.kind:
             raise InputError(f"{self.path} holds a {kind}, not a {self.kind}; use another folder")
-        return manifest
+        return manifests.manifest(manifest)
 
     @contextmanager
     def locked(self, *, wait: bool = False) -> Iterator[None]:
@@ -73,13 +74,16 @@ class Folder:
             remove_leftovers(self.path)
             yield
 
-    def check(self, identity: Table) -> Table:
+    def check(self, identity: Table, experiment: errata.Prepared | None = None) -> Table:
         """The manifest, once it is certain that writing here destroys no other result."""
         # The manifest is written first, so it is read last: another shard may be starting here.
         found = [n for n in (CONFIG, METRICS, CHECKPOINT, RESULTS) if (self.path / n).exists()]
         manifest = self.manifest()
         if manifest:
-            refuse_other(self.path, manifest["identity"], identity)
+            self.refuse_wrong()
+            stored = manifests.identity_beside(manifest, identity, experiment)
+            refuse_other(self.path, stored, identity)
+            self.refuse_wrong(experiment)
         elif found:
             raise InputError(
                 f"{self.path} has a {found[0]} but no {MANIFEST}, so it is not ours to overwrite; "
@@ -87,22 +91,26 @@ class Folder:
             )
         return manifest
 
+    def refuse_wrong(self, experiment: errata.Prepared | None = None) -> None:
+        """Refuse to build on results that an earlier release got wrong."""
+        errata.refuse_wrong(self.path, self.manifest(), experiment)
+
     def write_manifest(self, identity: Table, **entries: object) -> None:
+        self._rewrite_in_this_format(identity)
         manifest = {"format": FORMAT, "kind": self.kind, **entries}
         if entries.get("status") in ("done", "diverged"):
             manifest["metrics_sha256"] = metrics_checksum((self.path / METRICS).read_bytes())
         self._write(manifest | {"versions": versions(), "identity": identity})
 
     def lacks(self, identity: Table) -> bool:
-        """Whether an older release wrote the manifest, and recorded less than ``identity``."""
-        return bool(identity.keys() - self.manifest().get("identity", identity).keys())
+        """Whether the manifest records less of the code and the objects than ``identity`` does."""
+        stored = self.manifest().get("identity", identity)
+        return any(key.endswith(CONTENT) for key in identity.keys() - stored.keys())
 
     def complete_identity(self, identity: Table) -> None:
-        """Record what an older manifest lacks of ``identity``, so that later changes are seen."""
+        """Record what the manifest `lacks`, so that later changes are seen."""
         if self.lacks(identity):
-            manifest = self.manifest()
-            warn_of_unrecorded_objects(self.path, manifest["identity"], identity)
-            self._write(manifest | {"identity": identity | manifest["identity"]})
+            self._rewrite_in_this_format(identity)
 
     def write_config(self, table: Table) -> None:
         write_text(self.path / CONFIG, tomli_w.dumps(nest(as_text(flatten(table)))))
@@ -119,8 +127,26 @@ class Folder:
         # A manifest that has changed meanwhile means that another process is extending the run.
         if recorded in (None, metrics_checksum(content)) or self.manifest() != manifest:
             with suppress(ValueError):
-                return pd.read_csv(io.BytesIO(content))
+                return scores.table(pd.read_csv(io.BytesIO(content)), manifest)
         raise InputError(f"{path} is damaged or was edited; move it away, and it is written again")
+
+    def checkpoint(self, device: torch.device) -> Checkpoint:
+        return checkpoints.checkpoint(self.path / CHECKPOINT, self.manifest(), device)
+
+    def _rewrite_in_this_format(self, identity: Table) -> None:
+        """Store a run as it is read. The manifest comes last, as it says how to read the rest."""
+        manifest = self.manifest()
+        if self.kind != "run" or manifest.get("format", FORMAT) == FORMAT:
+            return
+        if (self.path / CHECKPOINT).exists():
+            self.checkpoint(torch.device("cpu")).save(self.path / CHECKPOINT)
+        if (self.path / CONFIG).exists():
+            self.write_config(read_config(self.path / CONFIG))
+        if (self.path / METRICS).exists():
+            self.write_table(METRICS, self.metrics())
+            if "metrics_sha256" in manifest:
+                manifest["metrics_sha256"] = metrics_checksum((self.path / METRICS).read_bytes())
+        self._write(manifest | {"format": FORMAT, "identity": identity})
 
     def _write(self, manifest: Table) -> None:
         write_text(self.path / MANIFEST, json.dumps(manifest, indent=2) + "\n")

@@ -1,6 +1,7 @@
 """The rows of ``metrics.csv``, kept so that a resumed or extended run equals an unbroken one."""
 
 import json
+import math
 from dataclasses import dataclass, field, fields
 
 import pandas as pd
@@ -103,7 +104,7 @@ class History:
         return frame.reindex(columns=list(dict.fromkeys([*leading, *found])))
 
     def _lateness(self, column: str) -> int:
-        """The columns of format 1 keep their places."""
+        """Those who took part come late, then the further scores, then those of new clients."""
         if column.endswith(NEW):
             return 3
         if column in (TEST_LOSS, *(self.headline + end for end in SUMMARIES)):
@@ -111,13 +112,17 @@ class History:
         return column in participation.COLUMNS
 
     def _merit(self, row: Row) -> float:
-        return merit(self.headline, row[self._validation])
+        return merit(self.headline, self._validation_score(row))
+
+    def _validation_score(self, row: Row) -> float:
+        """The mean over clients, or else the pooled score; NaN without validation data."""
+        return row.get(self._validation, row.get(f"{self._validation}_pooled", math.nan))
 
     def _best_with(self, row: Row) -> Row:
         return row if not self._best or self._merit(row) > self._merit(self._best) else self._best
 
     def _append(self, row: Row) -> None:
-        if self._validation in row:
+        if row.keys() & {self._validation, f"{self._validation}_pooled"}:
             self._best = self._best_with(row)
             if self._best is row:
                 self._since_best = self._drops = 0

@@ -1,41 +1,39 @@
-"""What makes two runs the same experiment.
-
-An identity is a flat table. Format 1 fixed the recipe of its first entries, which name sweep points
-and never change. Those that end in `CONTENT` are wider, and are compared where both runs have them.
-"""
+"""What makes two runs the same experiment: a flat table of settings and checksums."""
 
 from __future__ import annotations
 
 import hashlib
 import inspect
 import json
+import re
+import shlex
 import sys
+import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FunctionType
 
 from otaflsim.core import modules
 from otaflsim.core.content import Opaque, checksum, fingerprint
-from otaflsim.core.errors import InputError, warn
+from otaflsim.core.errors import InputError
 from otaflsim.core.family import reference_file
 from otaflsim.core.files import sha256
+from otaflsim.core.formats import CONTENT, VARIES
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import torch
 from otaflsim.core.settings import Parts, Settings, Table
+from otaflsim.experiments.overrides import noise_keys
 from otaflsim.experiments.tables import file_of, flatten
 from otaflsim.links import Link
 
 # These change how far or how fast a run goes, or where its data lies, but not what it computes.
 INCIDENTAL = {"rounds", "device", "threads", "chunk_size", "compiled", "data.path"}
-VARIES = "(varies)"
-"""Stands, in a sweep's identity, for an entry that its points need not share."""
-CONTENT = " content"
-UNKNOWN = "(unreadable)"
-"""The content of an object that cannot be identified."""
 
+_UNREADABLE = "an unreadable "
 _SIONNA_MODEL = "link.channel.model"
 _LIBRARIES = {"abc", "otaflsim", "pydantic", "torch"}
 _MOST_DRAWN = 256
+_WORD, _BARE = re.compile(r'="([a-z][\w-]*)"$'), r"=\1"
 
 
 def identify(
@@ -58,16 +56,11 @@ def identify(
         identity["data checksum"] = data
     if model is not None:
         identity["model checksum"] = model_checksum(model)
-        contents["model"] = _content("model", "module", model, weights=False)
+        contents["model"] = _content("module", model, weights=False)
     if not isinstance(flat.get(_SIONNA_MODEL, ""), str):
-        identity["channel checksum"], contents["channel"] = _drawn_checksums(link, population)
+        identity["channel checksum"] = _drawn_checksum(link, population)
     identity |= {name + CONTENT: content for name, content in contents.items()}
     return dict(json.loads(json.dumps(identity, default=lambda part: type(part).__name__)))
-
-
-def as_in_format_1(identity: Table) -> Table:
-    """``identity`` without its wider entries."""
-    return {key: value for key, value in identity.items() if not key.endswith(CONTENT)}
 
 
 def digest(identity: Table) -> str:
@@ -76,15 +69,14 @@ def digest(identity: Table) -> str:
 
 
 def differences(stored: Table, wanted: Table) -> list[str]:
-    """The entries in which two identities are known to differ."""
-    keys = (as_in_format_1(stored | wanted).keys()) | (stored.keys() & wanted.keys())
-    pairs = ((key, stored.get(key), wanted.get(key)) for key in sorted(keys))
+    """The entries in which two identities differ."""
+    pairs = ((key, stored.get(key), wanted.get(key)) for key in sorted(stored | wanted))
     return [key for key, old, new in pairs if old != new and VARIES not in (old, new)]
 
 
 def changed_files(planned: Table, now: Table) -> bool:
     """Whether a file differs. Live objects may, as they are used and sent between processes."""
-    keys = differences(planned, now)
+    keys = [key for key in differences(planned, now) if key in planned and key in now]
     return any(not key.endswith(CONTENT) or now[key].startswith("file") for key in keys)
 
 
@@ -109,20 +101,24 @@ def refuse_other(folder: Path, stored: Table, wanted: Table) -> None:
         shown = (
             f"{k} ({stored.get(k, 'unset')} there, {wanted.get(k, 'unset')} here)" for k in keys
         )
-        raise InputError(
-            f"{folder} holds a different experiment: {', '.join(shown)}; "
-            "choose another output folder"
-        )
+        remedy = "choose another output folder"
+        if any(str(wanted.get(key)).startswith(_UNREADABLE) for key in keys):
+            remedy += ", since an object that pickle cannot store may have changed unseen"
+        elif assignments := _assignments(keys, stored):
+            remedy = f"to continue it, add {assignments}; or {remedy}"
+        raise InputError(f"{folder} holds a different experiment: {', '.join(shown)}; {remedy}")
 
 
-def warn_of_unrecorded_objects(folder: Path, stored: Table, wanted: Table) -> None:
-    """Format 1 kept only the type of a Python object, so its run may have had another."""
-    for entry in sorted(wanted.keys() - stored.keys()):
-        if entry.endswith(CONTENT) and wanted[entry].startswith("object"):
-            warn(
-                f"{entry.removesuffix(CONTENT)}: {folder} records only this object's type, and is "
-                "taken to hold a run with the present one; if it does not, move the folder away"
-            )
+def _assignments(keys: list[str], stored: Table) -> str:
+    """The options that give ``keys`` their ``stored`` values; empty if there are no such."""
+    if noise_keys({key: stored[key] for key in keys if key in stored}):
+        keys = [key for key in keys if key in stored or not noise_keys({key: True})]
+    values = {key: stored.get(key) for key in keys}
+    texts = [f"{key}={json.dumps(v, separators=(',', ':'))}" for key, v in values.items()]
+    # An entry with a space in it stands for the content of a file or an object.
+    if None in values.values() or "from_python" in keys or any(" " in text for text in texts):
+        return ""
+    return " ".join(f"--set {shlex.quote(_WORD.sub(_BARE, text))}" for text in texts)
 
 
 def _contents(settings: Settings, prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -130,7 +126,7 @@ def _contents(settings: Settings, prefix: str = "") -> Iterator[tuple[str, str]]
     kind = type(settings)
     if kind.__module__ in modules.SCRIPTS or "<locals>" in kind.__qualname__:
         key = prefix + ("scheme" if isinstance(settings, Link) else "name")
-        yield key, _content(key, "code", kind)
+        yield key, _content("code", kind)
     for name in kind.model_fields:
         key, value = prefix + name.lower(), getattr(settings, name)
         if key == "data":  # it counts by its samples, however they were loaded
@@ -145,20 +141,17 @@ def _contents(settings: Settings, prefix: str = "") -> Iterator[tuple[str, str]]
             yield from ((f"{key} module {module}", f"file {sha}") for module, sha in imported)
         elif isinstance(value, Path):
             if value.is_file() and not file_of(key, value):
-                yield key, _content(key, "file", value)
+                yield key, _content("file", value)
         elif not _is_text(value) and key != _SIONNA_MODEL:
-            yield key, _content(key, "object", value)
+            yield key, _content("object", value)
 
 
-def _content(key: str, noun: str, value: object, *, weights: bool = True) -> str:
+def _content(noun: str, value: object, *, weights: bool = True) -> str:
     try:
         return f"{noun} {fingerprint(value, weights=weights)}"
     except Opaque as error:
-        warn(
-            f"{key}: holds a {error}, whose content cannot be read, so a change to it goes "
-            "unnoticed; give each version an output folder of its own"
-        )
-        return UNKNOWN
+        # It equals no other, so no folder is ever taken to hold this object's run.
+        return f"{_UNREADABLE}{error}, {uuid.uuid4().hex[:8]}"
 
 
 def _imported(reference: str) -> dict[str, str]:
@@ -207,16 +200,12 @@ def _source(function: FunctionType) -> str:
         )
 
 
-def _drawn_checksums(link: Link, population: int) -> tuple[str, str]:
-    """Tell a user's Sionna objects apart by what they draw, as their settings are out of sight.
-
-    Format 1 looks at the first client alone.
-    """
+def _drawn_checksum(link: Link, population: int) -> str:
+    """Tell a user's Sionna objects apart by what they draw, as their settings are out of sight."""
     clients = range(min(population, _MOST_DRAWN))
     gains = link.channel.draw(Key(0), clients, link.grid(0, population)).gains.abs()
-    first = f"{gains[0].numel()} taps, {gains[0].sum():.4g}, {link.channel.doppler_hz:.4g} Hz"
     weights = torch.from_numpy(Key(0).child("identity").numpy().random(gains.shape))
-    return first, f"draws {(weights * gains).sum():.4g}"
+    return f"draws {(weights * gains).sum():.4g}, {link.channel.doppler_hz:.4g} Hz"
 
 
 def _by_content(key: str, value: object) -> object:

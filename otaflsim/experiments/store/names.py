@@ -1,73 +1,123 @@
-"""The names of runs' folders, which follow from their identities."""
+"""Which folder a run gets: one that holds its experiment already, or else a new one."""
 
+import itertools
 import tomllib
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from otaflsim.core.errors import InputError
+from otaflsim.core.formats import CONFIG, FORMAT, MANIFEST
 from otaflsim.core.settings import Settings, Table
-from otaflsim.experiments.store.folder import CONFIG, Folder
-from otaflsim.experiments.store.identity import INCIDENTAL, as_in_format_1, differences, digest
+from otaflsim.experiments.store.folder import Folder
+from otaflsim.experiments.store.identity import INCIDENTAL, differences, digest
+from otaflsim.experiments.store.migrate import errata, manifests
+
+_OUR_NAMES = "[0-9a-f]" * 12
 
 
-def name_folders(store: Path, runs: Sequence[tuple[Table, Settings]]) -> list[Path]:
-    """A folder below ``store`` for each identity and config, which reuses what work is there.
+@dataclass(frozen=True)
+class Claim:
+    """A run that needs a folder."""
 
-    Runs of one experiment need a folder each if they differ in length or in how they compute.
-    """
-    identities = {digest(identity): identity for identity, _ in runs}
-    variants: dict[str, dict[str, Table]] = defaultdict(dict)
-    for identity, config in runs:
-        variants[digest(identity)][_variant(config)] = _incidentals(config)
-    old_names = Counter(digest(as_in_format_1(identity)) for identity in identities.values())
-    folders = {}
-    for name, identity in identities.items():
-        # Where format 1 took several experiments for one, its folder is not known to be any's.
-        old = as_in_format_1(identity)
-        spellings = [identity, old] if old_names[digest(old)] == 1 else [identity]
-        folders[name] = _of_variants(store, spellings, variants[name])
-    return [folders[digest(identity)][_variant(config)] for identity, config in runs]
+    identity: Table
+    config: Settings
+    found: Sequence[Path]
+    """The folders that hold sound work on its experiment."""
 
 
-def _of_variants(
-    store: Path, spellings: list[Table], variants: Mapping[str, Table]
-) -> dict[str, Path]:
-    def existing(suffix: Table) -> Path | None:
-        for path in dict.fromkeys(store / digest(each | suffix) for each in spellings):
-            manifest = Folder(path).manifest()
-            if manifest and not differences(manifest["identity"], spellings[0]):
-                return path
-        return None
+class Store:
+    """A folder of runs, which are found by their settings, whatever their names."""
 
-    folders = {variant: existing({"variant": variant}) for variant in variants}
-    alone = existing({})
-    if len(variants) == 1:
-        return {v: path or alone or store / digest(spellings[0]) for v, path in folders.items()}
-    if alone and (heir := _heir(Folder(alone), variants)):
-        folders[heir] = folders[heir] or alone
-    return {v: path or store / digest(spellings[0] | {"variant": v}) for v, path in folders.items()}
+    def __init__(self, path: Path, *, is_ours: bool = True) -> None:
+        """Unless it ``is_ours``, folders that a user named, or that cannot be read, are ignored."""
+        self._path = path
+        self.manifests: dict[Path, Table] = {}
+        self._index: dict[str, list[Path]] = defaultdict(list)
+        for file in sorted(path.glob(f"{'*' if is_ours else _OUR_NAMES}/{MANIFEST}")):
+            with suppress(*() if is_ours else (InputError,)):
+                self.manifests[file.parent] = manifest = Folder(file.parent).manifest()
+                identity, is_current = manifest["identity"], manifest["format"] == FORMAT
+                entries = identity if is_current else manifests.recorded_by_all(identity)
+                self._index[digest(entries)].append(file.parent)
+
+    def alike(self, identity: Table, experiment: errata.Prepared | None) -> dict[Path, list[str]]:
+        """The folders that may hold this experiment, with the entries in which each differs."""
+        names = digest(identity), digest(manifests.recorded_by_all(identity))
+        paths = (path for name in names for path in self._index.get(name, ()))
+        stored = {
+            p: manifests.identity_beside(self.manifests[p], identity, experiment) for p in paths
+        }
+        return {path: differences(each, identity) for path, each in stored.items()}
+
+    def claim(self, identity: Table, config: Settings, experiment: errata.Prepared | None) -> Claim:
+        same = [path for path, keys in self.alike(identity, experiment).items() if not keys]
+        wrong = {path: errata.why_wrong(self.manifests[path], experiment) for path in same}
+        return Claim(identity, config, [path for path in same if not wrong[path]])
+
+    def folders(self, claims: Sequence[Claim]) -> list[Path]:
+        """A folder for each claim.
+
+        Runs of one experiment need a folder each if they differ in length or in how they compute.
+        """
+        experiments: dict[str, dict[str, Claim]] = defaultdict(dict)
+        for claim in claims:
+            experiments[digest(claim.identity)][_variant(claim)] = claim
+        firsts = {name: next(iter(variants.values())) for name, variants in experiments.items()}
+        # A folder that could be of several experiments is not known to be any one's.
+        claimants = Counter(path for claim in firsts.values() for path in claim.found)
+        folders = {}
+        for name, variants in experiments.items():
+            found = [path for path in firsts[name].found if claimants[path] == 1]
+            folders[name] = self._dealt(variants, found)
+        return [folders[digest(claim.identity)][_variant(claim)] for claim in claims]
+
+    def _dealt(self, variants: dict[str, Claim], found: list[Path]) -> dict[str, Path]:
+        if len(variants) == len(found) == 1:
+            return dict.fromkeys(variants, found[0])
+        dealt: dict[str, Path] = {}
+        for *_, variant, path in sorted(self._fitting(variants, found)):
+            if variant not in dealt and path not in dealt.values():
+                dealt[variant] = path
+        for variant, claim in variants.items():
+            entries = claim.identity | ({"variant": variant} if len(variants) > 1 else {})
+            again = (entries | {"attempt": count} for count in itertools.count())
+            paths = (self._path / digest(each) for each in itertools.chain([entries], again))
+            while variant not in dealt:
+                path = next(paths)
+                # Another shard may have begun there, and not yet written its config.
+                is_begun = path in found and not self.manifests[path]["round"]
+                if path not in dealt.values() and (is_begun or path not in self.manifests):
+                    dealt[variant] = path
+        return dealt
+
+    def _fitting(
+        self, variants: dict[str, Claim], found: list[Path]
+    ) -> Iterator[tuple[tuple[int, ...], str, Path]]:
+        """Each variant with each folder in which it could go on, behind the rank of that pair."""
+        wanted = {variant: _incidentals(claim) for variant, claim in variants.items()}
+        varied = {key for key in INCIDENTAL if len({own[key] for own in wanted.values()}) > 1}
+        for path in found:
+            manifest, recorded = self.manifests[path], _recorded(path)
+            for variant, own in wanted.items():
+                unlike = {key for key in own if own[key] != recorded.get(key)} - {"rounds"}
+                if own["rounds"] >= manifest["round"] and not unlike & varied:
+                    is_other = own["rounds"] != manifest["rounds"]
+                    yield (is_other, len(unlike), own["rounds"], -manifest["round"]), variant, path
 
 
-def _heir(folder: Folder, variants: Mapping[str, Table]) -> str | None:
-    """Which variant goes on in the folder that the experiment had while it stood alone."""
+def _recorded(folder: Path) -> Table:
     try:
-        recorded = tomllib.loads((folder.path / CONFIG).read_text(encoding="utf-8"))
+        return tomllib.loads((folder / CONFIG).read_text(encoding="utf-8"))
     except (OSError, ValueError):
-        return None
-    manifest = folder.manifest()
-    varied = [key for key in INCIDENTAL if len({each[key] for each in variants.values()}) > 1]
-    fitting = {
-        variant: (own["rounds"] != manifest["rounds"], own["rounds"])
-        for variant, own in variants.items()
-        if own["rounds"] >= manifest["round"]
-        and all(own[key] == recorded.get(key) for key in varied if key != "rounds")
-    }
-    return min(fitting, key=fitting.__getitem__, default=None)
+        return {}
 
 
-def _incidentals(config: Settings) -> Table:
-    return {key: vars(config).get(key) for key in sorted(INCIDENTAL)}
+def _incidentals(claim: Claim) -> Table:
+    return {key: vars(claim.config).get(key) for key in sorted(INCIDENTAL)}
 
 
-def _variant(config: Settings) -> str:
-    return repr(list(_incidentals(config).values()))
+def _variant(claim: Claim) -> str:
+    return repr(list(_incidentals(claim).values()))

@@ -36,7 +36,7 @@ class PrivateStore:
             return [{} for _ in clients]
         visits, host = server[self.entry].cpu()[list(clients)].tolist(), torch.device("cpu")
         return [
-            load_tensors(self._path(client, visit), host)[0] if visit else {}
+            load_tensors(self._path(client, visit), host) if visit else {}
             for client, visit in zip(clients, visits, strict=True)
         ]
 

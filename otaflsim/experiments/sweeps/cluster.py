@@ -21,11 +21,12 @@ import torch
 from otaflsim import data
 from otaflsim.core.errors import InputError
 from otaflsim.core.files import replacing
+from otaflsim.core.formats import CONFIG, MANIFEST
 from otaflsim.data.encoding import Encoding
 from otaflsim.experiments import tables
 from otaflsim.experiments.hardware import cores, place
 from otaflsim.experiments.store.checkpoint import CHECKPOINT
-from otaflsim.experiments.store.folder import CONFIG, MANIFEST, PRIVATE, Folder
+from otaflsim.experiments.store.folder import PRIVATE, Folder
 from otaflsim.experiments.sweeps.jobs import Job, Monitor, data_of, execute
 from otaflsim.experiments.sweeps.portable import PortableJob
 

@@ -4,16 +4,15 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 from typing import Protocol
 
 from otaflsim.core.errors import InputError, SimulationWarning
 from otaflsim.core.settings import Table
 from otaflsim.data import Federation
+from otaflsim.experiments.experiment import Experiment
 from otaflsim.experiments.running import check_rounds
 from otaflsim.experiments.store.folder import METRICS, Folder
-from otaflsim.experiments.store.identity import CONTENT, UNKNOWN
-from otaflsim.experiments.store.names import name_folders
+from otaflsim.experiments.store.names import Store
 from otaflsim.experiments.sweeps.points import Point, at_point
 from otaflsim.experiments.sweeps.work import Site
 
@@ -61,34 +60,31 @@ def data_of(point: Point) -> str:
     return f"{point.config.seed:20} {point.work.data}"
 
 
-def plan(points: list[Point], store: Path) -> list[Job]:
-    """The job of each point, in their order, with its folder below ``store``."""
-    identities = {}
+Inspector = Callable[[Point, Table, Experiment | None], None]
+
+
+def plan(points: list[Point], store: Store, inspect: Inspector) -> list[Job]:
+    """The job of each point, in their order. ``inspect`` sees each while its data is loaded."""
+    claims = {}
     for _, group in groupby(sorted(points, key=data_of), key=data_of):
-        federation = None
+        experiment = None
         for point in group:
             try:
-                identities[id(point)], federation = point.work.check(federation)
+                identity, experiment = point.work.check(
+                    experiment.federation if experiment else None
+                )
+                claims[id(point)] = store.claim(identity, point.config, experiment)
+                inspect(point, identity, experiment)
             except InputError as error:
                 raise at_point(error, point) from None
-    runs = [(identities[id(point)], point.config) for point in points]
-    jobs = []
-    for point, (identity, _), path in zip(points, runs, name_folders(store, runs), strict=True):
-        _refuse_unreadable(point, identity)
-        job = Job(point, identity, Folder(path))
-        job.folder.check(identity)
+    ordered, jobs = [claims[id(point)] for point in points], []
+    for point, claim, path in zip(points, ordered, store.folders(ordered), strict=True):
+        job = Job(point, claim.identity, Folder(path))
+        if path not in claim.found:
+            job.folder.check(job.identity)
         check_rounds(job.folder, job.rounds_done(), job.rounds)
         jobs.append(job)
     return jobs
-
-
-def _refuse_unreadable(point: Point, identity: Table) -> None:
-    for key in point.changes:
-        if identity.get(key + CONTENT) == UNKNOWN:
-            raise InputError(
-                f"{key}: the sweep cannot tell these objects apart; sweep a number or a name, and "
-                "make the object from it in the plug-in"
-            )
 
 
 def execute(

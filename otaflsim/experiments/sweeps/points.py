@@ -9,6 +9,8 @@ from otaflsim.core.settings import Table
 from otaflsim.experiments import overrides, tables
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.link_study import LinkStudy
+from otaflsim.experiments.store.migrate import sweeps as migrate
+from otaflsim.experiments.store.migrate.keys import DEFAULTS_OF
 from otaflsim.experiments.sweeps.axes import axes_of, cases_of, refuse_clash, swept_keys
 from otaflsim.experiments.sweeps.given import Given
 from otaflsim.experiments.sweeps.work import LinkOnly, Training, Work
@@ -52,13 +54,14 @@ def expand(flat: Table, given: Given = Work.given) -> list[Point]:
         shown = [f"{key}={value}" for key, value in changes.items() if key not in case]
         description = ", ".join(filter(None, [label, *shown]))
         try:
-            work = kind.parse(tables.nest(overrides.override(base, changes)), given)
+            work = kind.parse(tables.nest(migrate.point(base, changes)), given)
         except InputError as error:
             raise at_point(error, description) from None
         point = Point(label, changes, work, description)
         if points.setdefault(f"{label} {work.config!r} {_numbers(changes)}", point) is not point:
             raise InputError(f"sweep: has the point {point} twice; remove the repeated value")
-    _warn_of_dropped_keys(base, list(points.values()))
+    if DEFAULTS_OF not in base:  # a stored sweep has run as it stands
+        _refuse_dropped_keys(base, list(points.values()))
     _warn_of_fixed_noise(list(points.values()))
     return list(points.values())
 
@@ -74,21 +77,17 @@ def _numbers(changes: Table) -> list[float]:
     return [float(value) for value in radio if isinstance(value, int | float)]
 
 
-def _warn_of_dropped_keys(base: Table, points: list[Point]) -> None:
-    unused = set(base)
-    unmatched = []
+def _refuse_dropped_keys(base: Table, points: list[Point]) -> None:
+    unused = {key for key in base if base[key] != {}}
     for point in points:
         kept = overrides.override(base, point.changes)
         unused -= kept.keys()
-        if "link.sigma_g" in base and not overrides.noise_keys(kept):
-            unmatched.append(point)
-    if unmatched:
-        warn(
-            f"link.sigma_g: only analog takes it, so the point {unmatched[0]} has its default "
-            "snr_db instead; set link.snr_db to compare schemes at equal power"
-        )
-    elif unused := unused - {key for key in base if base[key] == {}}:
-        warn(f"{', '.join(sorted(unused))}: no point of this sweep takes it; remove it")
+        try:
+            overrides.refuse_lost_noise(base, kept)
+        except InputError as error:
+            raise at_point(error, point) from None
+    if unused:
+        raise InputError(f"{', '.join(sorted(unused))}: no point of this sweep takes it; remove it")
 
 
 def _warn_of_fixed_noise(points: list[Point]) -> None:

@@ -1,25 +1,33 @@
 """A sweep from its config to ``results.csv``."""
 
 import os
+import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import pandas as pd
 import torch
 
 from otaflsim.core.errors import InputError, warn
+from otaflsim.core.formats import CONTENT, VARIES
 from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
 from otaflsim.experiments.experiment import Clients
 from otaflsim.experiments.progress import Bar
+from otaflsim.experiments.stopping import orderly_termination
+from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.folder import RESULTS, Folder
-from otaflsim.experiments.store.identity import CONTENT, VARIES
+from otaflsim.experiments.store.migrate.sweeps import OldSweep
+from otaflsim.experiments.store.names import Store
 from otaflsim.experiments.sweeps import cluster, local
 from otaflsim.experiments.sweeps.given import Given
 from otaflsim.experiments.sweeps.jobs import Job, data_of, plan
 from otaflsim.experiments.sweeps.points import expand
 from otaflsim.figures.cells import write_cells
+
+# Writing results.csv reads every point. This spaces the writes out, so a sweep stays linear.
+_WORK_PER_WRITE = 20
 
 
 def sweep(
@@ -57,7 +65,7 @@ def sweep(
     ```
     """
     given = Given(model, list(clients) if isinstance(clients, Iterator) else clients)
-    whole = Sweep(tables.read(config), Path(out), given=given)
+    whole = Sweep(read_config(config), Path(out), given=given)
     if dry_run:
         whole.check_placement(workers, scheduler, shard)
     else:
@@ -75,7 +83,11 @@ class Sweep:
         if given.names:
             flat = {"from_python": given.names} | flat
         self._flat, self._folder = flat, Folder(out, "sweep")
-        self.jobs = plan(expand(flat, given), store or out / "points")
+        runs, self._write_due = Store(store or out / "points"), 0.0
+        # A store that is shared holds other sweeps' runs too, which only offer work to reuse.
+        old = OldSweep({} if store else self._folder.manifest(), runs, flat)
+        old.refuse_wrong_settings()
+        self.jobs = plan(expand(flat, given), runs, lambda p, *found: old.check(p.changes, *found))
         self._identity = _common_identity(self.jobs)
         self._folder.check(self._identity)
 
@@ -112,17 +124,18 @@ class Sweep:
             if job.status() in ("done", "diverged") and job.folder.lacks(job.identity):
                 with job.folder.locked(wait=True):
                     job.folder.complete_identity(job.identity)
-        try:
-            with Bar(sum(job.rounds for job in share), shown=progress) as bar:
-                monitor = _Monitor(bar, share, todo)
-                if scheduler:
-                    cluster.on_cluster(todo, monitor, scheduler)
-                elif workers > 1:
-                    local.in_processes(todo, monitor, workers)
-                else:
-                    local.in_this_process(todo, monitor)
-        finally:
-            self.write()
+        with orderly_termination():
+            try:
+                with Bar(sum(job.rounds for job in share), shown=progress) as bar:
+                    monitor = _Monitor(bar, share, todo, self._write_if_due)
+                    if scheduler:
+                        cluster.on_cluster(todo, monitor, scheduler)
+                    elif workers > 1:
+                        local.in_processes(todo, monitor, workers)
+                    else:
+                        local.in_this_process(todo, monitor)
+            finally:
+                self.write()
         for job in share:
             if (status := job.status()) != "done":
                 message = job.folder.manifest()["message"]
@@ -137,6 +150,12 @@ class Sweep:
             write_cells(self.results(), self._folder.path / RESULTS)
             statuses = Counter(job.status() for job in self.jobs)
             self._folder.write_manifest(self._identity, points=statuses)
+
+    def _write_if_due(self) -> None:
+        """Keep the table close to the finished points, as a kill leaves no time to write it."""
+        if (started := time.monotonic()) >= self._write_due:
+            self.write()
+            self._write_due = started + _WORK_PER_WRITE * (time.monotonic() - started)
 
     def results(self) -> pd.DataFrame:
         """Every point's rows, behind its folder's name, label, seed, swept values and status."""
@@ -160,9 +179,12 @@ class Sweep:
 
 
 class _Monitor:
-    """One bar over the rounds of all jobs."""
+    """One bar over the rounds of all jobs. It calls ``between`` after each job but the last."""
 
-    def __init__(self, bar: Bar, share: list[Job], todo: list[Job]) -> None:
+    def __init__(
+        self, bar: Bar, share: list[Job], todo: list[Job], between: Callable[[], None]
+    ) -> None:
+        self._between = between
         self._bar, self._points, self._left = bar, len(share), len(todo)
         self._rounds = {job.folder.path: job.rounds_done() for job in todo}
         self._done = sum(self._rounds.get(job.folder.path, job.rounds) for job in share)
@@ -178,6 +200,8 @@ class _Monitor:
         self.advanced(job, job.rounds)
         for message in warned:
             _warn(job, message)
+        if self._left:
+            self._between()
 
     def _show(self) -> None:
         self._bar.show(self._done, f"{self._points - self._left} of {self._points} points")

@@ -49,8 +49,8 @@ class Work(ABC):
     def parse(cls, table: Table, given: Given) -> Self: ...
 
     @abstractmethod
-    def check(self, federation: Federation | None) -> tuple[Table, Federation | None]:
-        """The identity and the data, once nothing is found that would stop it from running."""
+    def check(self, federation: Federation | None) -> tuple[Table, Experiment | None]:
+        """The identity and any experiment, once nothing is found that would stop the work."""
 
     @abstractmethod
     def execute(self, site: Site) -> None:
@@ -92,11 +92,11 @@ class Training(Work):
     def parse(cls, table: Table, given: Given) -> Self:
         return cls(Config.parse(table), given)
 
-    def check(self, federation: Federation | None) -> tuple[Table, Federation | None]:
+    def check(self, federation: Federation | None) -> tuple[Table, Experiment | None]:
         experiment = Experiment.prepare(
             self.config, self.given.model, self.given.clients, federation
         )
-        return experiment.identity, experiment.federation
+        return experiment.identity, experiment
 
     def execute(self, site: Site) -> None:
         threads = self.config.threads or site.placement.get("threads")
@@ -148,7 +148,7 @@ class LinkOnly(Work):
             )
         return cls(LinkStudy.parse(table))
 
-    def check(self, federation: Federation | None) -> tuple[Table, Federation | None]:
+    def check(self, federation: Federation | None) -> tuple[Table, Experiment | None]:
         study, (clients, _) = self.config, self.config.updates.shape()
         count = participation.places(study.clients_per_round, clients)
         study.updates.check_range(study.dtype)

@@ -1,0 +1,92 @@
+"""What the folder of an exported round says about it."""
+
+import json
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+
+from otaflsim.core.errors import InputError
+from otaflsim.core.family import reference_file
+from otaflsim.core.files import sha256
+from otaflsim.core.formats import EXPORT_FORMAT
+from otaflsim.core.settings import Table
+from otaflsim.experiments import tables
+from otaflsim.experiments.recordings.receiver import Receiver
+from otaflsim.links import Scheme, make_link
+from otaflsim.links.arrays import as_rows
+
+ROUND, UPDATES, TAPS, RECEIVER = "round.json", "updates.npy", "taps.npy", "receiver.npz"
+
+# The stored plan holds all that these did to the round, so their files and plug-ins may be gone.
+_BEFORE_THE_PLAN = (
+    *("channel", "cell", "power", "ris", "neighbours", "scheduling", "pilots", "impairments"),
+    *("transmitter", "receiver", "attack", "downlink", "privacy"),
+)
+
+
+@dataclass(frozen=True)
+class Record:
+    folder: Path
+    format: int
+    seed: int
+    clients: tuple[int, ...]
+    population: int
+    first_lag: int
+    nmse: float
+    """Of the round as it was simulated."""
+    link: Table
+    """By dotted key."""
+    updates: torch.Tensor
+    """[senders, d]."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            stored = json.loads((folder / ROUND).read_bytes())
+            if stored["format"] > EXPORT_FORMAT:
+                raise InputError(f"{folder}: was exported by a later otaflsim; upgrade this one")
+            for name, checksum in dict(stored.get("sha256", {})).items():
+                if sha256(folder / name) != checksum:
+                    raise InputError(
+                        f"{folder / name}: its contents have changed; restore them, or export again"
+                    )
+            return cls(
+                folder,
+                stored["format"],
+                int(stored["seed"]),
+                tuple(map(int, stored["clients"])),
+                int(stored["population"]),
+                int(stored["first_lag"]),
+                float(stored["nmse"]),
+                tables.read(stored["link"]),
+                as_rows(np.load(folder / UPDATES)),
+            )
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
+            raise InputError(
+                f"{folder}: holds no whole export ({type(error).__name__}: {error}); "
+                "give the folder that `otaflsim export` wrote"
+            ) from None
+
+    def receiver(self) -> Receiver:
+        with warnings.catch_warnings(action="ignore"):  # they would be about the missing keys
+            link = make_link(tables.nest(_of_receiver(self.link)))
+        if not isinstance(link, Scheme):
+            raise InputError(f"{self.folder / ROUND}: names no over-the-air link; restore it")
+        senders = self.clients, self.population, self.updates.shape[1]
+        return Receiver.load(self.folder / RECEIVER, link, self.seed, *senders)
+
+
+def plug_in_checksums(link: Table) -> dict[str, str]:
+    """By path, the checksum of each file of a user's that takes part in decoding."""
+    paths = (reference_file(value) for value in _of_receiver(link).values() if type(value) is str)
+    return {str(path): sha256(path) for path in paths if path}
+
+
+def _of_receiver(link: Table) -> Table:
+    return {k: v for k, v in link.items() if k.partition(".")[0] not in _BEFORE_THE_PLAN}

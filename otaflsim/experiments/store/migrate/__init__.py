@@ -1,0 +1,14 @@
+"""The only code that knows an earlier format. It gives today's form in memory, and writes nothing.
+
+| Module | Turns into today's form |
+|---|---|
+| `keys` | A config, by the table of the values that keys had in effect. |
+| `errata` | Nothing: it is the table of the results that were wrong. |
+| `manifests` | A manifest and its identity. |
+| `scores` | The rows of ``metrics.csv``, of ``results.csv`` and of a history. |
+| `checkpoints` | A checkpoint. |
+| `sweeps` | A point of a sweep's config. |
+| `exports` | The folder of an exported round. |
+
+`keys`, `manifests` and `scores` work on plain tables, so that figures can be drawn without torch.
+"""

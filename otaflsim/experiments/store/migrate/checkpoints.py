@@ -1,0 +1,34 @@
+"""The checkpoints of formats 1 and 2."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import safetensors
+import torch
+
+from otaflsim.core.formats import FORMAT
+from otaflsim.core.settings import Table
+from otaflsim.experiments.store.checkpoint import Checkpoint, load_tensors
+from otaflsim.experiments.store.migrate import scores
+
+
+def checkpoint(path: Path, manifest: Table, device: torch.device) -> Checkpoint:
+    """The checkpoint of the run that has this manifest."""
+    if manifest.get("format", FORMAT) == FORMAT:
+        return Checkpoint.load(path, device)
+    if text := _history_in_header(path):
+        state = Checkpoint.of(load_tensors(path, device, text), text)
+    else:
+        state = Checkpoint.load(path, device)
+    history = state.history
+    rows = scores.rows([*history.rows, *filter(None, [history.closing])], manifest)
+    closing = rows.pop() if history.closing else None
+    return replace(state, history=replace(history, rows=rows, closing=closing))
+
+
+def _history_in_header(path: Path) -> str:
+    """Format 1 kept it there, under the file's checksum. Loading names a damaged file."""
+    with suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(path, "pt") as file:
+        return str((file.metadata() or {}).get("history", ""))
+    return ""

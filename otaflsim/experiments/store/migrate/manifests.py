@@ -1,0 +1,56 @@
+"""The manifests of formats 1 and 2, and the identities in them."""
+
+from typing import Any
+
+from otaflsim.core.formats import CONTENT, FORMAT, VARIES
+from otaflsim.core.settings import Table
+from otaflsim.experiments.store.migrate.keys import KEYS, spelt_out
+from otaflsim.experiments.store.migrate.old import Old
+
+# Format 2 marked the runs that it trained rightly, and format 1 had not.
+_MARKS = ("complex weights", "head")
+_UNRECORDED = ("file ", "code ", "module ")
+
+
+def manifest(stored: Table) -> Table:
+    """A manifest in today's form. Its ``format`` still tells how to read the folder's files."""
+    format, identity = stored.get("format", FORMAT), stored.get("identity")
+    if format not in range(1, FORMAT) or not isinstance(identity, dict):
+        return stored
+    identity = {key: value for key, value in identity.items() if key not in _MARKS}
+    if draws := identity.pop("channel content", None):
+        doppler = identity.get("channel checksum", "").rpartition(", ")[2]
+        identity["channel checksum"] = draws if draws == VARIES else f"{draws}, {doppler}"
+    is_run = stored.get("kind") == "run"
+    return stored | {"identity": spelt_out(identity, format) if is_run else identity}
+
+
+def identity_beside(manifest: Table, wanted: Table, experiment: Any = None) -> Table:
+    """The identity in ``manifest``, with the entries of ``wanted`` that its format left out.
+
+    Format 1 did not record the files that a plug-in imports, or what its code and a model hold
+    besides their source and weights. Those are taken to be unchanged. Of any other object it kept
+    only the type, which identifies nothing.
+
+    ``experiment`` is the one that is ``wanted``; a sweep and a link-only point have none.
+    """
+    identity, format = manifest["identity"], manifest["format"]
+    if format == FORMAT:
+        return dict(identity)
+    old = Old(identity, format)
+    added = {row.key: row.value_in(old) for row in KEYS if row.key in wanted}
+    if format == 1:
+        contents = {key: value for key, value in wanted.items() if key.endswith(CONTENT)}
+        added |= {key: value for key, value in contents.items() if value.startswith(_UNRECORDED)}
+    identity = added | identity
+    for row in KEYS:
+        differs = row.key in wanted and identity[row.key] != wanted[row.key]
+        if differs and row.unless and (experiment is None or row.unless(experiment)):
+            identity[row.key] = wanted[row.key]
+    return dict(identity)
+
+
+def recorded_by_all(identity: Table) -> Table:
+    """The entries that every format records alike, by which old folders are looked up."""
+    varying = {row.key for row in KEYS}
+    return {k: v for k, v in identity.items() if k not in varying and not k.endswith(CONTENT)}

@@ -1,0 +1,66 @@
+"""An old run's settings, as the conditions of the migration's tables read them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from otaflsim.core.settings import Table
+
+_USUAL_PARTS = {
+    "link": "analog",
+    "link.channel": "rayleigh",
+    "link.waveform": "ofdm",
+    "link.scheduling": "uniform",
+    "algorithm": "fomaml",
+}
+_UNNAMED_PARTS = {"link.compressor": "rand-k", "link.attack": "sign-flip"}
+
+
+@dataclass(frozen=True)
+class Old:
+    """A resolved config, an identity, or a point of a sweep, which leaves its defaults out.
+
+    Today's code may refuse these settings, so nothing here parses them or imports a plug-in.
+    """
+
+    flat: Table
+    format: int
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.flat.get(key, default)
+
+    def has(self, key: str) -> bool:
+        """Whether a key is set, or a table is switched on."""
+        entries = (value for name, value in self.flat.items() if f"{name}.".startswith(f"{key}."))
+        return any(value is not None and value is not False for value in entries)
+
+    def part(self, table: str) -> str:
+        """The name that a table chooses, such as ``link.channel``; empty if it is switched off."""
+        name = self.get("link.scheme" if table == "link" else f"{table}.name") or self.get(table)
+        unnamed = _UNNAMED_PARTS.get(table, "") if self.has(table) else ""
+        return str(name or _USUAL_PARTS.get(table, unnamed)).lower()
+
+    def is_plug_in(self, table: str) -> bool:
+        return any(mark in self.part(table) for mark in (":", " of "))
+
+    @property
+    def scheme(self) -> str:
+        return self.part("link")
+
+    @property
+    def algorithm(self) -> str:
+        """Empty in a link-only sweep."""
+        return self.part("algorithm") if self.trains else ""
+
+    @property
+    def trains(self) -> bool:
+        return not self.has("updates")
+
+    @property
+    def is_digital(self) -> bool:
+        return self.scheme == "digital" or (self.is_plug_in("link") and self.has("link.access"))
+
+    @property
+    def is_over_the_air(self) -> bool:
+        if self.is_plug_in("link") and self.has("link.channel.path_loss"):  # a resolved table
+            return self.has("link.fidelity")
+        return self.scheme != "ideal" and not self.is_digital

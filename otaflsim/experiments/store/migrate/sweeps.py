@@ -1,0 +1,72 @@
+"""The points of a sweep of format 1 or 2, whose config leaves the defaults of its time out."""
+
+from pathlib import Path
+from typing import Protocol
+
+from otaflsim.core.errors import InputError
+from otaflsim.core.formats import FORMAT
+from otaflsim.core.settings import Table
+from otaflsim.experiments.overrides import override
+from otaflsim.experiments.store.migrate.errata import Prepared, refuse_wrong
+from otaflsim.experiments.store.migrate.keys import DEFAULTS_OF, KEYS, spelt_out
+from otaflsim.experiments.store.migrate.old import Old
+
+# These parts took the key only from a base that had chosen one of them too.
+_NOT_INHERITED = (
+    ("link", ("digital",), "link.antennas"),
+    ("algorithm", ("fomaml", "maml"), "algorithm.local_steps"),
+)
+_REUSE = "choose another output folder, and copy points/ into it to keep the sound points"
+
+
+class Runs(Protocol):
+    """The folders below a sweep's ``points/``."""
+
+    manifests: dict[Path, Table]
+
+    def alike(self, identity: Table, experiment: Prepared | None) -> dict[Path, list[str]]: ...
+
+
+def point(base: Table, changes: Table) -> Table:
+    """`override`, as in the format that the ``base`` of a sweep names, if it names one."""
+    flat = override(base, changes)
+    format = flat.pop(DEFAULTS_OF, FORMAT)
+    if type(format) is not int or format not in range(1, FORMAT + 1):
+        raise InputError(f"{DEFAULTS_OF}: should be from 1 to {FORMAT}, got {format!r}")
+    for table, parts, key in _NOT_INHERITED if format != FORMAT else ():
+        before, after = (Old(each, format).part(table) in parts for each in (base, flat))
+        if after and not before and key not in changes:
+            flat.pop(key, None)
+    return spelt_out(flat, format)
+
+
+class OldSweep:
+    """Guards the table of an old sweep against being replaced by one of other points."""
+
+    def __init__(self, manifest: Table, runs: Runs, flat: Table) -> None:
+        self._format, self._runs, self._flat = manifest.get("format", FORMAT), runs, flat
+
+    def refuse_wrong_settings(self) -> None:
+        """Call it before the points are parsed, as today's code may refuse such settings."""
+        for path, manifest in self._runs.manifests.items() if self._format != FORMAT else ():
+            refuse_wrong(path, manifest, remedy=_REUSE)
+
+    def check(self, changes: Table, identity: Table, experiment: Prepared | None) -> None:
+        """Refuse a point that would take the place of an old one, as a default has changed."""
+        if self._format == FORMAT:
+            return
+        alike = self._runs.alike(identity, experiment)
+        if same := [path for path, keys in alike.items() if not keys]:
+            return refuse_wrong(same[0], self._runs.manifests[same[0]], experiment, _REUSE)
+        given = self._flat | changes
+        unsaid = {"link.snr_db", *(row.key for row in KEYS)} - given.keys()
+        without_snr = {key: value for key, value in identity.items() if key != "link.snr_db"}
+        if "link.snr_db" in unsaid:
+            alike |= self._runs.alike(without_snr, experiment)
+        for path, keys in alike.items() if DEFAULTS_OF not in given else ():
+            if keys and unsaid.issuperset(keys):
+                raise InputError(
+                    f"{path} holds a different experiment, as the default of {', '.join(keys)} "
+                    f"has changed; to continue the sweep, add --set {DEFAULTS_OF}={self._format}; "
+                    "or choose another output folder"
+                )

@@ -1,0 +1,220 @@
+"""Folders and exports of format 2, against what 0.2.0 itself made of them."""
+
+import io
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import otaflsim
+from otaflsim import InputError
+from otaflsim.core.files import write_text
+from otaflsim.experiments.recordings.decode import decode
+from otaflsim.experiments.store.migrate import errata, keys
+from otaflsim.experiments.trainer import Trainer
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*begun with other versions", "ignore:.*status is running"
+)
+
+STORED = Path(__file__).with_name("format2")
+EXPECTED = json.loads((STORED / "expected.json").read_text(encoding="utf-8"))
+RUNS = [name for name, found in EXPECTED.items() if "personalise" in found]
+SOUND = ["stateful", "heads", "pilots", "attackers", "regression", "stopped", "metavers", "digital"]
+POOLED = ["heads", "metavers", "private"]
+STOPPED = {"rounds": 6, "eval_every": 2, "device": "cpu", "dtype": "float64"}
+STOPPED |= {"data.path": "blobs.npz", "data.clients": 4, "data.concentration": 1}
+STOPPED |= {"model.name": "mlp", "model.hidden": [4], "algorithm.batch_size": 8}
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    """A copy of the folders, in the working directory."""
+    monkeypatch.setattr("otaflsim.figures.run_summary", lambda _, path: write_text(path, ""))
+    monkeypatch.chdir(tmp_path)
+    return shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The zero-based rounds that have been trained."""
+    rounds, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *call: rounds.append(call[-1]) or step(*call))
+    return rounds
+
+
+def assert_tabulates(name, out):
+    rows = pd.read_csv(io.StringIO(EXPECTED[name]["rows"]))
+    otaflsim.plot(name, x="link.scheme" if name == "link-only" else "round", out=out / "table.md")
+    found = pd.read_csv(out / "table.csv")
+    np.testing.assert_allclose(found[["mean", "sem"]], rows[["mean", "sem"]], rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_predicts_as_it_did_and_is_left_alone(old, name):
+    before, expected = files(old), EXPECTED[name]
+    data = np.load("values.npz" if name == "regression" else "blobs.npz")
+    for path in old.glob("*.npz"):
+        before.pop(path)
+        path.rename(old / f".{path.name}")
+    run, x = otaflsim.load(name, plug_ins=name == "clashing"), data["x_test"][:6]
+    if "predict" in expected:
+        found = run.embed(x) if name == "metavers" else run.predict(x)
+        np.testing.assert_allclose(found, expected["predict"], atol=1e-9)
+    if name not in ("heads", "private"):  # which draw batches to adapt
+        own = run.personalise(data["x_train"][:24], data["y_train"][:24])
+        np.testing.assert_allclose(own(x).detach(), expected["personalise"], atol=1e-9)
+    assert run.metrics["round"].tolist() == pd.read_csv(f"{name}/metrics.csv")["round"].tolist()
+    assert files(old) == before
+
+
+@pytest.mark.parametrize("name", [*RUNS, "sweep", "link-only"])
+def test_a_folder_tabulates_as_it_did_and_is_left_alone(old, name, tmp_path_factory):
+    before = files(old)
+    assert_tabulates(name, tmp_path_factory.mktemp("table"))
+    assert files(old) == before
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_run_is_extended_by_its_own_config(old, cli, steps, name):
+    before = otaflsim.load(name).metrics
+    for rounds in (6, 8):
+        status, _, error = cli(
+            "run", f"{name}/config.toml", f"--set=rounds={rounds}", "--out", name
+        )
+        assert status == 0, error
+    assert steps == list(range(3 if name == "stopped" else 4, 8))
+    after = otaflsim.load(name).metrics
+    assert after["round"].tolist() == [0, 2, 4, 6, 8]
+    pd.testing.assert_frame_equal(after[before.columns][: len(before)], before, check_dtype=False)
+    uses = after["channel_uses"].diff().dropna()
+    assert name == "digital" or uses.nunique() == 1
+
+
+@pytest.mark.parametrize("name", POOLED)
+def test_a_pooled_accuracy_takes_the_name_that_it_has_today(old, name):
+    stored, found = pd.read_csv(f"{name}/metrics.csv"), otaflsim.load(name).metrics
+    assert (stored["accuracy"] != stored["accuracy_mean"]).any()
+    np.testing.assert_allclose(found["accuracy"], stored["accuracy_mean"])
+    np.testing.assert_allclose(found["accuracy_pooled"], stored["accuracy"])
+    np.testing.assert_allclose(found["accuracy_majority_pooled"], stored["accuracy_majority"])
+    assert found["accuracy_majority"].isna().all()
+    if name == "heads":  # its validation score never rose
+        np.testing.assert_allclose(found["accuracy_selected"], stored["accuracy_mean"][0])
+
+
+def test_the_refusal_of_a_changed_default_gives_what_continues_the_run(old, cli, steps):
+    config = [f"--set={key}={value}" for key, value in STOPPED.items()]
+    config += ["--set=link.snr_db=20", "--out=stopped"]
+    before = files(old)
+    status, _, error = cli("run", *config)
+    assert status == 2 and files(old) == before
+    added = shlex.split(re.search(r"add (--set .*); or", error)[1])
+    assert "link.sigma_g=0.001" in added
+    assert cli("run", *(key for key in config if "snr_db" not in key), *added)[0] == 0
+    assert steps == [3, 4, 5]
+
+
+def test_a_run_without_a_folder_finds_its_old_one(old, cli, steps):
+    shutil.copytree("stopped", "runs/0123456789ab")
+    shutil.copytree("stopped", "runs/a-name-of-the-users")
+    assert "runs/0123456789ab" in cli("run", "stopped/config.toml")[1].replace("\\", "/")
+    assert steps == [3, 4, 5]
+
+
+def test_a_sweep_finds_its_points_by_their_settings(old, cli, steps):
+    stored = pd.read_csv("sweep/results.csv")
+    for number, path in enumerate(sorted(old.glob("sweep/points/*"))):
+        path.rename(path.with_name(f"point-{number}"))
+    for _ in range(2):
+        rows = otaflsim.sweep("sweep/config.toml", "sweep")
+        np.testing.assert_allclose(rows["accuracy"], stored["accuracy_mean"])
+    assert not steps
+    assert cli("sweep", "sweep/config.toml", "--set=rounds=3", "--out=sweep")[0] == 0
+    assert steps == [2] * 6 and len(list(old.glob("sweep/points/*"))) == 6
+
+
+def test_a_link_only_sweep_keeps_its_points(old, cli):
+    stored = pd.read_csv("link-only/results.csv")
+    assert (
+        cli("sweep", "link-only/config.toml", "--set=sweep.seed=[0,1]", "--out=link-only")[0] == 0
+    )
+    rows = pd.read_csv("link-only/results.csv")
+    assert len(rows) == 4 and rows["mse"][rows["seed"] == 0].tolist() == stored["mse"].tolist()
+
+
+def test_a_sweep_is_not_replaced_in_silence_when_a_default_has_changed(old, cli, monkeypatch):
+    # As if inversion's default had been another.
+    monkeypatch.setattr(keys, "KEYS", (*keys.KEYS, keys.Was("link.median_clip", 9.0, _inverts)))
+    for module in ("manifests", "sweeps"):
+        monkeypatch.setattr(f"otaflsim.experiments.store.migrate.{module}.KEYS", keys.KEYS)
+    shutil.copy("link-only/config.toml", "mine.toml")
+    before = files(old)
+    status, _, error = cli("sweep", "mine.toml", "--out=link-only")
+    assert status == 2 and files(old) == before
+    added = shlex.split(re.search(r"add (--set .*); or", error)[1])
+    assert cli("sweep", "mine.toml", "--out=link-only", *added)[0] == 0
+    assert len(list(old.glob("link-only/points/*"))) == 2
+
+
+def _inverts(old):
+    return old.scheme == "inversion"
+
+
+def test_wrong_results_are_shown_and_not_extended(old, cli, steps, monkeypatch, tmp_path_factory):
+    reason = "the sum was halved"
+    monkeypatch.setitem(errata.WRONG_SETTINGS, reason, lambda old: old.scheme in ("blind", "cotaf"))
+    # The reason comes before any refusal of the settings themselves.
+    config = old / "attackers" / "config.toml"
+    config.write_text(config.read_text().replace("count = 4", "count = -4"))
+    before = files(old)
+    for command, name in [("run", "attackers"), ("sweep", "sweep")]:
+        status, _, error = cli(command, f"{name}/config.toml", "--set=rounds=6", "--out", name)
+        assert status == 2 and reason in error
+        assert_tabulates(name, tmp_path_factory.mktemp("table"))
+    with pytest.raises(InputError, match=reason):
+        otaflsim.run(config, "attackers")
+    assert otaflsim.load("attackers").predict(np.zeros((2, 4))).shape == (2, 3)
+    assert files(old) == before and not steps
+
+    shutil.copytree("sweep/points", "again/points")
+    assert set(otaflsim.sweep("sweep/config.toml", "again")["status"]) == {"done"}
+    assert steps == [0, 1] * 2
+
+
+def test_seeds_of_two_formats_are_averaged(old, cli):
+    config = old / "regression" / "config.toml"
+    config.write_text(config.read_text().replace('"../values.npz"', f"'{old / 'values.npz'}'"))
+    assert cli("run", "regression/config.toml", "--set=seed=1", "--out=second")[0] == 0
+    otaflsim.plot(["regression", "second"], x="round", out="both.md")
+    assert pd.read_csv("both.csv")["seeds"].tolist() == [2, 2, 2]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["plain", "interleaved", "pilots"])
+def test_an_export_decodes(name, cli):
+    folder, expected = STORED / "exports" / name, EXPECTED[f"exports/{name}"]
+    found, estimate = decode(folder, folder / "received.sigmf-meta"), np.array(expected["estimate"])
+    error = np.linalg.norm(found.estimate - estimate) / np.linalg.norm(estimate)
+    assert error < (0.1 if name == "pilots" else 1e-4)
+    out = cli("decode", folder, folder / "received.sigmf-meta")[1]
+    assert ("approximate" in out) == (name == "pilots")
+
+
+def test_an_export_is_planned_from_its_taps_if_the_seed_now_gives_others(old):
+    folder = old / "exports" / "plain"
+    record = json.loads((folder / "round.json").read_text())
+    record["link"]["channel.name"] = "rician"
+    (folder / "round.json").write_text(json.dumps(record))
+    found = decode(folder, folder / "received.sigmf-meta")
+    assert np.corrcoef(found.estimate, EXPECTED["exports/plain"]["estimate"])[0, 1] > 0.9999
+    assert "mean gain" in found.approximate
