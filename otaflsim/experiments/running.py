@@ -27,6 +27,7 @@ from otaflsim.experiments.experiment import Clients, Experiment
 from otaflsim.experiments.mutation import MutationWatch, leaving_unchanged
 from otaflsim.experiments.progress import Bar
 from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
+from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.description import Description
 from otaflsim.experiments.store.folder import METRICS, PARTICIPATION, PRIVATE, Folder, versions
 from otaflsim.experiments.store.history import History
@@ -101,8 +102,10 @@ def run(
     result.metrics[["round", "accuracy", "nmse"]]
     ```
     """
+    if out is not None:
+        Folder(Path(out)).refuse_wrong()  # first, as its settings may be refused now
     if not isinstance(config, Config):
-        config = parse_run(tables.read(config))
+        config = parse_run(read_config(config))
     callbacks, folder = as_callbacks(callbacks), None if out is None else Path(out)
     experiment = Experiment.prepare(config, model, clients)
     result = train_with_bar(experiment, folder, shown=progress, callbacks=callbacks)
@@ -169,9 +172,9 @@ class _Session:
     def resume(self) -> None:
         if self.folder is None:
             return
-        manifest = self.folder.check(self.identity)
+        manifest = self.folder.check(self.identity, self.experiment)
         if (self.folder.path / CHECKPOINT).exists():
-            self.state = Checkpoint.load(self.folder.path / CHECKPOINT, self.device)
+            self.state = self.folder.checkpoint(self.device)
             self.saved_round = self.state.history.round
             self.convolution = manifest.get("convolution")
             self.assumed = manifest.get("assumed", "")
