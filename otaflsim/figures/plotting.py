@@ -146,8 +146,7 @@ def plot(
         asked: dict[str, Any] = {"x": x, "y": y, "value": value, "by": keys, "kind": kind}
         asked |= {"target": target, "better": better, "versus": baseline}
         charts = [make_chart(results, **asked, **display)]
-        shown, pooled = set(results.rows["source"]), "source" not in charts[0].places
-        warn_of_differences(results.folders, shown, pooled=pooled)
+        warn_of_differences(results.folders, set(results.rows["source"]))
         warn_of_fixed_noise(charts, results)
     for kind, axis in (("heatmap", "x"), ("bars", "y")):
         if log in (axis, "xy") and all(chart.kind == kind for chart in charts):

@@ -8,11 +8,16 @@ import numpy as np
 import pandas as pd
 
 from otaflsim.core.errors import InputError
-from otaflsim.core.formats import refuse_newer
 from otaflsim.core.settings import suggest
 from otaflsim.figures import experiments
 from otaflsim.figures.cells import Source, number, numbers, ordered, read_cells, setting, texts
-from otaflsim.figures.folders import read_config, read_identity, read_manifest, refuse_edited
+from otaflsim.figures.folders import (
+    in_todays_form,
+    read_config,
+    read_identity,
+    read_manifest,
+    refuse_edited,
+)
 from otaflsim.figures.labels import METRICS, SCORES
 from otaflsim.figures.names import find_key
 
@@ -68,7 +73,9 @@ class Results:
     @property
     def headline(self) -> str:
         """The metric that is shown unless another is asked for."""
-        present = [metric for metric in (*SCORES, "mse") if metric in self.metrics]
+        present = [
+            metric for metric in (*SCORES, "accuracy_pooled", "mse") if metric in self.metrics
+        ]
         measured = [metric for metric in present if self.rows[metric].notna().any()]
         return [*measured, *present, "accuracy"][0]
 
@@ -154,9 +161,8 @@ def _read(source: Source) -> Results:
         return _typed(read_cells(source, _KNOWN), "the DataFrame")
     path = Path(source)
     if path.is_file():
-        return _typed(read_cells(path, _KNOWN), str(path))
+        return _typed(in_todays_form(read_cells(path, _KNOWN), path), str(path))
     manifest = read_manifest(path)
-    refuse_newer(path, manifest)
     if (path / "results.csv").is_file():
         sweep = _read(path / "results.csv")
         if not sweep.metrics and (sweep.rows["status"] == "pending").all():

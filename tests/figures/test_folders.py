@@ -114,11 +114,10 @@ def test_weights_that_the_seeds_do_not_explain_split(folders, seeds, weights, me
         assert tabulated(runs) == ("experiment", means)
 
 
-def test_models_that_cannot_be_told_apart_are_pooled_with_a_warning(folders):
+def test_models_that_cannot_be_told_apart_are_not_pooled(folders):
     runs = folders(*started("01", "vw"))
-    with pytest.warns(SimulationWarning, match="model checksum.*--by source"):
-        assert tabulated(runs) == ("", [0.15])
-    assert tabulated(runs, by="source") == ("source", [0.1, 0.2])
+    with pytest.warns(SimulationWarning, match="shown apart: they differ in model checksum"):
+        assert tabulated(runs) == ("experiment", [0.1, 0.2])
 
 
 def test_real_runs_on_a_rewritten_file_are_split_and_edited_metrics_refused(tmp_path):
