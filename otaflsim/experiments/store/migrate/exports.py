@@ -1,6 +1,7 @@
 """The exports of format 1, which lack the receiver's plan."""
 
 import copy
+import math
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -27,8 +28,8 @@ def replanned(table: Table, taps: Path, first_lag: int) -> tuple[Link, list[str]
     Once that link has sent the round, the list holds the reasons why its plan may differ from the
     export's. The interleaver and the compressors still draw from the seed as they did then.
     """
-    flat = spelt_out(tables.flatten({"link": table}), _FOLDER_FORMAT)
-    old, stored = Old(flat, _FOLDER_FORMAT), _read(taps)
+    old, stored = Old(tables.flatten({"link": table}), _FOLDER_FORMAT), _read(taps)
+    flat = spelt_out(_block(old, first_lag, stored.shape[-1]) | old.flat, _FOLDER_FORMAT)
     with warnings.catch_warnings(action="ignore"):  # the round is past advice
         link = make_link(tables.nest(flat)["link"])
     doubts = []
@@ -52,6 +53,15 @@ def replanned(table: Table, taps: Path, first_lag: int) -> tuple[Link, list[str]
             return replace(radio, fading=fading, estimator=Estimator())
 
     return Replanned.model_construct(link.model_fields_set, **vars(link)), doubts
+
+
+def _block(old: Old, first_lag: int, taps: int) -> Table:
+    """The default block of that time, which never shrank to fit a short upload."""
+    slack, block = math.ceil(old.get("link.impairments.timing", 0)), 1024
+    prefix = max(0, -first_lag) + max(0, first_lag + taps - 1) + 2 * slack
+    while block < 4 * old.get("link.waveform.prefix", prefix):
+        block *= 2
+    return {} if old.part("link.waveform") == "nr" else {"link.waveform.block": block}
 
 
 def _read(path: Path) -> torch.Tensor:

@@ -24,7 +24,7 @@ class Was:
     value: object
     where: Callable[[Old], object] = lambda _: True
     unless: Callable[[Any], bool] | None = None
-    """Whether the key makes no difference to a prepared experiment, given its data."""
+    """Whether today's `Experiment` computes the same as it would with the key at that value."""
 
     def value_in(self, old: Old) -> object:
         return self.value(old) if callable(self.value) else self.value

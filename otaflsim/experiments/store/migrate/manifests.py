@@ -44,9 +44,11 @@ def identity_beside(manifest: Table, wanted: Table, experiment: Any = None) -> T
         added |= {key: value for key, value in contents.items() if value.startswith(_UNRECORDED)}
     identity = added | identity
     for row in KEYS:
-        differs = row.key in wanted and identity[row.key] != wanted[row.key]
-        if differs and row.unless and (experiment is None or row.unless(experiment)):
-            identity[row.key] = wanted[row.key]
+        differs = identity.get(row.key) != wanted.get(row.key)
+        if row.unless and differs and identity.get(row.key) == row.value_in(old):
+            # A sweep leaves the question to its points.
+            is_moot = row.unless(experiment) if experiment else manifest["kind"] == "sweep"
+            identity |= {row.key: wanted.get(row.key)} if is_moot else {}
     return dict(identity)
 
 
