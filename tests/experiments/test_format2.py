@@ -14,6 +14,8 @@ import pytest
 import otaflsim
 from otaflsim import InputError
 from otaflsim.core.files import write_text
+from otaflsim.experiments import tables
+from otaflsim.experiments.config import parse_run
 from otaflsim.experiments.recordings.decode import decode
 from otaflsim.experiments.store.migrate import errata, keys
 from otaflsim.experiments.trainer import Trainer
@@ -122,6 +124,23 @@ def test_the_refusal_of_a_changed_default_gives_what_continues_the_run(old, cli,
     assert "link.sigma_g=0.001" in added
     assert cli("run", *(key for key in config if "snr_db" not in key), *added)[0] == 0
     assert steps == [3, 4, 5]
+
+
+def test_every_key_that_is_new_or_has_another_default_has_a_row():
+    def settings(flat):
+        return {key: value for key, value in flat.items() if value not in ({}, "<None>")}
+
+    stored, wrong = json.loads((STORED / "resolved.json").read_text(encoding="utf-8")), set()
+    for given, changed, lacking in stored:
+        usual = {
+            k: v for k, v in stored[0][1].items() if not {k, k.rpartition(".")[0]} & {*lacking}
+        }
+        then = settings(keys.spelt_out(usual | changed, 2))
+        for config in (given, usual | changed):
+            parsed = parse_run(keys.spelt_out(config, 2))
+            now = settings(tables.as_text(tables.read(parsed)))
+            wrong |= {key for key in then | now if then.get(key) != now.get(key)}
+    assert not wrong
 
 
 def test_a_run_without_a_folder_finds_its_old_one(old, cli, steps):
