@@ -63,7 +63,7 @@ def why_wrong(manifest: Table, experiment: Prepared | None = None) -> str:
     """
     if manifest.get("format", FORMAT) == FORMAT or manifest["kind"] != "run":
         return ""
-    old = Old(manifest["identity"], manifest["format"])
+    old = Old(manifest["identity"], manifest["format"], manifest["versions"])
     reasons = [reason for reason, holds in WRONG_SETTINGS.items() if holds(old)]
     if experiment is not None:
         reasons += [reason for reason, holds in WRONG_MODELS.items() if holds(old, experiment)]

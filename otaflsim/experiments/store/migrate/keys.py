@@ -54,11 +54,11 @@ KEYS = (
 """A row for each key whose default has changed, and for each that old configs did not spell out."""
 
 
-def spelt_out(flat: Table, format: int) -> Table:
+def spelt_out(flat: Table, format: int, versions: Table | None = None) -> Table:
     """The settings of one run of this format, with each of the `KEYS` that applies to it."""
     if format == FORMAT:
         return flat
-    old = Old(flat, format)
+    old = Old(flat, format, versions or {})
     rows = (row for row in KEYS if flat.get(row.key) is None and row.where(old))
     return flat | {row.key: row.value_in(old) for row in rows}
 
@@ -71,4 +71,4 @@ def config(flat: Table, manifest: Table) -> Table:
     format = manifest.get("format", FORMAT)
     if manifest.get("kind") == "sweep" and format != FORMAT:
         return {DEFAULTS_OF: format} | flat
-    return spelt_out(flat, format)
+    return spelt_out(flat, format, manifest.get("versions"))

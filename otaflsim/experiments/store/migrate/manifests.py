@@ -21,8 +21,9 @@ def manifest(stored: Table) -> Table:
     if draws := identity.pop("channel content", None):
         doppler = identity.get("channel checksum", "").rpartition(", ")[2]
         identity["channel checksum"] = draws if draws == VARIES else f"{draws}, {doppler}"
-    is_run = stored.get("kind") == "run"
-    return stored | {"identity": spelt_out(identity, format) if is_run else identity}
+    if stored.get("kind") == "run":
+        identity = spelt_out(identity, format, stored.get("versions"))
+    return stored | {"identity": identity}
 
 
 def identity_beside(manifest: Table, wanted: Table, experiment: Any = None) -> Table:
@@ -37,7 +38,7 @@ def identity_beside(manifest: Table, wanted: Table, experiment: Any = None) -> T
     identity, format = manifest["identity"], manifest["format"]
     if format == FORMAT:
         return dict(identity)
-    old = Old(identity, format)
+    old = Old(identity, format, manifest.get("versions", {}))
     added = {row.key: row.value_in(old) for row in KEYS if row.key in wanted}
     if format == 1:
         contents = {key: value for key, value in wanted.items() if key.endswith(CONTENT)}

@@ -1,6 +1,6 @@
 """An old run's settings, as the conditions of the migration's tables read them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from otaflsim.core.settings import Table
@@ -24,6 +24,8 @@ class Old:
 
     flat: Table
     format: int
+    versions: Table = field(default_factory=dict)
+    """Of the packages that ran it, as far as they are known."""
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.flat.get(key, default)
