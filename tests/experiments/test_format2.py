@@ -18,6 +18,7 @@ from otaflsim.experiments import tables
 from otaflsim.experiments.config import parse_run
 from otaflsim.experiments.recordings.decode import decode
 from otaflsim.experiments.store.migrate import errata, keys
+from otaflsim.experiments.store.migrate.old import Old
 from otaflsim.experiments.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings(
@@ -136,6 +137,8 @@ def test_every_key_that_is_new_or_has_another_default_has_a_row():
             k: v for k, v in stored[0][1].items() if not {k, k.rpartition(".")[0]} & {*lacking}
         }
         then = settings(keys.spelt_out(usual | changed, 2))
+        if any(holds(Old(then, 2)) for holds in errata.WRONG_SETTINGS.values()):
+            continue
         for config in (given, usual | changed):
             parsed = parse_run(keys.spelt_out(config, 2))
             now = settings(tables.as_text(tables.read(parsed)))
