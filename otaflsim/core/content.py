@@ -50,12 +50,12 @@ def fingerprint(value: object, *, weights: bool = True) -> str:
     globals and enclosed variables that they read.
     """
     try:
-        return _Reader(weights).read(value)
+        return Reader(weights).read(value)
     except RecursionError:
         raise Opaque(type(value).__name__) from None
 
 
-class _Reader:
+class Reader:
     def __init__(self, weights: bool) -> None:
         self._weights = weights
         self._known: dict[int, tuple[object, str]] = {}
@@ -110,7 +110,7 @@ class _Reader:
                 is_named = modules.is_library(value.__name__)
                 return ["module", value.__name__ if is_named else modules.checksums(value.__name__)]
             case type():
-                return _of_class(value)
+                return self.of_class(value)
             case FunctionType():
                 return _of_function(value)
             case MethodType():
@@ -129,22 +129,21 @@ class _Reader:
                 return [value.__func__]
         return _as_pickled(value)
 
+    def of_class(self, kind: type) -> list[Any]:
+        if modules.is_library(kind.__module__):
+            return [kind.__module__, kind.__qualname__]
+        members = {
+            name: member
+            for name, member in vars(kind).items()
+            if isinstance(member, FunctionType) or not name.startswith(_CLASS_BOOKKEEPING)
+        }
+        private = vars(kind).get("__private_attributes__", {})
+        defaults = {name: attribute.default for name, attribute in private.items()}
+        return [kind.__name__, kind.__bases__, members, defaults]
+
 
 def _is_input(file: io.IOBase) -> bool:
     return not file.closed and file.readable()
-
-
-def _of_class(kind: type) -> list[object]:
-    if modules.is_library(kind.__module__):
-        return [kind.__module__, kind.__qualname__]
-    members = {
-        name: member
-        for name, member in vars(kind).items()
-        if isinstance(member, FunctionType) or not name.startswith(_CLASS_BOOKKEEPING)
-    }
-    private = vars(kind).get("__private_attributes__", {})
-    defaults = {name: attribute.default for name, attribute in private.items()}
-    return [kind.__name__, kind.__bases__, members, defaults]
 
 
 def _of_function(function: FunctionType) -> list[object]:

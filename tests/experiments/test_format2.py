@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from otaflsim.core.files import write_text
 from otaflsim.experiments import tables
 from otaflsim.experiments.config import parse_run
 from otaflsim.experiments.recordings.decode import decode
+from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.migrate import errata, keys
 from otaflsim.experiments.store.migrate.old import Old
 from otaflsim.experiments.trainer import Trainer
@@ -144,6 +146,20 @@ def test_every_key_that_is_new_or_has_another_default_has_a_row():
             now = settings(tables.as_text(tables.read(parsed)))
             wrong |= {key for key in then | now if then.get(key) != now.get(key)}
     assert not wrong
+
+
+def test_a_scheme_of_a_script_is_held_to_what_it_read(old, steps, monkeypatch):
+    def extend(gain):
+        variables = {"__name__": "__main__"}
+        exec(compile(Path("script.txt").read_text(), old / "script.txt", "exec"), variables)
+        variables["GAIN"] = gain
+        monkeypatch.setattr(sys.modules["__main__"], "Mine", variables["Mine"], raising=False)
+        otaflsim.run(read_config("script/config.toml") | {"rounds": 3}, "script")
+
+    with pytest.raises(InputError, match=r"link\.scheme content"):
+        extend(2.0)
+    extend(1.0)
+    assert steps == [2]
 
 
 def test_a_run_without_a_folder_finds_its_old_one(old, cli, steps):

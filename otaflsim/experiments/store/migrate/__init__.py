@@ -3,12 +3,13 @@
 | Module | Turns into today's form |
 |---|---|
 | `keys` | A config, by the table of the values that keys had in effect. |
-| `errata` | Nothing: it is the table of the results that were wrong. |
 | `manifests` | A manifest and its identity. |
+| `classes` | The content of a scheme that a script defines. |
 | `scores` | The rows of ``metrics.csv``, of ``results.csv`` and of a history. |
 | `checkpoints` | A checkpoint. |
 | `sweeps` | A point of a sweep's config. |
 | `exports` | The folder of an exported round. |
 
+`errata` lists the results that were wrong, and `old` is how both tables read a run's settings.
 `keys`, `manifests` and `scores` work on plain tables, so that figures can be drawn without torch.
 """

@@ -4,11 +4,13 @@ from typing import Any
 
 from otaflsim.core.formats import CONTENT, FORMAT, VARIES
 from otaflsim.core.settings import Table
+from otaflsim.experiments.store.migrate import classes
 from otaflsim.experiments.store.migrate.keys import KEYS, spelt_out
 from otaflsim.experiments.store.migrate.old import Old
 
 # Format 2 marked the runs that it trained rightly, and format 1 had not.
 _MARKS = ("complex weights", "head")
+_SCHEME = f"link.scheme{CONTENT}"
 _UNRECORDED = ("file ", "code ", "module ")
 
 
@@ -50,6 +52,13 @@ def identity_beside(manifest: Table, wanted: Table, experiment: Any = None) -> T
             # A sweep leaves the question to its points.
             is_moot = row.unless(experiment) if experiment else manifest["kind"] == "sweep"
             identity |= {row.key: wanted.get(row.key)} if is_moot else {}
+    is_class = all(str(each.get(_SCHEME)).startswith("code ") for each in (identity, wanted))
+    if is_class and (
+        identity[_SCHEME] == classes.content(experiment.config.link)
+        if experiment
+        else manifest["kind"] == "sweep"
+    ):
+        identity[_SCHEME] = wanted[_SCHEME]
     return dict(identity)
 
 
