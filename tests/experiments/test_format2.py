@@ -115,6 +115,7 @@ def test_a_pooled_accuracy_takes_the_name_that_it_has_today(old, name):
     assert found["accuracy_majority"].isna().all()
     if name == "heads":  # its validation score never rose
         np.testing.assert_allclose(found["accuracy_selected"], stored["accuracy_mean"][0])
+        np.testing.assert_allclose(found["accuracy_selected_pooled"], stored["accuracy_selected"])
 
 
 def test_the_refusal_of_a_changed_default_gives_what_continues_the_run(old, cli, steps):

@@ -14,7 +14,7 @@ from otaflsim.core.settings import Table
 from otaflsim.experiments.store.migrate.old import Old
 
 _POOLED = "_pooled"
-_VALIDATION = "accuracy_validation_pooled"
+_VALIDATION = "accuracy_validation"
 _NEVER_POOLED = ("_mean", _POOLED, "_worst_decile", "_new")
 _TOOK_MEANS = ("fomaml", "maml", "fedsgd")
 
@@ -22,14 +22,17 @@ _TOOK_MEANS = ("fomaml", "maml", "fedsgd")
 def rows(stored: list[Table], manifest: Table) -> list[Table]:
     """The rows of the run that has this manifest. Migrating them again changes nothing."""
     format = manifest.get("format", FORMAT)
-    if format == FORMAT or not _were_pooled(stored, Old(manifest.get("identity", {}), format)):
+    if format == FORMAT:
         return stored
-    migrated, best, selected = list(map(_moved, stored)), -math.inf, math.nan
+    were_pooled = _were_pooled(stored, Old(manifest.get("identity", {}), format))
+    migrated = [_moved(row) if were_pooled else dict(row) for row in stored]
+    best, selected = -math.inf, Table()
     for row in migrated:
-        if _is_given(row.get(_VALIDATION)):
-            if float(row[_VALIDATION]) > best:
-                best, selected = float(row[_VALIDATION]), row["accuracy"]
-            row["accuracy_selected"] = selected
+        scores = (row.get(_VALIDATION + ending, math.nan) for ending in ("", _POOLED))
+        for score in map(float, filter(_is_given, scores)):
+            best, selected = (score, row) if score > best else (best, selected)
+            for ending in ("", _POOLED):
+                row[f"accuracy_selected{ending}"] = selected.get(f"accuracy{ending}", math.nan)
     return migrated
 
 
