@@ -15,7 +15,7 @@ _FIELDS = (
     *("error_feedback", "power", "cell", "attack", "groups", "snr_db"),
     *("fidelity", "waveform", "impairments", "median_clip", "privacy", "scaling"),
     *("pilots", "interleave", "packing", "transmitter", "receiver", "ris"),
-    *("neighbours"),
+    "neighbours",
 )
 
 
