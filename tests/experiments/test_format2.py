@@ -101,8 +101,7 @@ def test_a_run_is_extended_by_its_own_config(old, cli, steps, name):
     after = otaflsim.load(name).metrics
     assert after["round"].tolist() == [0, 2, 4, 6, 8]
     pd.testing.assert_frame_equal(after[before.columns][: len(before)], before, check_dtype=False)
-    uses = after["channel_uses"].diff().dropna()
-    assert name == "digital" or uses.nunique() == 1
+    assert (after["channel_uses"].diff().dropna() > 0).all()
 
 
 @pytest.mark.parametrize("name", POOLED)

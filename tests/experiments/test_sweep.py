@@ -66,10 +66,10 @@ def test_a_point_is_the_run_of_its_config(config, tiny, tmp_path):
 
 
 def test_more_seeds_values_and_rounds_reuse_finished_work(tiny, tmp_path, monkeypatch):
-    otaflsim.sweep(tiny(rounds=3, sweep={"seed": [0]}), tmp_path / "out")
+    otaflsim.sweep(tiny(rounds=3, link__snr_db=20, sweep={"seed": [0]}), tmp_path / "out")
     steps, step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *call: steps.append(1) or step(*call))
-    grown = tiny(sweep={"seed": [0, 1], "link.sigma_g": [1e-3, 0.1]})
+    grown = tiny(sweep={"seed": [0, 1], "link.snr_db": [20, 0]})
     results = otaflsim.sweep(grown, tmp_path / "out")
     assert len(steps) == 4 * 6 - 3
     assert_same(results, otaflsim.sweep(grown, tmp_path / "fresh"))
@@ -99,7 +99,8 @@ def test_every_point_is_checked_before_any_runs(tiny, tmp_path, sweep, message):
 def test_fixed_sigma_g_across_client_counts_is_warned_of(tiny, tmp_path):
     config = tiny(sweep={"data.clients": [3, 6]})
     with pytest.warns(SimulationWarning, match="snr_db"):
-        assert set(otaflsim.sweep(config, tmp_path / "out", dry_run=True)["status"]) == {"pending"}
+        rows = otaflsim.sweep(config | {"link.sigma_g": 0.01}, tmp_path / "out", dry_run=True)
+    assert set(rows["status"]) == {"pending"}
     with warnings.catch_warnings(action="error"):
         otaflsim.sweep(config | {"link.snr_db": 10}, tmp_path / "out", dry_run=True)
     assert not (tmp_path / "out").exists()
