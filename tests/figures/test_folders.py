@@ -151,8 +151,9 @@ def test_energy_at_a_fixed_sigma_g_warns_for_the_runs_shown(folders, options):
 
 
 def test_energy_of_a_sweep_warns_by_its_points_manifests():
-    schemes = {"link.scheme": ["analog", "cotaf", "ideal"]}
-    sweep({"rounds": 2, "updates": {"clients": 3, "size": 8}, "sweep": schemes}, "s")
+    links = [{"scheme": "analog", "sigma_g": 0.01}, {"scheme": "cotaf"}, {"scheme": "ideal"}]
+    cases = [{"label": link["scheme"], "link": link} for link in links]
+    sweep({"rounds": 2, "updates": {"clients": 3, "size": 8}, "sweep.cases": cases}, "s")
     for source in ("s", "s/results.csv"):
         with pytest.warns(SimulationWarning, match=FIXED):
             tabulated(source, value="energy")
