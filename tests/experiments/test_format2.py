@@ -229,6 +229,11 @@ def test_wrong_results_are_shown_and_not_extended(old, cli, steps, monkeypatch, 
     assert steps == [0, 1] * 2
 
 
+def test_a_plug_ins_field_that_is_now_a_key_is_named(old, cli):
+    status, _, error = cli("run", "clashing/config.toml", "--set=rounds=6", "--out=clashing")
+    assert status == 2 and "link.power, algorithm.schedule, link.scaling; rename" in error
+
+
 def test_seeds_of_two_formats_are_averaged(old, cli):
     config = old / "regression" / "config.toml"
     config.write_text(config.read_text().replace('"../values.npz"', f"'{old / 'values.npz'}'"))

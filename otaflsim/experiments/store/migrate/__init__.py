@@ -10,6 +10,6 @@
 | `sweeps` | A point of a sweep's config. |
 | `exports` | The folder of an exported round. |
 
-`errata` lists the results that were wrong, and `old` is how both tables read a run's settings.
+`errata` and `clashes` tell which runs are not continued, and `old` reads their settings for all.
 `keys`, `manifests` and `scores` work on plain tables, so that figures can be drawn without torch.
 """

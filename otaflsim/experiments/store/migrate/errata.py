@@ -12,6 +12,7 @@ from otaflsim.core.settings import Table
 from otaflsim.core.transfer import in_precision
 from otaflsim.data import Federation
 from otaflsim.experiments.config import Config
+from otaflsim.experiments.store.migrate.clashes import clashing_keys
 from otaflsim.experiments.store.migrate.old import Old
 from otaflsim.learning.engine import Engine
 from otaflsim.learning.engine.modules import is_complex, placed
@@ -76,6 +77,12 @@ def refuse_wrong(
     experiment: Prepared | None = None,
     remedy: str = "train it again in another output folder",
 ) -> None:
+    is_old_run = manifest.get("format", FORMAT) != FORMAT and manifest["kind"] == "run"
+    if is_old_run and (keys := clashing_keys(Old(manifest["identity"], manifest["format"]))):
+        raise InputError(
+            f"{folder} is not continued, as its plug-ins have fields whose names are now keys of "
+            f"otaflsim: {', '.join(keys)}; rename the fields, and {remedy}"
+        )
     if reasons := why_wrong(manifest, experiment):
         raise InputError(
             f"{folder} is not continued, as its results were wrong: {reasons}; {remedy}"
