@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, zip_longest
 from pathlib import Path
 
 import torch
@@ -62,11 +63,25 @@ class Experiment:
             config, self.table, config.link, population, data=data.checksum, model=model
         )
 
+    def has_same_data(self, **keys: object) -> bool:
+        """Whether every client would hold the same samples with these keys of ``[data]``."""
+        changed = self.config.data.model_copy(update=keys)
+        other = load_data(self.config.model_copy(update={"data": changed}))
+        pairs = zip_longest(_samples(self.federation), _samples(other))
+        return all(a and b and a.x.equal(b.x) and a.y.equal(b.y) for a, b in pairs)
+
     def trainer(self, private: Path | None = None) -> Trainer:
         """``private`` is the folder for the clients' own state; by default, a temporary one."""
         device, dtype = choose_device(self.config.device), getattr(torch, self.config.dtype)
         module = placed(self.module, device, dtype)
         return Trainer(self.config, self.federation.to(device, dtype), module, private)
+
+
+def _samples(federation: data.Federation) -> list[data.Samples]:
+    own = federation.train, federation.test, federation.validation or []
+    new = federation.new_train, federation.new_test
+    novel = federation.novel_validation, federation.novel_test
+    return [samples for samples in chain(*own, *new, novel) if samples]
 
 
 def load_data(config: Config, clients: Clients | None = None) -> data.Federation:

@@ -28,6 +28,7 @@ from otaflsim.experiments.store.description import Description
 from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.store.identity import edited_keys, model_checksum
 from otaflsim.experiments.store.link_state import of_algorithm
+from otaflsim.experiments.store.migrate.checkpoints import with_all_buffers
 from otaflsim.experiments.trainer import task_of
 from otaflsim.learning.engine.modules import placed
 
@@ -125,7 +126,8 @@ class Run:
         )
 
         checkpoint = folder.checkpoint(_CPU)
-        history, self._server = checkpoint.history, of_algorithm(checkpoint.chosen)
+        history, server = checkpoint.history, of_algorithm(checkpoint.chosen)
+        self._server = with_all_buffers(server, manifest, config.algorithm, self._task)
         self._round = history.round if history.selected_round is None else history.selected_round
         if description:
             description.require_same(self._initial)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import otaflsim
 from otaflsim import InputError
@@ -18,6 +19,7 @@ from otaflsim.core.files import write_text
 from otaflsim.experiments import tables
 from otaflsim.experiments.config import parse_run
 from otaflsim.experiments.recordings.decode import decode
+from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
 from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.migrate import errata, keys
 from otaflsim.experiments.store.migrate.old import Old
@@ -119,13 +121,13 @@ def test_a_pooled_accuracy_takes_the_name_that_it_has_today(old, name):
 
 def test_the_refusal_of_a_changed_default_gives_what_continues_the_run(old, cli, steps):
     config = [f"--set={key}={value}" for key, value in STOPPED.items()]
-    config += ["--set=link.snr_db=20", "--out=stopped"]
+    config += ["--out=stopped"]
     before = files(old)
     status, _, error = cli("run", *config)
     assert status == 2 and files(old) == before
     added = shlex.split(re.search(r"add (--set .*); or", error)[1])
-    assert "link.sigma_g=0.001" in added
-    assert cli("run", *(key for key in config if "snr_db" not in key), *added)[0] == 0
+    assert "link.sigma_g=0.001" in added and "allow_copies" not in error
+    assert cli("run", *config, *added)[0] == 0
     assert steps == [3, 4, 5]
 
 
@@ -162,6 +164,18 @@ def test_a_scheme_of_a_script_is_held_to_what_it_read(old, steps, monkeypatch):
     assert steps == [2]
 
 
+def test_a_run_on_data_with_copies_goes_on_only_with_its_old_split(tiny, cli, tmp_path):
+    rng = np.random.default_rng(0)
+    np.savez("twice.npz", x=np.tile(rng.normal(size=(60, 6)), (2, 1)), y=np.arange(120) % 3)
+    config = tiny(data__path="twice.npz", data__partition="iid", link__scheme="ideal", rounds=2)
+    otaflsim.run(config | {"data.allow_copies": True}, "run")
+    manifest = json.loads(Path("run/manifest.json").read_text()) | {"format": 2}
+    del manifest["identity"]["data.allow_copies"]
+    Path("run/manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match=r"add --set data\.allow_copies=true;"):
+        otaflsim.run(config | {"rounds": 4}, "run")
+
+
 def test_a_run_without_a_folder_finds_its_old_one(old, cli, steps):
     shutil.copytree("stopped", "runs/0123456789ab")
     shutil.copytree("stopped", "runs/a-name-of-the-users")
@@ -190,11 +204,7 @@ def test_a_link_only_sweep_keeps_its_points(old, cli):
     assert len(rows) == 4 and rows["mse"][rows["seed"] == 0].tolist() == stored["mse"].tolist()
 
 
-def test_a_sweep_is_not_replaced_in_silence_when_a_default_has_changed(old, cli, monkeypatch):
-    # As if inversion's default had been another.
-    monkeypatch.setattr(keys, "KEYS", (*keys.KEYS, keys.Was("link.median_clip", 9.0, _inverts)))
-    for module in ("manifests", "sweeps"):
-        monkeypatch.setattr(f"otaflsim.experiments.store.migrate.{module}.KEYS", keys.KEYS)
+def test_a_sweep_is_not_replaced_in_silence_when_a_default_has_changed(old, cli):
     shutil.copy("link-only/config.toml", "mine.toml")
     before = files(old)
     status, _, error = cli("sweep", "mine.toml", "--out=link-only")
@@ -202,10 +212,6 @@ def test_a_sweep_is_not_replaced_in_silence_when_a_default_has_changed(old, cli,
     added = shlex.split(re.search(r"add (--set .*); or", error)[1])
     assert cli("sweep", "mine.toml", "--out=link-only", *added)[0] == 0
     assert len(list(old.glob("link-only/points/*"))) == 2
-
-
-def _inverts(old):
-    return old.scheme == "inversion"
 
 
 def test_wrong_results_are_shown_and_not_extended(old, cli, steps, monkeypatch, tmp_path_factory):
@@ -261,3 +267,26 @@ def test_an_export_is_planned_from_its_taps_if_the_seed_now_gives_others(old):
     found = decode(folder, folder / "received.sigmf-meta")
     assert np.corrcoef(found.estimate, EXPECTED["exports/plain"]["estimate"])[0, 1] > 0.9999
     assert "mean gain" in found.approximate
+
+
+def test_a_run_that_lost_its_models_state_loads_and_is_not_extended(make_clients, exact, tmp_path):
+    class Counting(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(4, 3)
+            self.passes = 0.0
+
+        def forward(self, x):
+            self.passes += self.training
+            return super().forward(x) / (1 + self.passes)
+
+    arguments = exact(), tmp_path, Counting().double(), make_clients()
+    trained = otaflsim.run(*arguments).model
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format": 2}))
+    state = Checkpoint.load(tmp_path / CHECKPOINT, torch.device("cpu"))
+    state.server["buffers"] = state.server["buffers"][:0]
+    state.save(tmp_path / CHECKPOINT)
+    loaded = otaflsim.load(tmp_path, model=arguments[2]).model
+    assert loaded.weight.equal(trained.weight) and loaded.passes == 0
+    with pytest.raises(InputError, match="results were wrong: the state"):
+        otaflsim.run(*arguments)

@@ -11,6 +11,8 @@ from otaflsim.core.formats import FORMAT
 from otaflsim.core.settings import Table
 from otaflsim.experiments.store.checkpoint import Checkpoint, load_tensors
 from otaflsim.experiments.store.migrate import scores
+from otaflsim.learning.algorithms import Algorithm
+from otaflsim.learning.cohort import State, Task
 
 
 def checkpoint(path: Path, manifest: Table, device: torch.device) -> Checkpoint:
@@ -25,6 +27,19 @@ def checkpoint(path: Path, manifest: Table, device: torch.device) -> Checkpoint:
     rows = scores.rows([*history.rows, *filter(None, [history.closing])], manifest)
     closing = rows.pop() if history.closing else None
     return replace(state, history=replace(history, rows=rows, closing=closing))
+
+
+def with_all_buffers(server: State, manifest: Table, algorithm: Algorithm, task: Task) -> State:
+    """``server``, with the first values of the state that its model was not known to keep."""
+    if manifest["format"] == FORMAT:
+        return server
+    now, then = algorithm.start(task)["buffers"], server["buffers"]
+    if len(then) >= len(now):
+        return server
+    models = len(now) // len(task.engine.buffers())
+    padded = now.clone().view(models, -1)
+    padded[:, : len(then) // models] = then.view(models, len(then) // models)
+    return server | {"buffers": padded.flatten()}
 
 
 def _history_in_header(path: Path) -> str:

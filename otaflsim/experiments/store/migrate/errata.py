@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.formats import FORMAT
@@ -15,6 +16,7 @@ from otaflsim.experiments.config import Config
 from otaflsim.experiments.store.migrate.clashes import clashing_keys
 from otaflsim.experiments.store.migrate.old import Old
 from otaflsim.learning.engine import Engine
+from otaflsim.learning.engine.looped import training_state
 from otaflsim.learning.engine.modules import is_complex, placed
 
 
@@ -32,18 +34,47 @@ class Prepared(Protocol):
 _TOP_LAYERS = ("head_layers", "global_layers", "private_head")
 
 
-def _has_head_out_of_order(experiment: Prepared) -> bool:
-    config = experiment.config
-    count = max(int(getattr(config.algorithm, key, None) or 0) for key in _TOP_LAYERS)
-    if not (count and config.has_own_model):
-        return False
-    dtype = getattr(torch, config.dtype)
+def _engine(experiment: Prepared) -> Engine:
+    dtype = getattr(torch, experiment.config.dtype)
     x = in_precision(experiment.federation.train[0].x[:2].cpu(), dtype)
-    engine = Engine(placed(experiment.module, "cpu", dtype), compiled=False, sample=x)
+    return Engine(placed(experiment.module, "cpu", dtype), compiled=False, sample=x)
+
+
+def _top_layers(config: Config) -> int:
+    """How many layers of a user's model the algorithm treats apart from the rest."""
+    count = max(int(getattr(config.algorithm, key, None) or 0) for key in _TOP_LAYERS)
+    return count if config.has_own_model else 0
+
+
+def _has_head_out_of_order(experiment: Prepared) -> bool:
+    if not (count := _top_layers(experiment.config)):
+        return False
+    engine = _engine(experiment)
     return set(engine.layers[-count:]) != set(engine.declared_layers[-count:])
 
 
-WRONG_SETTINGS: dict[str, Callable[[Old], object]] = {}
+def _has_parametrised_head(experiment: Prepared) -> bool:
+    count, module = _top_layers(experiment.config), experiment.module
+    head = _engine(experiment).layers[-count:] if count else []
+    return any(is_parametrized(module.get_submodule(name)) for name in head)
+
+
+def _has_unnamed_state(experiment: Prepared) -> bool:
+    if not experiment.config.has_own_model:
+        return False
+    return bool(_engine(experiment).buffer_layout.keys() - training_state(experiment.module).keys())
+
+
+def _keeps_spectral_norm_private(experiment: Prepared) -> bool:
+    leaves = {name.rpartition(".")[2] for name in training_state(experiment.module)}
+    return experiment.config.algorithm.name == "fedbn" and bool(leaves & {"_u", "weight_u"})
+
+
+WRONG_SETTINGS: dict[str, Callable[[Old], object]] = {
+    "clients in a fade sent above power.tx_dbm": lambda old: (
+        old.has("link.power") and old.get("link.budget") == "average"
+    ),
+}
 """Each reason, with the condition on a run's settings under which it holds."""
 
 WRONG_MODELS: dict[str, Callable[[Old, Prepared], object]] = {
@@ -52,6 +83,15 @@ WRONG_MODELS: dict[str, Callable[[Old, Prepared], object]] = {
     ),
     "its head was the last layer to be declared, and not the last to run": lambda old, experiment: (
         old.format == 1 and _has_head_out_of_order(experiment)
+    ),
+    "a parametrised layer of its head was split in two": lambda _, experiment: (
+        _has_parametrised_head(experiment)
+    ),
+    "the state that its model keeps between passes was lost": lambda _, experiment: (
+        _has_unnamed_state(experiment)
+    ),
+    "FedBN kept its spectrally normalised layers private": lambda _, experiment: (
+        _keeps_spectral_norm_private(experiment)
     ),
 }
 """The same for conditions that need the model or the data."""

@@ -34,17 +34,93 @@ def _has_default_noise(old: Old) -> bool:
     return old.scheme == "analog" and not (old.has("link.snr_db") or old.has("link.power"))
 
 
+def _nowhere(_: Old) -> bool:
+    return False
+
+
+def _spec_version(old: Old) -> str:
+    sionna = str(old.versions.get("sionna-no-rt", "2.1"))
+    return "16.1" if sionna.startswith(("0.", "1.", "2.0")) else "19.2"
+
+
+def _reads_data(old: Old) -> bool:
+    return old.trains and "clients" not in old.get("from_python", ())
+
+
+def _reads_own_data(old: Old) -> bool:
+    has_source = any(map(old.has, ("data.path", "data.loader", "data checksum")))
+    return _reads_data(old) and has_source and not old.has("data.name")
+
+
+def _may_be_uneven(old: Old) -> bool:
+    effects = ("timing", "cfo", "clip_db")
+    is_impaired = any(old.get(f"link.impairments.{key}") for key in effects)
+    has_hardware = old.has("link.transmitter") or old.has("link.receiver")
+    is_flat = old.part("link.channel") in _FLAT
+    return old.is_over_the_air and (is_impaired or has_hardware or not is_flat)
+
+
+def _inverts(old: Old) -> bool:
+    return old.scheme in ("inversion", "obda") and not old.has("link.power")
+
+
+def _interleaves(experiment: Any) -> bool:
+    return bool(getattr(experiment.config.link, "interleaves", False))
+
+
+def _learns_timing(old: Old) -> bool:
+    has_both = old.has("link.pilots") and old.get("link.impairments.timing")
+    return bool(old.is_over_the_air and has_both and old.part("link.waveform") != "nr")
+
+
+def _may_shrink_its_block(old: Old) -> bool:
+    return old.is_over_the_air and old.part("link.waveform") != "nr"
+
+
+def _fills_a_block(experiment: Any) -> bool:
+    link = experiment.config.link
+    size = sum(p.numel() for p in experiment.module.parameters() if p.requires_grad)
+    is_default = hasattr(link, "interleaves") and link.waveform.block is None
+    return is_default and link.symbol_coder.uses(link.compressed_size(size)) > 512
+
+
+_FLAT = ("rayleigh", "rician", "nakagami", "constant")
+_CELLULAR = ("umi", "uma")
 _META = ("fomaml", "maml")
 
 KEYS = (
     Was("objective.name", "classification", lambda old: old.trains),
+    Was("data.allow_copies", True, _reads_data, lambda new: new.has_same_data(allow_copies=True)),
+    Was("data.allow_odd_labels", True, _reads_own_data, lambda _: True),
     Was("algorithm.adapt_steps", 1, lambda old: old.algorithm in (*_META, "fedsgd", "per-fedavg")),
     Was("algorithm.inner_steps", 1, lambda old: old.algorithm in _META),
     Was("algorithm.local_steps", 1, lambda old: old.algorithm in _META),
     Was("link.sigma_g", 0.001, _has_default_noise),
-    Was("link.error_feedback", False),
-    Was("link.interleave", False, lambda old: old.is_over_the_air),
-    Was("link.waveform.guard", 0.0, lambda old: old.is_over_the_air),
+    Was(
+        "link.error_feedback", False, lambda old: old.part("link.compressor") not in ("", "rand-k")
+    ),
+    Was(
+        "link.compressor.recovery",
+        "sparse",
+        lambda old: old.part("link.compressor") == "projection",
+    ),
+    Was("link.interleave", False, _may_be_uneven, lambda new: not _interleaves(new)),
+    Was("link.waveform.guard", 0.0, _learns_timing),
+    Was("link.waveform.block", 1024, _may_shrink_its_block, _fills_a_block),
+    Was("link.budget", "average", _inverts, lambda new: not new.config.link.power),
+    Was("link.waveform.name", "ofdm", lambda old: old.is_digital),
+    Was("link.waveform.oversampling", 4, lambda old: old.is_digital),
+    Was("link.threshold", 0.0, lambda old: old.is_digital and not old.has("link.rate")),
+    Was(
+        "link.channel.spec_version",
+        _spec_version,
+        lambda old: old.part("link.channel") in _CELLULAR,
+    ),
+    # Today's code asks for these only where a file may have been misread, so the user must tell.
+    Was("data.test_fraction", 0.2, _nowhere),
+    Was("link.channel.domain", "time", _nowhere),
+    Was("link.channel.unit", "amplitude", _nowhere),
+    Was("link.channel.ignore_delays", True, _nowhere),
     Was("link.scaling", "largest", lambda old: old.is_over_the_air),
     Was("link.packing", "complex", lambda old: old.is_over_the_air),
     Was("link.antennas", 1, lambda old: old.is_digital),
