@@ -113,6 +113,23 @@ def inner_tables(settings: Settings) -> Iterator[tuple[str, Settings]]:
             yield name, value
 
 
+def refuse_shadowing(kind: type[Settings]) -> None:
+    """Raise `BadKey` if a plug-in gives an inherited key's name to a value of another type."""
+    built_in = (base for base in kind.__mro__ if base.__module__.startswith("otaflsim."))
+    inherited = next(base for base in built_in if issubclass(base, Settings))
+    for name, field in inherited.model_fields.items() if inherited is not kind else ():
+        own = kind.model_fields.get(name)
+        if own is None or not _kinds(own.annotation) & _kinds(field.annotation):
+            raise BadKey(name, f"{kind.__name__} uses this key's name for its own; rename that")
+
+
+def _kinds(annotation: object) -> set[type]:
+    """The types that an annotation admits and their bases, with an int counted as a float."""
+    leaves = [leaf for leaf in _admits(annotation) if leaf is not type(None)]
+    types = [leaf if isinstance(leaf, type) else type(leaf) for leaf in leaves]
+    return {float if base is int else base for kind in types for base in kind.__mro__} - {object}
+
+
 def nothing_if_off(table: object) -> object:
     """A ``BeforeValidator`` for a table whose defaults switch everything in it off."""
     return {} if table is False or table is None else table

@@ -12,6 +12,7 @@ from otaflsim.core.defaults import changed_keys
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.family import is_built_in
 from otaflsim.core.keys import Key
+from otaflsim.core.settings import BadKey, refuse_shadowing
 from otaflsim.data import Federation
 from otaflsim.experiments import memory
 from otaflsim.experiments.config import Config
@@ -73,6 +74,10 @@ def check_link(link: Link, population: int, count: int) -> None:
 
 def check_algorithm(config: Config, federation: Federation, module: torch.nn.Module) -> None:
     """Start the algorithm, if there is the memory to train. It refuses an unsuitable model."""
+    try:
+        refuse_shadowing(type(config.algorithm))
+    except BadKey as error:
+        raise InputError(f"algorithm.{error.key}: {error}") from None
     cpu, dtype = torch.device("cpu"), getattr(torch, config.dtype)
     module, data = placed(module, cpu, dtype), federation.to(cpu, dtype)
     task = task_of(config, data.train, data.classes, module)

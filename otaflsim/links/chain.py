@@ -49,7 +49,6 @@ class Chain(Transport):
         self._levels: dict[int, torch.Tensor] = {}
         self._shares: list[torch.Tensor] = []
         self._foreign: list[torch.Tensor] = []
-        self._recorded: torch.Tensor | None = None
 
         must_wait = radio.hardware.needs_scale_first and radio.scale.rms is None
         self._held = Held() if must_wait else None
@@ -67,9 +66,6 @@ class Chain(Transport):
             self._held.add(rows, values)
         else:
             self._radiate(rows, values, levels)
-
-    def hear(self, samples: torch.Tensor) -> None:
-        self._recorded = samples
 
     def receive(self, side_values: int) -> Arrival:
         """Eq. 13: the matched filters turn the combined signal into the estimate."""
@@ -100,13 +96,15 @@ class Chain(Transport):
             ratios = torch.stack(self._foreign) / (budget_rms or math.inf)
             extras["interference"] = float(ratios.square().mean()) / self._own.uses
         combined_rms = noise_rms * float(combiner.abs().square().sum(0).mean().sqrt())
+        # A vote's noise is in the units of its symbols, and says nothing of the entries.
+        variance = combined_rms * combined_rms / 2 if radio.planner.codes_linearly else 0.0
         if signals:
             plan = ReceiverPlan(
                 self._frame,
                 self._plans.combiner,
                 self._fading.rms,
                 levels.detach(),
-                combined_rms * combined_rms / 2,
+                variance,
                 isinstance(self._coder, Interleaved),
                 self.transmission.error_feedback,
             )
@@ -117,8 +115,7 @@ class Chain(Transport):
             self._charge(side_values + radio.reports_levels, budget_rms),
             self._fading.gain,
             sent=(precoder != 0).double().mean((1, 2)),
-            # A vote's noise is in the units of its symbols, and says nothing of the entries.
-            noise=combined_rms * combined_rms / 2 if radio.planner.codes_linearly else 0.0,
+            noise=variance,
             extras=extras,
             signals=signals,
         )
@@ -160,8 +157,6 @@ class Chain(Transport):
                 noise = noise + foreign
             received = signal + noise
             [output] = self._own.sounding.radios.convert(received[None], [antenna], payload)
-            if self._recorded is not None:
-                output = self._recorded[antenna].to(output) / self._fading.rms
             if self.transmission.capture:
                 captured.append(torch.stack([received, noise, output]))
             bins = self._frame.demodulate(output) if on_samples else output
@@ -171,7 +166,7 @@ class Chain(Transport):
     def _in_pieces(self, antenna: int, deviation: torch.Tensor, key: Key) -> torch.Tensor | None:
         """One antenna's bins by the quicker route, if only white noise joins the signal."""
         radio, mixer = self._radio, self._own.mixer
-        is_added_to = self._others or radio.noise.interference or self._recorded is not None
+        is_added_to = self._others or radio.noise.interference
         if is_added_to or radio.fidelity != "waveform" or isinstance(mixer, SampleMixer):
             return None
         bins = mixer.bins(antenna) if deviation.is_cpu and not deviation.requires_grad else None

@@ -19,7 +19,7 @@ from otaflsim.core.family import Family
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.needs import Needs
-from otaflsim.core.settings import BadKey, Settings, nothing_if_off, suggest
+from otaflsim.core.settings import BadKey, Settings, nothing_if_off, refuse_shadowing, suggest
 from otaflsim.links.aggregation import Aggregation
 from otaflsim.links.attackers import Attackers, refuse_without_data
 from otaflsim.links.attacks import ATTACKS, Attack
@@ -434,6 +434,12 @@ class Link(Settings):
         if not isinstance(state, LinkState | None):
             raise InputError(f"state: expected a reception.state, got a {type(state).__name__}")
         return state or LinkState()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_shadowed_keys(cls, table: object) -> object:
+        refuse_shadowing(cls)
+        return table
 
     @model_validator(mode="after")
     def _refuse_indices_in_a_sum(self) -> Self:

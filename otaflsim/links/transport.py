@@ -45,10 +45,6 @@ class Transport(ABC):
     def receive(self, side_values: int) -> Arrival:
         """Finish, once all have sent. Each also sends so many exact real numbers."""
 
-    def hear(self, samples: torch.Tensor) -> None:
-        """Have `receive` decode these in place of `Signals.output`, if there are any samples."""
-        raise NotImplementedError
-
     def carried(self, rows: list[int], values: torch.Tensor) -> torch.Tensor:
         """``values`` [n, size], less what the clients know that they did not get through."""
         return values

@@ -70,10 +70,6 @@ class Uplink:
         upload = self._compression.with_errors(ids, upload)
         self._send(*(self._attackers.sift(ids, upload) if self._attackers else (ids, upload)))
 
-    def hear(self, samples: torch.Tensor) -> None:
-        """Have `close` decode recorded ``samples`` [antennas, T] in place of the simulated ones."""
-        self._slots.each[0].transport.hear(samples)
-
     def weights(self, clients: Sequence[int]) -> list[float]:
         """What each of ``clients`` counts in a mean of values that travel with the uploads."""
         if self._factors is None:

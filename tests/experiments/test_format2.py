@@ -290,3 +290,31 @@ def test_a_run_that_lost_its_models_state_loads_and_is_not_extended(make_clients
     assert loaded.weight.equal(trained.weight) and loaded.passes == 0
     with pytest.raises(InputError, match="results were wrong: the state"):
         otaflsim.run(*arguments)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("scheduled", "step size"), ("private", "sizes")])
+def test_a_run_whose_link_was_wrong_is_not_extended(old, cli, steps, name, cause):
+    before = files(old)
+    status, _, error = cli("run", f"{name}/config.toml", "--set=rounds=6", "--out", name)
+    assert status == 2 and re.search(f"results were wrong: .*{cause}", error)
+    assert files(old) == before and not steps
+
+
+@pytest.mark.parametrize(
+    ("wrong", "mend"),
+    [
+        ({"power.tx_dbm": 23}, {"cell.radius_m": 50}),
+        ({"scheme": "inversion", "scheduling": "best-channel"}, {"error_feedback": True}),
+        ({"ris.phases": "optimised", "pilots.uses": 4}, {"ris.phases": "random"}),
+        ({"privacy.delta": 0.1, "channel.name": "tdl"}, {"channel.name": "rician"}),
+        ({"scheme": "digital", "channel.name": "multipath"}, {"channel.taps": 1}),
+        ({"scheme": "obda", "compressor.name": "projection"}, {"scheme": "cotaf"}),
+    ],
+    ids=str,
+)
+def test_only_the_wrong_links_are_errata(wrong, mend):
+    def why(link):
+        identity = {f"link.{key}": value for key, value in link.items()}
+        return errata.why_wrong({"format": 2, "kind": "run", "identity": identity, "versions": {}})
+
+    assert why(wrong) and not why(wrong | mend)

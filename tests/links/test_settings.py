@@ -128,3 +128,19 @@ def test_a_plan_may_hold_arrays_and_numbers(convert):
     rows = np.random.default_rng(0).normal(size=(3, 10))
     estimate = Plain(snr_db=300).aggregate(rows).estimate
     np.testing.assert_allclose(estimate, rows.mean(axis=0), rtol=1e-10)
+
+
+def test_a_field_that_takes_the_name_of_a_key_is_refused():
+    class Clashing(Scheme):
+        power: float = 2.0
+
+        def plan(self, csi):
+            return Plan(1, 1)
+
+    class Quieter(Scheme):
+        snr_db: int = 3
+        plan = Clashing.plan
+
+    with pytest.raises(InputError, match=r"^power: Clashing .*rename"):
+        Clashing.parse({})
+    assert Quieter().aggregate([[1.0]]).snr_db == 3

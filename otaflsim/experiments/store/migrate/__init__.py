@@ -10,6 +10,6 @@
 | `sweeps` | A point of a sweep's config. |
 | `exports` | The folder of an exported round. |
 
-`errata` and `clashes` tell which runs are not continued, and `old` reads their settings for all.
+`errata`, `link_errata` and `clashes` tell which runs are not continued. `old` reads their settings.
 `keys`, `manifests` and `scores` work on plain tables, so that figures can be drawn without torch.
 """

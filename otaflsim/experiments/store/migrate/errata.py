@@ -14,10 +14,12 @@ from otaflsim.core.transfer import in_precision
 from otaflsim.data import Federation
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.store.migrate.clashes import clashing_keys
+from otaflsim.experiments.store.migrate.link_errata import WRONG_LINKS, lost_size_weights
 from otaflsim.experiments.store.migrate.old import Old
 from otaflsim.learning.engine import Engine
 from otaflsim.learning.engine.looped import training_state
 from otaflsim.learning.engine.modules import is_complex, placed
+from otaflsim.links import Scheme
 
 
 class Prepared(Protocol):
@@ -70,11 +72,27 @@ def _keeps_spectral_norm_private(experiment: Prepared) -> bool:
     return experiment.config.algorithm.name == "fedbn" and bool(leaves & {"_u", "weight_u"})
 
 
-WRONG_SETTINGS: dict[str, Callable[[Old], object]] = {
-    "clients in a fade sent above power.tx_dbm": lambda old: (
-        old.has("link.power") and old.get("link.budget") == "average"
-    ),
-}
+def _differ_in_size(experiment: Prepared) -> bool:
+    return len(set(map(len, experiment.federation.train))) > 1
+
+
+def _plug_in_raised_the_step(old: Old, experiment: Prepared) -> bool:
+    link = experiment.config.link
+    if not (old.is_plug_in("link") or old.is_plug_in("link.scheduling")):
+        return False
+    return link.chosen_scheduler.reads_channels and getattr(link, "scaled_for_average_gain", False)
+
+
+def _clipped_its_padding(old: Old, experiment: Prepared) -> bool:
+    """Whether the padding lowered the clipping level by a decibel or more."""
+    link = experiment.config.link
+    if not (isinstance(link, Scheme) and old.has("link.impairments.clip_db")):
+        return False
+    uses, frame = link.uses(link.compressed_size(_engine(experiment).size)), link.bank.frame()
+    return uses < 0.8 * frame.blocks(uses) * frame.symbols
+
+
+WRONG_SETTINGS: dict[str, Callable[[Old], object]] = dict(WRONG_LINKS)
 """Each reason, with the condition on a run's settings under which it holds."""
 
 WRONG_MODELS: dict[str, Callable[[Old, Prepared], object]] = {
@@ -93,6 +111,11 @@ WRONG_MODELS: dict[str, Callable[[Old, Prepared], object]] = {
     "FedBN kept its spectrally normalised layers private": lambda _, experiment: (
         _keeps_spectral_norm_private(experiment)
     ),
+    "its link lost the weights of the clients' sizes": lambda old, experiment: (
+        lost_size_weights(old) and _differ_in_size(experiment)
+    ),
+    "its scheduler raised the step size": _plug_in_raised_the_step,
+    "its clipping level counted the padding": _clipped_its_padding,
 }
 """The same for conditions that need the model or the data."""
 

@@ -1,7 +1,6 @@
 """The exports of format 1, which lack the receiver's plan."""
 
 import copy
-import math
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from otaflsim.core.errors import InputError
 from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
-from otaflsim.experiments.store.migrate.keys import spelt_out
+from otaflsim.experiments.store.migrate.keys import default_block, spelt_out
 from otaflsim.experiments.store.migrate.old import Old
 from otaflsim.links import Link, LinkState, make_link
 from otaflsim.links.estimators import Estimator
@@ -56,11 +55,8 @@ def replanned(table: Table, taps: Path, first_lag: int) -> tuple[Link, list[str]
 
 
 def _block(old: Old, first_lag: int, taps: int) -> Table:
-    """The default block of that time, which never shrank to fit a short upload."""
-    slack, block = math.ceil(old.get("link.impairments.timing", 0)), 1024
-    prefix = max(0, -first_lag) + max(0, first_lag + taps - 1) + 2 * slack
-    while block < 4 * old.get("link.waveform.prefix", prefix):
-        block *= 2
+    """The default block of that time, for the export's own taps."""
+    block = default_block(old, max(0, -first_lag) + max(0, first_lag + taps - 1))
     return {} if old.part("link.waveform") == "nr" else {"link.waveform.block": block}
 
 

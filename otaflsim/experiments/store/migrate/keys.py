@@ -1,5 +1,6 @@
 """The value that each key had in effect where a config of format 1 or 2 leaves it out."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -56,8 +57,7 @@ def _may_be_uneven(old: Old) -> bool:
     effects = ("timing", "cfo", "clip_db")
     is_impaired = any(old.get(f"link.impairments.{key}") for key in effects)
     has_hardware = old.has("link.transmitter") or old.has("link.receiver")
-    is_flat = old.part("link.channel") in _FLAT
-    return old.is_over_the_air and (is_impaired or has_hardware or not is_flat)
+    return old.is_over_the_air and (is_impaired or has_hardware or not old.is_flat)
 
 
 def _inverts(old: Old) -> bool:
@@ -73,6 +73,21 @@ def _learns_timing(old: Old) -> bool:
     return bool(old.is_over_the_air and has_both and old.part("link.waveform") != "nr")
 
 
+def _may_drift(old: Old) -> bool:
+    has_hardware = old.has("link.transmitter") or old.has("link.receiver")
+    drifts = has_hardware or old.get("link.impairments.cfo") or old.get("link.channel.speed_mps")
+    return bool(old.is_over_the_air and old.has("link.pilots") and drifts)
+
+
+def default_block(old: Old, span: int | None = None) -> int:
+    """The block of that time, which never shrank, for taps that ``span`` so many samples."""
+    span = old.get("link.channel.taps", 1) - 1 if span is None else span
+    prefix, block = span + 2 * math.ceil(old.get("link.impairments.timing", 0)), 1024
+    while block < 4 * old.get("link.waveform.prefix", prefix):
+        block *= 2
+    return block
+
+
 def _may_shrink_its_block(old: Old) -> bool:
     return old.is_over_the_air and old.part("link.waveform") != "nr"
 
@@ -84,7 +99,9 @@ def _fills_a_block(experiment: Any) -> bool:
     return is_default and link.symbol_coder.uses(link.compressed_size(size)) > 512
 
 
-_FLAT = ("rayleigh", "rician", "nakagami", "constant")
+_ONCE = 10**9  # blocks between soundings
+_NO_LOSS = {"exponent": 0.0, "loss_1m_db": 0.0, "shadowing_db": 0.0}
+_NO_LOSS |= {"radius_m": 100.0, "min_distance_m": 10.0}
 _CELLULAR = ("umi", "uma")
 _META = ("fomaml", "maml")
 
@@ -106,7 +123,9 @@ KEYS = (
     ),
     Was("link.interleave", False, _may_be_uneven, lambda new: not _interleaves(new)),
     Was("link.waveform.guard", 0.0, _learns_timing),
-    Was("link.waveform.block", 1024, _may_shrink_its_block, _fills_a_block),
+    Was("link.waveform.block", default_block, _may_shrink_its_block, _fills_a_block),
+    Was("link.pilots.every", _ONCE, _may_drift),
+    *(Was(f"link.cell.{k}", v, lambda old: old.lacks_path_loss) for k, v in _NO_LOSS.items()),
     Was("link.budget", "average", _inverts, lambda new: not new.config.link.power),
     Was("link.waveform.name", "ofdm", lambda old: old.is_digital),
     Was("link.waveform.oversampling", 4, lambda old: old.is_digital),

@@ -12,6 +12,8 @@ _USUAL_PARTS = {
     "link.scheduling": "uniform",
     "algorithm": "fomaml",
 }
+_FLAT = ("rayleigh", "rician", "nakagami", "constant", "sionna-rayleigh")
+_STATISTICAL = (*_FLAT, "multipath", "tdl", "cdl")
 _UNNAMED_PARTS = {"link.compressor": "rand-k", "link.attack": "sign-flip"}
 
 
@@ -66,3 +68,14 @@ class Old:
         if self.is_plug_in("link") and self.has("link.channel.path_loss"):  # a resolved table
             return self.has("link.fidelity")
         return self.scheme != "ideal" and not self.is_digital
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the channel is known to have a single tap."""
+        return self.part("link.channel") in _FLAT or self.get("link.channel.taps") == 1
+
+    @property
+    def lacks_path_loss(self) -> bool:
+        """Whether true powers met a channel of unit gain."""
+        is_bare = self.part("link.channel") in _STATISTICAL and not self.has("link.cell")
+        return is_bare and self.has("link.power")
