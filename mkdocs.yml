@@ -45,7 +45,7 @@ nav:
       - Performance: performance.md
   - Project:
       - Architecture and contributing: architecture.md
-      - Upgrading: upgrading.md
+      - Changelog: repository/CHANGELOG.md
       - Sources and credits: credits.md
 
 validation:
