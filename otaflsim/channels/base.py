@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -164,6 +165,11 @@ class Channel(Component):
     def is_one_law(self) -> bool:
         """Whether every client's fading is a draw of `sample`, scaled by a path loss of ours."""
         return not (self._brings_gains or self._draws_by_itself)
+
+    def is_gaussian(self, grid: Grid) -> bool:
+        """Whether a client's gain is known to be complex Gaussian, as under Rayleigh fading."""
+        raw = self._raw(grid)
+        return raw.error == 0 and math.isclose(raw.mean**2 / raw.power, math.pi / 4)
 
     @property
     def replays_rounds(self) -> bool:

@@ -135,6 +135,8 @@ def warn_of_unused_link(config: Config) -> None:
         return
     changed = changed_keys(config.link, build_link({}))
     exempt = {"scheme"} if config.link.scheme == "ideal" else set()
+    if getattr(config.link, "snr_db", None) is None:  # another key has taken its place
+        exempt.add("snr_db")
     if any(key.partition(".")[0] == "scheduling" for key in changed):
         exempt |= _SCHEDULING_KEYS
     if isinstance(config.link.attack, DataAttack):

@@ -4,7 +4,7 @@ from otaflsim.core.errors import InputError, warn
 from otaflsim.core.settings import Settings, Table
 from otaflsim.data import data_keys
 from otaflsim.experiments.tables import FAMILIES, flatten, other_spelling
-from otaflsim.links import SCHEMES, Link, build_link
+from otaflsim.links import SCHEMES, ArrayScheme, Link, build_link
 
 _POWER, _BANDWIDTH = "link.power", "link.bandwidth_hz"
 _USUAL_HZ = Link.model_fields["bandwidth_hz"].default
@@ -40,7 +40,16 @@ def override(flat: Table, changes: Table) -> Table:
         dropped = _keys_of(table, flat) - _keys_of(table, kept | changes)
         stale |= {f"{table}.{key}" for key in dropped}
     kept = {k: v for k, v in inherited.items() if not any(_lies_in(k, old) for old in stale)}
+    if str(changes.get("link.scheme")).lower() == "ideal":
+        kept = _antennas(flat) | kept  # so that a scheduler still picks the radio's clients
     return kept | changes
+
+
+def _antennas(flat: Table) -> Table:
+    """The default of ``link.antennas`` under the scheme of ``flat``, if it has an array."""
+    kind = _part("link", flat)
+    is_array = kind is not None and issubclass(kind, ArrayScheme)
+    return {"link.antennas": kind.model_fields["antennas"].default} if kind and is_array else {}
 
 
 def assign(flat: Table, changes: Table) -> Table:

@@ -18,7 +18,8 @@ from otaflsim.links.state import ClientStates, InMemory
 from otaflsim.links.transmission import Round
 
 _ERROR = "error"
-_TRIAL_ENTRIES, _TRIAL_ROUNDS = 4096, 64
+_TRIAL_ENTRIES, _TRIAL_ROUNDS = 4096, 32
+_TRIAL_RMS = 1.0, 1e-3  # the size of a user's test values, and that of real gradients
 _tried: dict[tuple[type, str], bool] = {}
 
 
@@ -116,21 +117,25 @@ def needs_feedback(stage: Compressor) -> bool:
         return stage.is_biased
     if (settings := (type(stage), repr(stage))) not in _tried:
         try:
-            gains = [_trial_gain(stage, index) for index in range(_TRIAL_ROUNDS)]
+            trials = [
+                [_trial_gain(stage, rms, t) for t in range(_TRIAL_ROUNDS)] for rms in _TRIAL_RMS
+            ]
         except Exception as error:  # a user's compressor can raise anything
             problem = str(error).removeprefix("link.compressor: ")
             raise InputError(
                 f"link.compressor: {problem} (in a trial on {_TRIAL_ENTRIES} entries to see "
                 "whether it is biased; set link.error_feedback to skip the trial)"
             ) from error
-        _tried[settings] = fmean(gains) + 5 * stdev(gains) / _TRIAL_ROUNDS**0.5 < 0.99
+        _tried[settings] = any(
+            fmean(gains) + 5 * stdev(gains) / _TRIAL_ROUNDS**0.5 < 0.99 for gains in trials
+        )
     return _tried[settings]
 
 
-def _trial_gain(stage: Compressor, index: int) -> float:
+def _trial_gain(stage: Compressor, rms: float, index: int) -> float:
     """⟨what arrives of x, x⟩/⟨x, x⟩ for one Gaussian upload, without feedback or noise."""
     key = Key(0).child("bias", index)
-    x = torch.randn(1, _TRIAL_ENTRIES, generator=key.child("upload").torch(), device="cpu")
+    x = rms * torch.randn(1, _TRIAL_ENTRIES, generator=key.child("upload").torch(), device="cpu")
     round = Round(index, key, (0,), 1, 1, _TRIAL_ENTRIES, False, 0.0)
     compression = Compression([stage], round, InMemory())
     chunk = compression.compress([0], x.clone())

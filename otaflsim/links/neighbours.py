@@ -62,7 +62,9 @@ class Neighbours(Settings):
             metres = abs(self.distance_m + budget.cell.places(key.child("geometry"), population))
             gains = budget.cell.gains_over(metres, key.child("cross"))[list(theirs.clients)]
             path = _Cross(budget.channel, radio.fading, torch.from_numpy(gains / our_gain))
-            others.append((replace(radio, coder=coder, packs_plainly=False), theirs, path))
+            others.append(
+                (replace(radio, coder=coder, packs_plainly=False, uniform_gain=None), theirs, path)
+            )
         return replace(ours, sharing_the_band=others)
 
 

@@ -88,8 +88,9 @@ class OpenRound:
 
     def close(self, side_values: int = 0) -> dict[str, Reception]:
         """Each stream's reception. The main one's costs include those of scheduling."""
+        carrier = MAIN_STREAM if MAIN_STREAM in self._uplinks else next(iter(self._uplinks), None)
         receptions = {
-            stream: uplink.close(side_values if stream == MAIN_STREAM else 0)
+            stream: uplink.close(side_values if stream == carrier else 0)
             for stream, uplink in self._uplinks.items()
         }
         before, round = self.state, self._schedule.round

@@ -120,15 +120,6 @@ def check_power(plan: Plan) -> None:
         )
 
 
-def with_gain(plan: Plan, csi: Csi, gain: float) -> Plan:
-    """A `checked` plan, its combiner scaled so that equal uploads arrive with this mean ``gain``.
-
-    The planned gain is Σ_a combiner[a]·Σ_n Ĥ[n, a]·precoder[n], averaged over the bins.
-    """
-    planned = (plan.combiner * (csi.response * plan.precoder[:, None]).sum(0)).sum(0).mean().real
-    return replace(plan, combiner=plan.combiner * gain / planned) if planned > 0 else plan
-
-
 def _weights(given: object, name: str, axis: str, rows: int, bins: int) -> torch.Tensor:
     try:
         weights = torch.as_tensor(given, dtype=torch.complex128, device="cpu")

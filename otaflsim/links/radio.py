@@ -66,8 +66,8 @@ class Radio:
     """Why blocks must not interfere, with the remedy; None if that can be simulated."""
     power_is_maximum: bool
     """Whether the budget is a power class, which no client may pass in any round."""
-    average_gain: Callable[[float], float] | None = None
-    """`Scheme.average_gain`, where the senders were chosen for their channels."""
+    uniform_gain: Callable[[], float] | None = None
+    """Gives the gain that the estimate must keep, if the senders were chosen for their channels."""
     probes: int = 0
     """Further pilots from each client, by which `fading` was set up."""
     sharing_the_band: Sequence[tuple[Radio, Transmission, Fading]] = ()

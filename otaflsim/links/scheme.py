@@ -25,7 +25,7 @@ from otaflsim.links import assumptions
 from otaflsim.links.chain import Chain
 from otaflsim.links.coders import Coder, Interleaved, RealSymbols
 from otaflsim.links.costs import Knowledge
-from otaflsim.links.estimators import Sounding
+from otaflsim.links.estimators import Estimator, Sounding
 from otaflsim.links.fading import Fading
 from otaflsim.links.link import unused_mu_h
 from otaflsim.links.median_clip import MedianClip
@@ -38,6 +38,7 @@ from otaflsim.links.scaling import PowerScale
 from otaflsim.links.state import LinkState
 from otaflsim.links.transmission import Transmission
 from otaflsim.links.transport import Transport
+from otaflsim.links.uniform_gain import GainTrial, measured_gain
 
 
 class Scheme(RadioKeys):
@@ -58,7 +59,8 @@ class Scheme(RadioKeys):
     not scale up for them if ``csi.error_feedback``. Defining `plan` or the coding ends that."""
     scaled_for_average_gain: ClassVar[bool] = False
     """Whether the estimate is unbiased only for clients of typical fading. For senders who were
-    chosen for their channels, the link then scales the combiner to the `average_gain`."""
+    chosen for their channels, the link then keeps the gain of a uniform choice. It does so too for
+    a plug-in whose combiner ignores the channels."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -107,11 +109,9 @@ class Scheme(RadioKeys):
     def antenna_noise(self) -> NoiseLevel:
         return RelativeNoise(self.snr_db)
 
-    def average_gain(self, estimated_power: float) -> float:
-        """The mean gain that `plan` aims at for uniformly chosen clients, by their estimates.
-
-        ``estimated_power`` is the estimates' mean power over that of the channels.
-        """
+    @property
+    def nominal_gain(self) -> float:
+        """The estimate's mean gain for uniformly chosen clients whose channels are known."""
         return 1.0
 
     def closed_form_mse(self, updates: np.ndarray) -> float | None:
@@ -231,7 +231,7 @@ class Scheme(RadioKeys):
         ):
             level = RelativeNoise(snr_db)
         sets_scale = bool(scale.kept_as) or (hardware.needs_scale_first and self.sends_linearly)
-        rescales = self.scaled_for_average_gain and not defers and self._is_choosy(transmission)
+        rescales = not defers and self.changes_gain(transmission.all_senders, grid.population)
         return Radio(
             planner=self,
             coder=coder,
@@ -249,18 +249,37 @@ class Scheme(RadioKeys):
             privacy=self.privacy,
             short_prefix_problem=problem,
             power_is_maximum=bool(self.power),
-            average_gain=self.average_gain if rescales else None,
+            uniform_gain=partial(self._uniform_gain, transmission) if rescales else None,
         )
 
-    def _is_choosy(self, transmission: Transmission) -> bool:
-        """Whether the senders' channels may be better or worse than those of a uniform choice."""
-        scheduler, senders = self.chosen_scheduler, transmission.all_senders
-        if scheduler.sounds_everyone(senders, transmission.population):
-            return True
-        has_path_loss = self.budget_in_force.propagation.path_loss
-        return (
-            has_path_loss and senders < transmission.population and not scheduler.treats_all_alike
+    def changes_gain(self, senders: int, population: int) -> bool:
+        """Whether the scheduler's choice of so many clients would change the estimate's gain."""
+        scheduler, has_path_loss = self.chosen_scheduler, self.budget_in_force.propagation.path_loss
+        is_uneven = has_path_loss and senders < population and not scheduler.treats_all_alike
+        if not (is_uneven or scheduler.sounds_everyone(senders, population)):
+            return False
+        if self.scaled_for_average_gain or self._has_built_in_plan or not self.codes_linearly:
+            return self.scaled_for_average_gain
+        weak, strong = (self._trial_plan(gain=gain) for gain in (1.0, 2.0))
+        return self.knows != "nothing" and weak.combiner.equal(strong.combiner)
+
+    @property
+    def _has_built_in_plan(self) -> bool:
+        return type(self).plan.__module__.startswith("otaflsim.")
+
+    def _uniform_gain(self, transmission: Transmission) -> float:
+        """The estimate's mean gain under a uniform choice: exact, or measured once."""
+        if self._has_built_in_plan and self.estimator_in_force == Estimator():
+            return self.nominal_gain
+        uniform = self.model_copy(update={"scheduling": "uniform"})
+        trial = GainTrial(
+            (type(self), repr(self)),
+            transmission.key if self.budget_in_force.propagation.path_loss else None,
+            transmission.population,
+            len(transmission.clients) if self.knows == "sum" or self.ris else None,
+            partial(uniform._reflected_radio, state=LinkState()),
         )
+        return measured_gain(trial)
 
     def _first_sounding(
         self, fading: Fading, assemble: Callable[[Transmission, LinkState], Radio]
@@ -273,18 +292,16 @@ class Scheme(RadioKeys):
 
     def _plans_from_absolute_gain(self) -> bool:
         """``mu_h`` reaches a scheme only as ``csi.rms``, so see whether the plan follows that."""
-        response = torch.ones(1, self.grid().antennas, 1, dtype=torch.complex128)
-        csi = Csi(
-            response,
-            response.real[:, 0, 0],
-            self.antenna_noise.power,
-            self.bank.frame().bins,
-            1.0,
-            torch.zeros(1).long(),
-        )
-        trial = copy.deepcopy(self) if self.__pydantic_private__ else self
-        one, other = (checked(trial.plan(replace(csi, rms=rms)), csi) for rms in (1.0, 2.0))
+        one, other = (self._trial_plan(rms=rms) for rms in (1.0, 2.0))
         return not (one.precoder.equal(other.precoder) and one.combiner.equal(other.combiner))
+
+    def _trial_plan(self, gain: float = 1.0, rms: float = 1.0) -> Plan:
+        """The plan for one client whose H is ``gain`` at every antenna."""
+        ones = torch.ones(1, self.grid().antennas, 1, dtype=torch.complex128)
+        noise, bins = self.antenna_noise.power, self.bank.frame().bins
+        csi = Csi(gain * ones, ones.real[:, 0, 0], noise, bins, rms, torch.zeros(1).long())
+        trial = copy.deepcopy(self) if self.__pydantic_private__ else self
+        return checked(trial.plan(csi), csi)
 
     @model_validator(mode="after")
     def _refuse_what_the_scheme_cannot_use(self) -> Self:

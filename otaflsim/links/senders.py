@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from otaflsim.channels.superposition import frequency_response
 from otaflsim.core.lazy import torch
+from otaflsim.links.chosen_gain import expected_taps, gain_of, with_gain
 from otaflsim.links.estimators import Estimate
 from otaflsim.links.fading import Fading
 from otaflsim.links.hardware import Emission, budget_amplitude
 from otaflsim.links.mixers import BinMixer, FlatMixer, SampleMixer
-from otaflsim.links.plan import Csi, Plan, Plans, check_power, checked, with_gain
+from otaflsim.links.plan import Csi, Plan, Plans, check_power, checked
 from otaflsim.links.radio import Radio
 from otaflsim.links.transmission import Transmission, id_tensor
 
@@ -61,6 +62,11 @@ class Senders:
         on_samples = self._radio.fidelity == "waveform"
         return self.mixer.samples(antenna) if on_samples else self.mixer.bins(antenna)
 
+    def gain(self) -> float:
+        """The true mean gain of equal uploads, as planned at the first sounding."""
+        precoder, combiner = (w.values[:, 0] for w in (self.plans.precoder, self.plans.combiner))
+        return float(gain_of(precoder, combiner, self.response).detach())
+
     def payload(self, scale: torch.Tensor) -> Emission:
         key, amplitude = self._transmission.stream_key(), budget_amplitude(scale, self.frame)
         filled = self.uses / (self.blocks * self.frame.symbols)
@@ -84,10 +90,10 @@ class Senders:
         plan = checked(radio.planner.plan(csi), csi)
         if radio.power_is_maximum:
             check_power(plan)
-        if radio.average_gain is None:
+        if radio.uniform_gain is None:
             return plan
-        estimated = float(estimate.mean_power.sum() / radio.fading.taps.mean_power.sum())
-        return with_gain(plan, csi, radio.average_gain(estimated))
+        expected = self._on_bins(expected_taps(estimate, radio.fading), estimate.first_lag)
+        return with_gain(plan, expected, radio.uniform_gain())
 
     def _on_bins(self, taps: torch.Tensor, first_lag: int) -> torch.Tensor:
         return self.frame.in_use(frequency_response(taps, first_lag, self.frame.size))

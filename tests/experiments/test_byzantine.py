@@ -40,6 +40,7 @@ def test_flipping_labels_equals_training_on_flipped_data(tmp_path):
 
 def test_groups_save_a_run_that_one_loud_attacker_ruins(tmp_path):
     link = {"scheme": "cotaf", "attack": {"name": "inner-product", "factor": 12}}
+    link["waveform"] = {"block": 1024}
     ruined, saved = (
         otaflsim.run(config(link | keys), tmp_path / str(n), clients=blobs()).metrics.iloc[-1]
         for n, keys in enumerate([{}, {"groups": {"count": 4}}])

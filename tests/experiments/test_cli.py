@@ -112,7 +112,7 @@ def test_validate_takes_real_gradients(cli, file, tmp_path):
     assert status == 0, out
     (tmp_path / "l.toml").write_text('rounds = 5\n[updates]\npath = "v/updates.npy"')
     assert cli("sweep", "l.toml", "--out", "s")[0] == 0
-    assert pd.read_csv(tmp_path / "s" / "results.csv")["channel_uses"].tolist() == [46]
+    assert pd.read_csv(tmp_path / "s" / "results.csv")["channel_uses"].tolist() == [46 + 6 * 16]
 
 
 def test_list_shows_every_family(cli):

@@ -141,7 +141,10 @@ def test_a_file_and_assignments_give_the_values_typed(
     ]
     path = tmp_path_factory.mktemp("mes réglages") / "essai é.toml"
     path.write_text("\n\n".join(["# Réglages", *typed]), encoding=encoding, newline=newline)
-    assert resolve(path) == resolve({}, *typed) == resolve({}) | values
+    usual = {
+        k: v for k, v in resolve({}).items() if k != "link.snr_db" or "link.sigma_g" not in values
+    }
+    assert resolve(path) == resolve({}, *typed) == usual | values
 
 
 @given(

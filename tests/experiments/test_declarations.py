@@ -6,6 +6,7 @@ import torch
 import otaflsim
 from otaflsim import InputError, SimulationWarning
 from otaflsim.experiments import tables
+from otaflsim.experiments.checks import warn_of_unused_link
 from otaflsim.experiments.config import parse_run
 from otaflsim.experiments.experiment import Experiment
 from otaflsim.learning.algorithms import ALGORITHMS, Algorithm, Upload
@@ -139,6 +140,8 @@ def test_defaults_and_honoured_keys_draw_no_warning_even_when_written_out(tiny, 
     ],
 )
 def test_a_link_under_an_algorithm_that_sends_nothing_is_named(tiny, link, named, recwarn):
-    prepare(tiny(algorithm="local", clients_per_round=2, link=link))
+    warn_of_unused_link(
+        parse_run(tables.read(tiny(algorithm="local", clients_per_round=2, link=link)))
+    )
     said = [str(entry.message) for entry in recwarn if entry.category is SimulationWarning]
     assert [text.partition(": no effect")[0] for text in said] == ([named] if named else [])

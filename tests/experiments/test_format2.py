@@ -304,7 +304,7 @@ def test_a_run_whose_link_was_wrong_is_not_extended(old, cli, steps, name, cause
     ("wrong", "mend"),
     [
         ({"power.tx_dbm": 23}, {"cell.radius_m": 50}),
-        ({"scheme": "inversion", "scheduling": "best-channel"}, {"error_feedback": True}),
+        ({"scheme": "inversion", "scheduling": "energy-queue"}, {"error_feedback": True}),
         ({"ris.phases": "optimised", "pilots.uses": 4}, {"ris.phases": "random"}),
         ({"privacy.delta": 0.1, "channel.name": "tdl"}, {"channel.name": "rician"}),
         ({"scheme": "digital", "channel.name": "multipath"}, {"channel.taps": 1}),
@@ -318,3 +318,11 @@ def test_only_the_wrong_links_are_errata(wrong, mend):
         return errata.why_wrong({"format": 2, "kind": "run", "identity": identity, "versions": {}})
 
     assert why(wrong) and not why(wrong | mend)
+
+
+def test_a_sweep_over_schemes_and_channels_keeps_every_point(old, cli, steps):
+    stored = pd.read_csv("schemes/results.csv")
+    status, _, error = cli("sweep", "schemes/config.toml", "--set=rounds=3", "--out=schemes")
+    assert status == 0, error
+    assert steps == [2] * stored["point"].nunique()
+    assert set(pd.read_csv("schemes/results.csv")["point"]) == set(stored["point"])

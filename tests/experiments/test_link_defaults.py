@@ -83,3 +83,13 @@ def test_taps_beyond_the_memory_are_refused_before_they_are_drawn(scheme, tiny, 
     link = {"scheme": scheme, "antennas": 128, "channel": {"name": "multipath", "taps": 2048}}
     with pytest.raises(InputError, match=r"^link\.antennas: .*memory"):
         otaflsim.run(tiny(link=link))
+
+
+def test_the_ideal_reference_of_an_array_picks_its_clients_or_is_refused(tmp_path):
+    link = {"scheme": "blind", "scheduling": "best-channel", "fidelity": "symbol"}
+    config = {"rounds": 9, "clients_per_round": 2, "updates": {"clients": 9, "size": 2}}
+    config |= {"sweep": {"link.scheme": ["blind", "ideal"]}}
+    blind, ideal = otaflsim.sweep(config | {"link": link}, tmp_path / "paired")["fairness"]
+    assert blind == ideal
+    with pytest.raises(InputError, match=r"^link\.antennas: .*= 16"):
+        otaflsim.sweep(config | {"link": link | {"scheme": "analog"}}, tmp_path / "unpaired")

@@ -211,7 +211,7 @@ def test_a_round_with_nobody_leaves_the_model_and_the_mean_error_alone(tiny, own
     metrics = otaflsim.run(config).metrics
     assert metrics["participation"].tolist()[1:] == [0, 1, 0, 1]
     assert metrics["mse"].isna().tolist() == [True, True, False, True, False]
-    assert metrics["channel_uses"].tolist() == [0, 0, 46, 46, 92]
+    assert metrics["channel_uses"].tolist() == [0, 0, 142, 142, 284]  # 46, and 16 for each rms
     idle, start = (otaflsim.run(config | {"rounds": rounds}) for rounds in (3, 2))
     assert torch.equal(weights(idle), weights(start))
     coarse = otaflsim.run(config | {"eval_every": 4}).metrics
@@ -323,10 +323,10 @@ def test_a_schedulers_spellings_are_one_experiment(tiny, tmp_path):
     assert not [key for key in tables.read(tmp_path / "config.toml") if "compressor" in key]
 
 
-def test_a_scheduler_with_nothing_to_choose_is_warned_about(tiny, tmp_path):
-    with pytest.warns(SimulationWarning, match="link.scheduling: every client takes part"):
+def test_a_scheduler_with_nothing_to_choose_is_refused(tiny, tmp_path):
+    with pytest.raises(InputError, match=r"link\.scheduling: every client takes part"):
         otaflsim.run(tiny(rounds=1, link__scheduling="best-norm"))
-    with pytest.warns(SimulationWarning, match="link.scheduling: every client takes part"):
+    with pytest.raises(InputError, match=r"link\.scheduling: every client takes part"):
         link_only(tmp_path, link={"scheduling": "round-robin"})
 
 

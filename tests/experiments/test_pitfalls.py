@@ -112,7 +112,7 @@ def test_test_data_decides_neither_the_adaptation_nor_the_chosen_round(
 
 
 def test_perfect_knowledge_is_of_the_taps_that_were_applied():
-    table = {"sigma_g": 0, "channel": "tdl", "waveform": {"block": 128}}
+    table = {"sigma_g": 0, "channel": "tdl", "waveform": {"block": 128}, "interleave": False}
     reception = otaflsim.make_link(table).aggregate(np.ones((1, 256)), capture=True)
     signals = reception.signals
     # What the samples really went through, with no use of the taps that the link reports.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import otaflsim
-from otaflsim import InputError, SimulationWarning
+from otaflsim import InputError
 from otaflsim.experiments import overrides, tables
 from otaflsim.experiments.sweeps.points import expand
 
@@ -46,7 +46,7 @@ def test_a_real_radio_trains_and_resumes_from_its_own_config(tiny, tmp_path):
     assert assumed(tmp_path) == resumed.assumed == whole.assumed
     assert whole.assumed.endswith(
         "(23 dBm); channel knowledge: lmmse pilots; synchronisation: cfo, phase noise; "
-        "hardware: amplifier, phase-noise, adc"
+        "hardware: amplifier, phase-noise, adc; perfect downlink"
     )
     with pytest.raises(InputError, match=r"link.transmitter.amplifier.turn \(1.0 there"):
         otaflsim.run(
@@ -56,12 +56,13 @@ def test_a_real_radio_trains_and_resumes_from_its_own_config(tiny, tmp_path):
 
 def test_a_run_says_what_its_sigma_g_amounts_to(cli, blobs, tmp_path):
     keys = [f"--set={key}" for key in (f"data.path={blobs}", "data.clients=6", "model.name=mlp")]
+    keys.append("--set=link.sigma_g=0.001")
     cli("export", "--gradients", "--out", "first", *keys)
     loudest = np.sqrt(np.mean(np.load("first/updates.npy") ** 2, axis=1)).max()
     snr_db = 10 * math.log10(4 / math.pi * (loudest / (6 * 1e-3)) ** 2)
     line = (
         f"rayleigh channel without path loss; mean SNR {snr_db:.1f} dB (sigma_g = 0.001, on its "
-        "first uploads); ideal channel knowledge, synchronisation, hardware"
+        "first uploads); ideal channel knowledge, synchronisation, hardware; perfect downlink"
     )
     for rounds in (2, 2, 3):
         assert f"assumed: {line}\n" in cli("run", "--out", "a", f"--set=rounds={rounds}", *keys)[1]
@@ -70,10 +71,9 @@ def test_a_run_says_what_its_sigma_g_amounts_to(cli, blobs, tmp_path):
 
 def test_the_new_keys_can_be_swept(tmp_path):
     axes = {"link.power.tx_dbm": [-10, 0], "link.transmitter.rapp": [False, {"backoff_db": 0}]}
-    link = {"snr_db": 3, "cell": {"distances_m": [100] * 3}, "interleave": True}
+    link = {"cell": {"distances_m": [100] * 3}}
     config = {"rounds": 2, "updates": {"clients": 3}, "link": link, "sweep": axes}
-    with pytest.warns(SimulationWarning, match="link.snr_db: no point of this sweep takes it"):
-        rows = otaflsim.sweep(config, tmp_path)
+    rows = otaflsim.sweep(config, tmp_path)
     assert rows["snr_db"].round(1).tolist() == [2.1, 2.1, 12.1, 12.1]
     assert rows["energy"][2] == pytest.approx(10 * rows["energy"][0], rel=0.02)
     assert rows["energy"][1] < 0.6 * rows["energy"][0]
@@ -92,32 +92,9 @@ def test_one_key_for_the_noise_displaces_another(base, change, left):
     assert overrides.assign(base, change).keys() == left
 
 
-def test_an_old_sweep_s_antennas_still_do_not_reach_digital():
+def test_digital_inherits_the_antennas_of_the_scheme_that_it_replaces():
     base = {"link.scheme": "blind", "link.antennas": 8, "sweep.link.scheme": ["blind", "digital"]}
-    with pytest.warns(SimulationWarning, match="link.antennas: digital does not inherit it"):
-        assert [point.config.link.antennas for point in expand(base)] == [8, 1]
-    changes = {"link.scheme": "digital", "link.antennas": 4}
-    assert overrides.assign({"link.scheme": "blind", "link.antennas": 8}, changes) == changes
-
-
-def test_an_old_plug_in_s_own_power_is_no_link_budget(tmp_path):
-    (tmp_path / "old.py").write_text(
-        "from otaflsim.links import Plan, Scheme\n"
-        "class Old(Scheme):\n"
-        "    power: float = 1\n"
-        "    def plan(self, csi): return Plan(1, 1)\n"
-    )
-    name = f"{tmp_path}/old.py:Old"
-    base = {"link.scheme": name, "link.power": 2, "link.snr_db": 3}
-    assert overrides.assign(base, {"link.snr_db": 4})["link.power"] == 2
-    assert overrides.assign(base, {"link.power": 5})["link.snr_db"] == 3
-    with pytest.warns(SimulationWarning, match="link.power: cotaf does not inherit it"):
-        own, cotaf = expand(base | {"sweep.link.scheme": [name, "cotaf"]})
-    assert (own.config.link.power, cotaf.config.link.power, cotaf.config.link.snr_db) == (
-        2,
-        None,
-        3,
-    )
+    assert [point.config.link.antennas for point in expand(base)] == [8, 8]
 
 
 def test_pilots_learn_some_of_the_example_amplifier(capsys):
@@ -149,5 +126,5 @@ def test_listed_distances_displace_the_ring_and_must_be_the_clients_own(tiny):
     ring = tables.read(otaflsim.Config.parse({"link": {"cell": {}}}))
     listed = overrides.assign(ring, {"link.cell.distances_m": [10] * 7})
     assert "link.cell.distances_m" not in overrides.assign(listed, {"link.cell.radius_m": 50})
-    with pytest.warns(SimulationWarning, match="more distances than the 6 clients"):
+    with pytest.raises(InputError, match="more distances than the 6 clients"):
         otaflsim.run(tiny(link=tables.nest(listed)["link"], rounds=1))

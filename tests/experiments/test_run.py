@@ -29,7 +29,7 @@ def test_it_learns_and_its_folder_reruns_it(tiny, tmp_path):
     metrics = result.metrics
     assert metrics["round"].tolist() == [0, 25, 50, 60]
     assert metrics["accuracy"].iloc[-1] > metrics["accuracy_majority"].iloc[-1] + 0.05
-    assert metrics["channel_uses"].iloc[-1] == 60 * (6 * 8 + 8 + 8 * 4 + 4) / 2
+    assert metrics["channel_uses"].iloc[-1] == 60 * ((6 * 8 + 8 + 8 * 4 + 4) / 2 + 6 * 16)
     pd.testing.assert_frame_equal(Folder(tmp_path).metrics(), metrics, check_exact=True)
     assert json.loads((tmp_path / "manifest.json").read_text())["status"] == "done"
     assert (tmp_path / "learning-curve.png").stat().st_size > 0
@@ -89,8 +89,8 @@ def test_divergence_names_the_round_and_keeps_the_rows(tiny, tmp_path):
 def test_a_folder_is_never_overwritten(tiny, tmp_path):
     otaflsim.run(tiny(), tmp_path)
     before = (tmp_path / "metrics.csv").read_bytes()
-    with pytest.raises(InputError, match=r"link\.sigma_g \(0\.001 there, 0\.5 here\)"):
-        otaflsim.run(tiny(link__sigma_g=0.5), tmp_path)
+    with pytest.raises(InputError, match=r"link\.snr_db \(20\.0 there, 5\.0 here\)"):
+        otaflsim.run(tiny(link__snr_db=5), tmp_path)
     with pytest.raises(InputError, match="already holds 6 rounds"):
         otaflsim.run(tiny(rounds=4), tmp_path)
     (tmp_path / "manifest.json").unlink()
@@ -113,7 +113,7 @@ def test_python_arguments_are_part_of_the_experiment(tiny, tmp_path):
 
 
 def test_selection_and_patience_use_validation_data(tiny):
-    changes = {"eval_every": 1, "data__validation_fraction": 0.3, "link__sigma_g": 3.0}
+    changes = {"eval_every": 1, "data__validation_fraction": 0.3, "link__sigma_g": 1.0}
     result = otaflsim.run(tiny(rounds=200, patience=6, **changes))
     best = result.metrics.loc[result.metrics["accuracy_validation"].idxmax()]
     assert result.metrics["round"].iloc[-1] == best["round"] + 6

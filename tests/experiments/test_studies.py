@@ -21,7 +21,7 @@ STUDIES = sorted([*ROOT.glob("channels/*.toml"), *ROOT.glob("learning/*.toml")])
 def test_a_study_runs_and_plots(cli, study, blobs):
     text = study.read_text(encoding="utf-8")
     sweep, plot = (shlex.split(line)[2:] for line in text.splitlines() if line.startswith("#   "))
-    small = ["rounds=2", "sweep.seed=[0]"]
+    small = ["rounds=2", "sweep.seed=[0,1]" if "--band" in plot else "sweep.seed=[0]"]
     if "[updates]" not in text:
         small += [f"data.path={blobs}", "data.clients=4"]
         small += [] if "model" in tomllib.loads(text) else ["model.name=mlp"]

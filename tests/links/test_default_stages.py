@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 
 from otaflsim import InputError, make_link
 from otaflsim.core.keys import Key
-from otaflsim.links import Compressor, Scheduler
+from otaflsim.links import Compressor, Plan, Scheduler, Scheme
+from otaflsim.links.compressors.rand_k import RandK
+from otaflsim.links.schemes.analog import Analog
+from otaflsim.links.schemes.inversion import Inversion
 
 pytestmark = pytest.mark.filterwarnings("error::otaflsim.SimulationWarning")
 SYMBOLS = {"fidelity": "symbol"}
@@ -62,6 +65,39 @@ class Nearest(Scheduler):
 )
 def test_a_scheduler_leaves_the_gain_of_a_uniform_choice(keys, gain, assert_mean):
     assert_mean(gains(SYMBOLS | keys), gain)
+
+
+class Fixed(Scheme):
+    def plan(self, csi):
+        return Plan(csi.response[:, 0].sgn().conj(), 1 / len(csi.response))
+
+
+class Halved(Analog):
+    def plan(self, csi):
+        plan = super().plan(csi)
+        return Plan(plan.precoder, plan.combiner / 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        (Fixed, {}),
+        (Halved, {}),
+        (Analog, {"channel": "constant", "impairments": {"csi_error": 0.2}}),
+        (Inversion, {"channel": "rician", "impairments": {"csi_error": 0.3}}),
+        (Analog, {"cell": {"radius_m": 30}, "snr_db": -25, "pilots": {"estimator": "ls"}}),
+    ],
+    ids=str,
+)
+def test_plug_ins_and_estimated_channels_keep_the_gain_too(kind, keys, monkeypatch):
+    monkeypatch.setattr("otaflsim.links.uniform_gain._CLIENT_DRAWS", 1024)
+    uniform, best = (
+        np.array(gains(kind.parse(SYMBOLS | keys | {"scheduling": name}), 16, count, 60))
+        for name, count in (("uniform", 16), ("best-channel", 3))
+    )
+    # The gain of a uniform choice is sampled twice: here, and by the link.
+    error = np.sqrt((2 * uniform.var() + best.var()) / 60)
+    assert best.mean() == pytest.approx(uniform.mean(), abs=4 * error)
 
 
 def test_choosing_the_best_channels_lowers_the_noise():
@@ -183,8 +219,18 @@ def test_only_a_biased_compressor_needs_a_state(root):
     updates = np.ones((2, 40))
     for name in ("rand-k", f"{root}/learning/custom_compressor.py:CountSketch"):
         assert not make_link({"compressor": name}).aggregate(updates, round=1).state.clients.by_id
-    with pytest.raises(InputError, match=r"state=.*error_feedback = false"):
-        make_link({"compressor": Signs()}).aggregate(updates, round=1)
+
+    class Threshold(Signs):
+        def compress(self, x, round):
+            return x * (x.abs() > 0.002)
+
+    class Unscaled(RandK):
+        def recover(self, y, round, noise):
+            return self.fraction * super().recover(y, round, noise)
+
+    for biased in (Signs(), Threshold(), Unscaled()):
+        with pytest.raises(InputError, match=r"state=.*error_feedback = false"):
+            make_link({"compressor": biased}).aggregate(updates, round=1)
 
 
 @pytest.mark.parametrize("scheme", ["obda", "fsk-vote"])

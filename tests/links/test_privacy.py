@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from otaflsim import InputError, make_link
+from otaflsim.core.keys import Key
 
 ECHOES = {"name": "multipath", "taps": 6}
 
@@ -36,3 +37,11 @@ def test_the_integers_of_a_state_dict_are_refused():
     updates = [{"weight": torch.ones(3), "steps": torch.tensor(n)} for n in (4, 9)]
     with pytest.raises(InputError, match=r"link\.privacy: .*integers"):
         make_link({"privacy": {}}).aggregate(updates)
+
+
+def test_side_values_beside_a_further_stream_alone_are_refused():
+    link = make_link({"privacy": {}})
+    current = link.open_round(Key(0), 0, 1, 1, 4, link.start())
+    current.add([0], torch.ones(1, 4), "further")
+    with pytest.raises(InputError, match=r"link\.privacy: .*3 exact values"):
+        current.close(side_values=3)

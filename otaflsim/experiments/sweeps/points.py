@@ -62,6 +62,7 @@ def expand(flat: Table, given: Given = Work.given) -> list[Point]:
             raise InputError(f"sweep: has the point {point} twice; remove the repeated value")
     if DEFAULTS_OF not in base:  # a stored sweep has run as it stands
         _refuse_dropped_keys(base, list(points.values()))
+        _refuse_unpaired_reference(list(points.values()))
     _warn_of_fixed_noise(list(points.values()))
     return list(points.values())
 
@@ -88,6 +89,18 @@ def _refuse_dropped_keys(base: Table, points: list[Point]) -> None:
             raise at_point(error, point) from None
     if unused:
         raise InputError(f"{', '.join(sorted(unused))}: no point of this sweep takes it; remove it")
+
+
+def _refuse_unpaired_reference(points: list[Point]) -> None:
+    """An ideal link ranks the channels as a radio does only if it has as many antennas."""
+    links = [p.config.link for p in points if p.config.link.chosen_scheduler.reads_channels]
+    ideal = {link.grid().antennas for link in links if link.scheme == "ideal"}
+    radios = {link.grid().antennas for link in links if link.scheme != "ideal"}
+    if ideal and radios and not ideal & radios:
+        raise InputError(
+            f"link.antennas: ideal has {min(ideal)} and the radios {min(radios)}, so its scheduler "
+            f"would pick other clients than theirs; set link.antennas = {min(radios)} for both"
+        )
 
 
 def _warn_of_fixed_noise(points: list[Point]) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from functools import lru_cache
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from otaflsim.core.declarations import still_holds
 from otaflsim.core.family import Component
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
@@ -31,6 +32,11 @@ class Compressor(Component):
 
     working_copies: ClassVar[int] = 1
     """How many arrays of the size of ``x`` `compress` holds at once, for the memory estimate."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if not still_holds(cls, "is_biased", ["compress", "recover", "delivered"]):
+            cls.is_biased = Compressor.is_biased  # type: ignore[method-assign]
 
     @abstractmethod
     def size(self, d: int) -> int:

@@ -36,6 +36,8 @@ class Estimate:
     """[N]: the long-term mean of their |H|²."""
     error: float = 0.0
     """The share of that power which is error, for a client of mean gain."""
+    slope: torch.Tensor | None = None
+    """[N]: the estimates are this times the true taps, plus an error. None if they are exact."""
 
 
 @dataclass(frozen=True)

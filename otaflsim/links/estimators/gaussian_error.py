@@ -30,4 +30,5 @@ class GaussianError(Estimator):
         spread = (self.share * taps.mean_power / (2 * taps.gains.shape[-1])).sqrt()
         error = torch.view_as_complex(torch.from_numpy(np.stack(draws))) * spread[:, None, None]
         gains = math.sqrt(1 - self.share) * taps.gains + error
-        yield Estimate(gains, taps.first_lag, taps.mean_power, self.share)
+        slope = torch.full_like(taps.mean_power, math.sqrt(1 - self.share))
+        yield Estimate(gains, taps.first_lag, taps.mean_power, self.share, slope)

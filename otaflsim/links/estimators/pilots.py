@@ -78,6 +78,8 @@ class PilotEstimator(Estimator):
         mean_power = chosen.powers(heard, noise)[0] * share
         typical = torch.full([1], len(power) if is_joint else 1, dtype=torch.float64)
         error = float(chosen.powers(typical, noise)[1])
+        is_shrunk = self.pilots.estimator == "lmmse"
+        slope = mean_power / power.clamp_min(1e-300) if is_shrunk else torch.ones_like(power)
         for index, taps in enumerate(fading.taps_at(instants, range(len(power)))):
             key = fading.key.child("pilots", fading.grid.round, index)
             # The first sounding of each client is the one that a scheduler has seen.
@@ -89,7 +91,7 @@ class PilotEstimator(Estimator):
                 filters.matched(y / symbols, pilot, first_lag, window.length) for y in received
             ]
             gains = chosen.taps(torch.stack(matched), heard, noise) * share[:, None, None]
-            yield Estimate(gains, first_lag, mean_power, error)
+            yield Estimate(gains, first_lag, mean_power, error, slope)
 
     def _layout(self, sounding: Sounding) -> tuple[filters.Window, Frame]:
         """The taps to be estimated, and the pilot's one block, whose prefix covers them."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -31,8 +30,9 @@ class Analog(Scheme):
         gain = csi.rms / len(csi.response) / self._divisor
         return Plan(align(csi.response[:, 0]), torch.full((1, 1), gain, dtype=torch.float64))
 
-    def average_gain(self, estimated_power: float) -> float:
-        return math.sqrt(estimated_power) * self.channel.mu_h / self._divisor
+    @property
+    def nominal_gain(self) -> float:
+        return self.channel.mu_h / self._divisor
 
     @property
     def _divisor(self) -> float:

@@ -80,7 +80,11 @@ def _plug_in_raised_the_step(old: Old, experiment: Prepared) -> bool:
     link = experiment.config.link
     if not (old.is_plug_in("link") or old.is_plug_in("link.scheduling")):
         return False
-    return link.chosen_scheduler.reads_channels and getattr(link, "scaled_for_average_gain", False)
+    population = len(experiment.federation.train)
+    senders = experiment.config.clients_per_round or experiment.config.algorithm.participants
+    is_deferred = old.get("link.error_feedback") and getattr(link, "defers_silent_bins", False)
+    changes = isinstance(link, Scheme) and link.changes_gain(senders or population, population)
+    return changes and not is_deferred
 
 
 def _clipped_its_padding(old: Old, experiment: Prepared) -> bool:

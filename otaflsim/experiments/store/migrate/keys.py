@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from otaflsim.core.formats import FORMAT
+from otaflsim.core.formats import FORMAT, VARIES
 from otaflsim.core.settings import Table
 from otaflsim.experiments.store.migrate.old import Old
 
@@ -79,13 +79,20 @@ def _may_drift(old: Old) -> bool:
     return bool(old.is_over_the_air and old.has("link.pilots") and drifts)
 
 
-def default_block(old: Old, span: int | None = None) -> int:
+def default_block(old: Old, span: int | None = None) -> int | str:
     """The block of that time, which never shrank, for taps that ``span`` so many samples."""
+    if VARIES in map(old.get, _DECIDE_THE_BLOCK):
+        return VARIES
     span = old.get("link.channel.taps", 1) - 1 if span is None else span
     prefix, block = span + 2 * math.ceil(old.get("link.impairments.timing", 0)), 1024
     while block < 4 * old.get("link.waveform.prefix", prefix):
         block *= 2
     return block
+
+
+def _had_an_idle_scheduler(old: Old) -> bool:
+    takes_all = old.algorithm in ("", *_META, "fedsgd") and old.population
+    return bool(takes_all) and old.part("link.scheduling") in _FILL_THEIR_COUNT
 
 
 def _may_shrink_its_block(old: Old) -> bool:
@@ -99,14 +106,17 @@ def _fills_a_block(experiment: Any) -> bool:
     return is_default and link.symbol_coder.uses(link.compressed_size(size)) > 512
 
 
+_DECIDE_THE_BLOCK = ("link.channel.taps", "link.impairments.timing", "link.waveform.prefix")
 _ONCE = 10**9  # blocks between soundings
 _NO_LOSS = {"exponent": 0.0, "loss_1m_db": 0.0, "shadowing_db": 0.0}
 _NO_LOSS |= {"radius_m": 100.0, "min_distance_m": 10.0}
+_FILL_THEIR_COUNT = ("round-robin", "best-channel", "proportional-fair", "best-norm")
 _CELLULAR = ("umi", "uma")
 _META = ("fomaml", "maml")
 
 KEYS = (
     Was("objective.name", "classification", lambda old: old.trains),
+    Was("clients_per_round", lambda old: old.population, _had_an_idle_scheduler),
     Was("data.allow_copies", True, _reads_data, lambda new: new.has_same_data(allow_copies=True)),
     Was("data.allow_odd_labels", True, _reads_own_data, lambda _: True),
     Was("algorithm.adapt_steps", 1, lambda old: old.algorithm in (*_META, "fedsgd", "per-fedavg")),

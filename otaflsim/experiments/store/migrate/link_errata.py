@@ -9,8 +9,7 @@ _VOTES = ("obda", "fsk-vote")
 
 
 def _chose_by_channel(old: Old) -> bool:
-    name, population = old.part("link.scheduling"), old.get("data.clients")
-    everyone = old.get("clients_per_round", 0) == (population or old.get("updates.clients"))
+    name, everyone = old.part("link.scheduling"), old.get("clients_per_round", 0) == old.population
     return name == "energy-queue" or (name in _READ_CHANNELS and not everyone)
 
 
@@ -51,7 +50,7 @@ def lost_size_weights(old: Old) -> bool:
 
 
 WRONG_LINKS: dict[str, Callable[[Old], object]] = {
-    "clients in a fade sent above power.tx_dbm": lambda old: (
+    "its inversion was not held to power.tx_dbm": lambda old: (
         old.has("link.power") and old.get("link.budget") == "average"
     ),
     "the server received the clients' whole power": lambda old: (

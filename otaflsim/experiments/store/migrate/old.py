@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from otaflsim.core.formats import VARIES
 from otaflsim.core.settings import Table
 
 _USUAL_PARTS = {
@@ -14,6 +15,7 @@ _USUAL_PARTS = {
 }
 _FLAT = ("rayleigh", "rician", "nakagami", "constant", "sionna-rayleigh")
 _STATISTICAL = (*_FLAT, "multipath", "tdl", "cdl")
+_USUAL_CLIENTS = 50
 _UNNAMED_PARTS = {"link.compressor": "rand-k", "link.attack": "sign-flip"}
 
 
@@ -58,6 +60,16 @@ class Old:
     @property
     def trains(self) -> bool:
         return not self.has("updates")
+
+    @property
+    def population(self) -> int | str | None:
+        """The clients that train; None where the data decides that."""
+        is_open = self.has("updates.path") or self.get("data.partition") == "natural"
+        usual = None if is_open or "clients" in self.get("from_python", ()) else _USUAL_CLIENTS
+        clients = self.get("data.clients" if self.trains else "updates.clients", usual)
+        if VARIES in (clients, new := self.get("data.new_clients") or 0):
+            return VARIES
+        return None if clients is None else int(clients - new)
 
     @property
     def is_digital(self) -> bool:

@@ -14,6 +14,8 @@ from otaflsim.experiments.store.migrate.old import Old
 # These parts took the key only from a base that had chosen one of them too.
 _NOT_INHERITED = (
     ("link", ("digital",), "link.antennas"),
+    ("link", ("digital",), "link.threshold"),
+    ("link", ("digital",), "link.waveform"),
     ("algorithm", ("fomaml", "maml"), "algorithm.local_steps"),
 )
 _REUSE = "choose another output folder, and copy points/ into it to keep the sound points"
@@ -35,8 +37,10 @@ def point(base: Table, changes: Table) -> Table:
         raise InputError(f"{DEFAULTS_OF}: should be from 1 to {FORMAT}, got {format!r}")
     for table, parts, key in _NOT_INHERITED if format != FORMAT else ():
         before, after = (Old(each, format).part(table) in parts for each in (base, flat))
-        if after and not before and key not in changes:
-            flat.pop(key, None)
+        if after and not before:
+            flat = {
+                k: v for k, v in flat.items() if k in changes or not f"{k}.".startswith(f"{key}.")
+            }
     return spelt_out(flat, format)
 
 
