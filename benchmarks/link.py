@@ -26,7 +26,6 @@ NR = {
     "pilots": {"uses": 4, "every": 10},
     "impairments": {"cfo": 350 / 30e3},
     "transmitter": {"rapp": {"backoff_db": 6}},
-    "interleave": True,
 }
 LINKS = {
     "default: analog, Rayleigh, waveform": {},
@@ -78,7 +77,10 @@ def sionna(updates: torch.Tensor) -> Work:
 
 def against_sionna(device: str, repeats: int) -> Row:
     updates = synthetic(CLIENTS, SIONNA_ENTRIES, device)
-    work = {"Sionna": sionna(updates), "ours": ours({"channel": "tdl"}, updates)}
+    work = {
+        "Sionna": sionna(updates),
+        "ours": ours({"channel": "tdl", "interleave": False}, updates),
+    }
     theirs, own = race(work, repeats, device).values()
     return Row("TDL-A OFDM aggregation, 50 × 86,016", "Sionna's time-domain chain", theirs, own)
 

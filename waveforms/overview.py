@@ -37,7 +37,7 @@ def draw(folder: Path, out: Path) -> None:
             look = style.line(index) | {"marker": "", "linewidth": 0.9}
             sent.plot(time_us, samples, label=f"Client {client}", **look)
         received.plot(time_us, (rx - noise)[0], color="black", label="Faded sum", zorder=3)
-        received.plot(time_us, rx[0], color="#AAAAAA", linewidth=0.7, label="With noise")
+        received.plot(time_us, noise[0], color="#888888", linewidth=0.7, label="Noise")
         sent.set_title("(a) Sent by single clients")
         received.set_title(f"(b) Received from all {len(ids)}")
         for ax in (sent, received):
