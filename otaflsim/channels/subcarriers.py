@@ -22,11 +22,14 @@ def as_taps(responses: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def look_like_responses(taps: np.ndarray) -> bool:
-    """Whether the energy of ``taps`` [..., L] is far more spread than that of their transform."""
-    stored, transformed = (
-        np.square(_shares(each).mean(axis=0)).sum() for each in (taps, np.fft.ifft(taps))
-    )
-    return bool(transformed > _SHARPER * stored)
+    """Whether the transform of ``taps`` [..., L] looks more like a delay profile than they do.
+
+    It does if it is far sharper, or sharper and causal. The spectrum of true taps has two sides.
+    """
+    stored, profile = (_shares(each).mean(axis=0) for each in (taps, np.fft.ifft(taps)))
+    side = len(profile) // 4
+    is_causal = side >= 4 and profile[-side:].sum() < profile[1 : side + 1].sum() / 10
+    return bool(profile @ profile > (1 if is_causal else _SHARPER) * (stored @ stored))
 
 
 def _shares(taps: np.ndarray) -> np.ndarray:

@@ -26,7 +26,7 @@ MAX_TRACE_VALUES = 2**27
 
 Axis = Literal["rounds", "clients", "antennas", "taps", "subcarriers"]
 _ORDER = ("rounds", "clients", "antennas", "taps")
-_RESPONSE_NAME = re.compile(r"freq|cfr|subcarrier", re.IGNORECASE)
+_RESPONSE_NAME = re.compile(r"freq(?!(uency)?.?(sel|flat))|cfr|subcarrier", re.IGNORECASE)
 _OR_AXES = "or give the order of its axes in channel.axes"
 
 

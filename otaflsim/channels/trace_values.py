@@ -10,8 +10,12 @@ from otaflsim.core.lazy import np
 
 Unit = Literal["amplitude", "power", "db", "loss-db"]
 
-_NO_AMPLITUDE = re.compile(r"dbm?(?![a-z])|rs[sr][ip]|pow|pdp|loss|si?nr", re.IGNORECASE)
-_DELAYS = re.compile(r"(?<![a-z])(taus?|toas?)(?![a-z])|delay(?!.?spread)", re.IGNORECASE)
+_NO_AMPLITUDE = re.compile(r"dbm?(?![a-z])|rs[sr][ip]|pow|gain|pdp|loss|si?nr", re.IGNORECASE)
+_IN_DB = re.compile(r"(?<!\d)(?<!\d_)dbm?$", re.IGNORECASE)  # but not h_20dB
+_DELAYS = re.compile(
+    r"((?<![a-z])|path|tap)(tau|toa|lag)s?(?![a-z])|(path|tap|arrival).?time|delay(?!.?spread)",
+    re.IGNORECASE,
+)
 # Path losses and SNRs in dB lie above this, and the amplitudes of a passive channel far below.
 _LARGEST_USUAL_AMPLITUDE = 5
 _MOST_DB = 1000
@@ -22,6 +26,11 @@ def as_amplitudes(stored: np.ndarray, name: str, unit: Unit | None) -> np.ndarra
     if stored.imag.any():
         if unit not in (None, "amplitude"):
             raise InputError(f"holds complex values, which are not in {unit}; remove channel.unit")
+        if unit is None and _IN_DB.search(name):
+            raise InputError(
+                f"holds complex values in {name!r}, whose name says dB; store 10^(dB/20) times "
+                'the phase factor or, if they are that, set channel.unit = "amplitude"'
+            )
         return stored.astype(complex)
     values = stored.real.astype(float)
     if unit is None and (_NO_AMPLITUDE.search(name) or _are_unlike_amplitudes(values)):
@@ -51,7 +60,7 @@ def _are_unlike_amplitudes(values: np.ndarray) -> bool:
 
 def is_delays(name: str) -> bool:
     """Whether a variable of this name holds the delays of paths."""
-    return bool(_DELAYS.search(name))
+    return bool(_DELAYS.search(re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name)))
 
 
 def on_the_grid(delays: np.ndarray, length: int, bandwidth_hz: float) -> bool:

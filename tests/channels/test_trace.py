@@ -251,6 +251,7 @@ GAINS = np.abs(TAPS[..., 0]) * 1e-4
         ("h", 20 * np.log10(GAINS / np.median(GAINS)) + 0j, "db"),
         ("h", -20 * np.log10(GAINS), "loss-db"),
         ("rx_power", GAINS**2, "power"),
+        ("channel_gain", GAINS**2, "power"),
         ("h", 1e6 * GAINS, "amplitude"),
     ],
 )
@@ -285,13 +286,35 @@ def test_a_unit_that_cannot_hold_is_refused(path, values, unit):
         replay(path, unit=unit)
 
 
+@pytest.mark.parametrize(("length", "count"), [(24, 64), (44, 64), (8, 16)])
+def test_the_response_of_a_long_channel_is_not_taken_for_taps(path, length, count):
+    taps = np.random.default_rng(0).normal(size=(5, 4, 2 * length)).view(complex)
+    np.savez(path, H=np.fft.fft(taps, count))
+    with pytest.raises(InputError, match=r"channel\.domain"):
+        replay(path)
+    assert_proportional(replay(path, path_loss=True, domain="fft"), taps)
+
+
+@pytest.mark.parametrize("name", ["h_freq_selective", "frequencySelective", "h_20dB", "gains"])
+def test_taps_are_read_under_a_name_that_only_resembles_a_unit_or_domain(path, name):
+    np.savez(path, **{name: TAPS})
+    assert_proportional(replay(path, path_loss=True), TAPS)
+
+
+def test_complex_values_that_are_named_db_need_a_unit(path):
+    np.savez(path, h_db=TAPS)
+    with pytest.raises(InputError, match=r"says dB.*channel\.unit"):
+        replay(path)
+    assert_proportional(replay(path, path_loss=True, unit="amplitude"), TAPS)
+
+
 def test_a_response_is_known_by_its_name_too(path):
     np.savez(path, H_freq=TAPS)
     with pytest.raises(InputError, match=r"channel\.domain"):
         replay(path)
 
 
-@pytest.mark.parametrize("name", ["tau", "pathDelays"])
+@pytest.mark.parametrize("name", ["tau", "pathDelays", "pathTau", "rayTauNs", "path_times", "ToA"])
 @pytest.mark.parametrize("samples", [[0, 0.4, 7.3], [0, 2, 4]])
 def test_paths_are_not_taken_for_taps(tmp_path, name, samples):
     path, keys = tmp_path / "cir.mat", {"variable": "a", "path_loss": True}
