@@ -17,6 +17,7 @@ _SUFFIXES: dict[Format, tuple[str, ...]] = {
     "table": (".csv", ".tsv", ".txt", ".csv.gz"),
 }
 _LAYOUT_KEYS = {"channel_axis", "shape"}
+_OWN_DATA_KEYS = {"allow_odd_labels", "allow_sorted_inputs"}
 _FORMAT_KEYS: dict[Format, set[str]] = {
     "variables": _LAYOUT_KEYS
     | {"x_key", "y_key", "x_test_key", "y_test_key", "group_key"}
@@ -80,13 +81,16 @@ class DataConfig(Settings):
     group_key: str | int | None = None
     """The variable or column that gives each sample's group, such as its subject or recording.
     The samples of one group stay on one side of a drawn split. Default: no groups."""
-    allow_copies: bool = False
-    """Treat samples with identical inputs as independent, which suits data with few distinct
-    inputs. Otherwise they stay on one side of a drawn split, and your own test samples that are
-    copies of training samples are left out of the score."""
+    allow_copies: bool | None = None
+    """``true`` treats samples with identical inputs as independent. ``false`` keeps them on one
+    side of a drawn split, and leaves your own test samples that copy training samples out of the
+    score. Default: as ``false``, but data whose inputs may repeat by nature is refused."""
     allow_odd_labels: bool | None = None
     """Accept labels and ids that look like slips, such as ``walk.`` beside ``walk``, and labels
     that look like rounded measurements. Default: they are refused."""
+    allow_sorted_inputs: bool | None = None
+    """Accept an input that follows the order of the rows, as in a file that is sorted by a real
+    feature. Default: it is refused where it could give the targets away."""
     novel_classes: bool = False
     """Hold out classes instead of samples: the first 64% of the classes train, the next 20% test
     and the last 16% validate."""
@@ -135,7 +139,7 @@ class DataConfig(Settings):
             raise ValueError(f"unknown data set {name!r}; {remedy}")
         return name and canonical(name)
 
-    @field_validator("new_clients", "allow_odd_labels")
+    @field_validator("new_clients", "allow_odd_labels", "allow_sorted_inputs")
     @classmethod
     def _none_if_off(cls, value: int | None) -> int | None:
         return value or None
@@ -223,10 +227,10 @@ def data_keys(table: Mapping[str, Any]) -> set[str]:
     keys = {"partition", "novel_classes", "scaling", "test_fraction", "validation_fraction"}
     keys |= {"new_clients", "allow_copies", *_PARTITION_KEYS.get(partition, ())}
     if "loader" in given:
-        keys |= {"loader", "sample_axis", "group_key", "allow_odd_labels", *_LAYOUT_KEYS}
+        keys |= {"loader", "sample_axis", "group_key", *_OWN_DATA_KEYS, *_LAYOUT_KEYS}
     elif "path" in given and "name" not in given:
         kind = format_of(Path(str(given["path"])))
-        keys |= {"name", "path", "allow_odd_labels", *_FORMAT_KEYS[kind]}
+        keys |= {"name", "path", *_OWN_DATA_KEYS, *_FORMAT_KEYS[kind]}
         if kind == "variables" and partition == "natural":
             keys |= {"client_key", "client_test_key"}
     else:

@@ -19,13 +19,21 @@ def load(config: DataConfig, key: Key, *, classes: bool = True) -> Federation:
     from otaflsim.data.readers import read
     from otaflsim.data.scaling import Scaling
     from otaflsim.data.source import Part
-    from otaflsim.data.splits import OR_ALLOW_COPIES, split_classes, split_samples, without_copies
+    from otaflsim.data.splits import (
+        OR_ALLOW_COPIES,
+        refuse_unclear_repeats,
+        split_classes,
+        split_samples,
+        without_copies,
+    )
     from otaflsim.data.strays import refuse_strays
 
     source = read(config, classes=classes)
     class_names = source.class_names if classes else []
     if config.name is None and not config.allow_odd_labels:
         refuse_strays(source)
+    if config.name is None and config.allow_copies is None:
+        refuse_unclear_repeats(source)
     stored = split_classes(source) if config.novel_classes else source.rows
     rows = without_copies(source, stored, config)
     copies = sum(len(stored[part]) - len(rows[part]) for part in rows)

@@ -1,16 +1,30 @@
 """Which rows of a source train, validate and test."""
 
+from functools import partial
+
 import numpy as np
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.data.config import DataConfig
+from otaflsim.data.copies import may_repeat_by_nature
 from otaflsim.data.source import Part, Source
 
 Rows = dict[Part, np.ndarray]
 
 _TEST_FRACTION = 0.2
 OR_ALLOW_COPIES = "if inputs repeat by nature, set data.allow_copies = true"
+
+
+def refuse_unclear_repeats(source: Source) -> None:
+    """Refuse data in which identical inputs may be copies as well as independent samples."""
+    if may_repeat_by_nature(source.x, source.y, source.first_copy):
+        raise InputError(
+            f"data.allow_copies: {len(source.y):,} samples have only "
+            f"{len(np.unique(source.first_copy)):,} distinct inputs. Set it to true if inputs "
+            "repeat by nature, as categories and symbols do, so that every sample counts; or to "
+            "false if the repeats are copies, so that no input is both trained on and scored"
+        )
 
 
 def without_copies(source: Source, rows: Rows, config: DataConfig) -> Rows:
@@ -64,10 +78,19 @@ def split_samples(source: Source, stored: Rows, config: DataConfig, key: Key) ->
         if part not in rows and (fraction := given or default):
             train = rows["train"]
             strata, units = (strata if owners is None else owners)[train], _units(source, config)
-            rng = key.child(part).numpy()
-            held = _hold_out(strata, units[train], fraction, rng, is_stratified=is_stratified)
+            draw = partial(_hold_out, strata, fraction, key.child(part), is_stratified)
+            held = draw(units[train])
             names = [] if owners is None else source.client_names
             _check_drawn(held, strata, units[train], names, part, config)
+            # Small classes and large groups move the share too, with or without copies.
+            excess = abs(held.mean() - fraction) - min(fraction, 1 - fraction) / 2
+            loose = train if source.group is None else source.group[train]
+            if excess > 0 and excess > abs(draw(loose).mean() - fraction):
+                raise InputError(
+                    f"data.{part}_fraction: {held.mean():.1%} of the samples would be held out "
+                    f"instead of {fraction:.1%}, because identical samples stay on one side of a "
+                    f"split; remove the copies or, {OR_ALLOW_COPIES}"
+                )
             rows["train"], rows[part] = train[~held], train[held]
     if source.group is not None and rows.keys() == stored.keys():
         raise InputError(
@@ -113,12 +136,7 @@ def _units(source: Source, config: DataConfig) -> np.ndarray:
 
 
 def _hold_out(
-    strata: np.ndarray,
-    units: np.ndarray,
-    fraction: float,
-    rng: np.random.Generator,
-    *,
-    is_stratified: bool,
+    strata: np.ndarray, fraction: float, key: Key, is_stratified: bool, units: np.ndarray
 ) -> np.ndarray:
     """Draw a mask on about ``fraction`` of the rows, in whole ``units``.
 
@@ -126,7 +144,7 @@ def _hold_out(
     unit where it can. Units that span several strata give their share together.
     """
     _, first, units = np.unique(units, return_index=True, return_inverse=True)
-    order = np.argsort(rng.random(len(strata))[first], kind="stable")
+    order = np.argsort(key.numpy().random(len(strata))[first], kind="stable")
     # From here on, units are numbered in the order in which they were drawn.
     first, units = first[order], np.argsort(order)[units]
     mixed = strata.max() + 1

@@ -73,7 +73,13 @@ def test_every_format_trains_to_the_same_numbers(train, folder):
 def test_a_client_column_makes_the_clients(train, folder):
     table = pd.DataFrame({"gain": X[:, 0, 0], "class": NAMES, "phone": NAMES})
     table.to_csv(folder / "a.csv", index=False)
-    metrics = train("a", 'path = "a.csv"', 'partition = "natural"', 'client_key = "phone"')
+    metrics = train(
+        "a",
+        'path = "a.csv"',
+        'partition = "natural"',
+        'client_key = "phone"',
+        "allow_copies = true",
+    )
     assert (metrics["accuracy_majority"] == 1).all()  # each phone saw one class
 
 

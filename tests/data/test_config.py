@@ -51,7 +51,6 @@ def test_defaults():
         "clients": 50,
         "partition": "dirichlet",
         "concentration": 0.1,
-        "allow_copies": False,
         "novel_classes": False,
         "scaling": "standard",
     }

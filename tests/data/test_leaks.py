@@ -55,10 +55,11 @@ def test_independent_samples_are_held_out_by_their_rank_in_the_seed_s_draw(
     assert sorted(ids(dealt.test)) == sorted(x[np.concatenate(held), 0])
 
 
-def test_a_mass_of_blank_samples_does_not_change_the_test_share(federation, npz):
+def test_a_mass_of_blank_samples_does_not_change_the_test_share(federation, refusal, npz):
     path = npz(x=np.r_[X, np.zeros((240, 3)) * RNG.choice([-1, 1], (240, 3))], y=np.r_[Y, 0 * Y])
+    assert "data.allow_copies" in refusal(path, **RAW)
     for seed in range(5):
-        test = ids(federation(path, seed=seed, **RAW).test)
+        test = ids(federation(path, seed=seed, allow_copies=False, **RAW).test)
         assert len(test) == 96 and 0 not in test
 
 
@@ -79,6 +80,48 @@ def test_a_test_set_of_copies_is_refused(refusal, npz):
     path = npz(x=X[1:], y=Y[1:], x_test=X[:9], y_test=Y[:9])
     assert "left out as copies" in refusal(path, **RAW)
     assert "allow_copies" in refusal(npz(x=Y, y=Y), **RAW)
+
+
+BITS = RNG.integers(2, size=(600, 3))
+WHOLE = RNG.integers(400, size=(600, 1))
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [
+        (BITS, BITS.sum(1) % 2),
+        (RNG.random((600, 30)) < 0.05, 1 * (np.arange(600) % 40 == 0)),
+        (WHOLE / 10, WHOLE[:, 0] % 2),
+        (X[WHOLE[:, 0] % 20], WHOLE[:, 0] % 2),
+        (X[WHOLE[:, 0] % 240], BITS[:, 0]),
+    ],
+    ids=["parity", "sparse", "on a grid", "a code book", "labels disagree"],
+)
+def test_inputs_that_may_repeat_by_nature_need_the_user_s_word(federation, refusal, npz, x, y):
+    drawn, given = npz(x=x, y=y), npz(x=x[:480], y=y[:480], x_test=x[480:], y_test=y[480:])
+    for path in (drawn, given):
+        message = refusal(path, **RAW)
+        assert all(word in message for word in ("data.allow_copies", "true", "false"))
+        assert len(ids(federation(path, allow_copies=True, **RAW).test)) == pytest.approx(
+            120, abs=1
+        )
+    dealt = federation(drawn, allow_copies=False, **RAW)
+    parts = (dealt.train, dealt.test)
+    assert are_disjoint([[tuple(row) for own in part for row in own.x.tolist()] for part in parts])
+
+
+@pytest.mark.parametrize("x", [X, X[:, :1], np.c_[X[:, 0], Y], RNG.integers(2, size=(240, 64))])
+@pytest.mark.parametrize("rows", [np.arange(480) // 2, np.r_[:240, np.tile(np.r_[:90:3], 20)]])
+def test_rich_samples_that_were_duplicated_stay_apart_unasked(federation, npz, x, rows):
+    dealt = federation(npz(x=x[rows], y=Y[rows]), **RAW)
+    parts = (dealt.train, dealt.test)
+    assert are_disjoint([[tuple(row) for own in part for row in own.x.tolist()] for part in parts])
+
+
+def test_a_share_that_copies_move_far_is_refused(refusal, npz):
+    rows = np.r_[:30, np.tile([0, 1, 2], 200)]
+    message = refusal(npz(x=X[rows], y=Y[rows]), allow_copies=False, **RAW)
+    assert "data.test_fraction: 3.8%" in message
 
 
 def test_a_client_with_only_copies_to_test_on_does_not_train_on_them(federation, npz):
@@ -178,14 +221,37 @@ ROWS = np.arange(240)
         1.7e9 + ROWS / 50 + RNG.normal(0, 1e-3, 240),
         ROWS % 120,
         np.r_[0, ROWS[:-1]],
+        RNG.exponential(size=240).cumsum(),
+        -(ROWS // 10),
     ],
-    ids=["shuffled with gaps", "a clock", "restarting", "one repeated"],
+    ids=["shuffled with gaps", "a clock", "restarting", "one repeated", "irregular", "coarse"],
 )
 def test_a_row_s_place_is_an_input_only_if_listed(source, refusal, tmp_path, column):
     path, table = tmp_path / "a.csv", np.c_[X[:, 0], column, ROWS // 60 % 2]
     np.savetxt(path, table, delimiter=",", header="a,t,y", comments="")
     assert "column 't' looks like a row number" in refusal(path)
     assert np.array_equal(source(path, x_key=["a", "t"]).x, table[:, :2])
+
+
+@pytest.mark.parametrize("kind", ["a.npz", "v5.mat"])
+@pytest.mark.parametrize("column", [ROWS, -np.sort(X[:, 1]), ROWS // 10])
+def test_a_sorted_feature_of_an_array_needs_the_user_s_word(source, refusal, stored, kind, column):
+    x = np.c_[X[:, 0], column]
+    path = stored(kind, x=x, y=ROWS // 80)
+    assert "feature 1 (from 0) of x is sorted" in refusal(path)
+    assert np.array_equal(source(path, allow_sorted_inputs=True).x, x)
+    assert np.array_equal(source(stored(kind, x=x, y=Y)).x, x)
+
+
+@pytest.mark.parametrize(
+    ("x", "classes"),
+    [(np.c_[X[:, 0], ROWS % 20 * 2], True), (np.c_[X[:, 0], ROWS % 80], True), (ROWS + 1, False)],
+    ids=["many sweeps in a class", "one sweep in a class", "a lone input"],
+)
+def test_a_swept_input_is_no_row_number(source, tmp_path, x, classes):
+    table = np.c_[x, ROWS // 80]
+    np.savetxt(tmp_path / "a.csv", table, delimiter=",")
+    assert np.array_equal(source(tmp_path / "a.csv", classes, y_key=-1).x, table[:, :-1])
 
 
 def test_an_autoencoder_has_its_inputs_as_targets(federation, refusal, npz, tmp_path):

@@ -79,12 +79,14 @@ def test_the_checksum_follows_content_not_location(source, npz, tmp_path):
 
 def test_a_test_fraction_is_refused_beside_a_test_set(refusal, npz):
     path = npz(x=np.eye(4, 2), y=[0, 1, 0, 1], x_test=np.ones((4, 2)), y_test=[0, 1, 0, 1])
-    assert "has its own test set" in refusal(path, test_fraction=0.5, clients=1)
+    assert "has its own test set" in refusal(path, test_fraction=0.5, clients=1, allow_copies=True)
 
 
 def test_sets_labelled_differently_are_refused(refusal, npz):
     path = npz(x=np.eye(4, 2), y=[0, 1, 0, 1], x_test=np.ones((4, 2)), y_test=[1, 2, 1, 2])
-    assert "class '2' has test samples but no training sample" in refusal(path, clients=1)
+    assert "class '2' has test samples but no training sample" in refusal(
+        path, clients=1, allow_copies=True
+    )
 
 
 def client(**changes):

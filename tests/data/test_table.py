@@ -98,7 +98,7 @@ def test_a_row_number_is_refused(refusal, tmp_path, numbers, header, name, y_key
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("column", "x_key"),
-    [(ROWS, [0, 1]), (np.sort(NOISE), None), (ROWS // 2, None), ((1e6 * NOISE).round(), None)],
+    [(ROWS, [0, 1]), (np.sort(NOISE), [0, 1]), (ROWS // 28, None), ((1e6 * NOISE).round(), None)],
 )
 def test_other_columns_and_listed_ones_are_read(source, tmp_path, column, x_key):
     np.savetxt(tmp_path / "a.csv", np.c_[column, NOISE, ROWS // 10], delimiter=",")

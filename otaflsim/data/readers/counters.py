@@ -9,20 +9,49 @@ _LEAST_COLLISIONS = 20
 
 
 def refuse_counters(x: np.ndarray, names: tuple[str, ...], labels: np.ndarray | None) -> None:
-    """Refuse a column of ``x`` [m, inputs] that counts the rows.
+    """Refuse a column of a table ``x`` [m, inputs] that counts the rows.
 
-    Where the ``labels`` come in runs, a clock or a counter that restarts is refused too.
+    Where the ``labels`` come in runs, a sorted column or a counter that restarts is refused too.
     """
-    if len(x) < _FEWEST_ROWS:
+    if not _may_hide_a_counter(x):
         return
-    in_runs = labels is not None and _come_in_runs(labels)
+    runs = None if labels is None else _runs(labels)
     for name, column in zip(names, x.T, strict=True):
-        if _is_row_number(column) or (in_runs and _is_clock(column)):
+        if _is_row_number(column) or (
+            runs is not None and (_is_sorted(column) or _is_clock(column, runs))
+        ):
             raise InputError(
                 f"column {name!r} looks like a row number or a time, which can give the targets "
                 "away; remove it, or list the input columns in data.x_key, "
                 "which may include it"
             )
+
+
+def refuse_sorted_features(x: np.ndarray, name: str, labels: np.ndarray) -> None:
+    """Refuse a sorted feature of the array ``x`` [m, features], if the ``labels`` come in runs."""
+    if _may_hide_a_counter(x) and _runs(labels) is not None:
+        for feature in np.flatnonzero(_is_monotone(x)):
+            if _is_sorted(x[:, feature]):
+                raise InputError(
+                    f"feature {feature} (from 0) of {name} is sorted and the labels come in runs, "
+                    "so a row number or a time there would give them away; remove it or, if it is "
+                    "a real input, set data.allow_sorted_inputs = true"
+                )
+
+
+def _may_hide_a_counter(x: np.ndarray) -> bool:
+    """A lone input is there on purpose."""
+    return x.ndim == 2 and len(x) >= _FEWEST_ROWS and x.shape[1] > 1
+
+
+def _is_sorted(column: np.ndarray) -> bool:
+    """Whether it only rises or only falls. One that is constant for half the rows may by chance."""
+    half = (len(column) - 1) // 2
+    return bool(_is_monotone(column) and (column[half:] != column[:-half]).all())
+
+
+def _is_monotone(x: np.ndarray) -> np.ndarray:
+    return np.asarray((x[1:] >= x[:-1]).all(axis=0) | (x[1:] <= x[:-1]).all(axis=0))
 
 
 def _is_row_number(column: np.ndarray) -> bool:
@@ -36,14 +65,17 @@ def _is_row_number(column: np.ndarray) -> bool:
     return bool(is_dense or (steps > 0).all() or (steps < 0).all())
 
 
-def _is_clock(column: np.ndarray) -> bool:
-    """Whether nearly all steps are alike. Those of a sorted measurement are not."""
+def _is_clock(column: np.ndarray, runs: np.ndarray) -> bool:
+    """Whether nearly all steps are alike, and it differs between ``runs``, as a sweep does not."""
     steps = np.diff(column)
     usual = np.median(steps)
-    return bool(np.mean(abs(steps - usual) < abs(usual) / 2) >= 0.9)
+    means = np.bincount(runs, column) / np.bincount(runs)
+    is_steady = np.mean(abs(steps - usual) < abs(usual) / 2) >= 0.9
+    return bool(is_steady and means[runs].var() > 0.05 * column.var())
 
 
-def _come_in_runs(labels: np.ndarray) -> bool:
-    """Whether the label changes less than half as often as it would in shuffled rows."""
+def _runs(labels: np.ndarray) -> np.ndarray | None:
+    """Each row's run of one label, if that changes less than half as often as in shuffled rows."""
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
-    return bool(np.mean(labels[1:] != labels[:-1]) < (1 - shares @ shares) / 2)
+    changes = labels[1:] != labels[:-1]
+    return np.r_[0, changes.cumsum()] if changes.mean() < (1 - shares @ shares) / 2 else None

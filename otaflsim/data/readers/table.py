@@ -58,7 +58,7 @@ def read_table(path: Path, config: DataConfig, *, classes: bool = True) -> Parts
     table, owners = np.stack(x), np.array(clients) if clients else None
     columns = tuple(names[column] for column in inputs)
     stored = _labels(list(map(str, y)), decimal) if classes else np.array(y)
-    if config.x_key is None:
+    if config.x_key is None and not config.allow_sorted_inputs:
         refuse_counters(table, columns, stored if classes else None)
     # Without a header, the columns are named by their numbers.
     is_numbered = names == [str(column) for column in range(len(names))]

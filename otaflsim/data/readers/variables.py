@@ -16,6 +16,7 @@ from otaflsim.data.labels import FOR_VALUES, as_vector, is_vector
 from otaflsim.data.layout import channels_first, sample_axes, sample_axis
 from otaflsim.data.limits import check_size
 from otaflsim.data.readers.cells import has_client_cells, join_cells
+from otaflsim.data.readers.counters import refuse_sorted_features
 from otaflsim.data.readers.names import USUAL, Role, choose, is_usual
 from otaflsim.data.source import Part, Parts, Stored, blocks
 
@@ -163,6 +164,8 @@ def _read(
         keep[rows[config.max_samples :]] = False
     kept = {role: column[keep] for role, column in columns.items()}
     inputs = channels_first(_read_rows(x, axis, keep), config)
+    if classes and config.name is None and not config.allow_sorted_inputs:
+        refuse_sorted_features(inputs, x.name, kept["y"])
     return Stored(inputs, kept["y"], kept.get("client"), group=kept.get("group"))
 
 

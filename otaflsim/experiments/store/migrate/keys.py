@@ -119,6 +119,7 @@ KEYS = (
     Was("clients_per_round", lambda old: old.population, _had_an_idle_scheduler),
     Was("data.allow_copies", True, _reads_data, lambda new: new.has_same_data(allow_copies=True)),
     Was("data.allow_odd_labels", True, _reads_own_data, lambda _: True),
+    Was("data.allow_sorted_inputs", True, _reads_own_data, lambda _: True),
     Was("algorithm.adapt_steps", 1, lambda old: old.algorithm in (*_META, "fedsgd", "per-fedavg")),
     Was("algorithm.inner_steps", 1, lambda old: old.algorithm in _META),
     Was("algorithm.local_steps", 1, lambda old: old.algorithm in _META),
