@@ -85,7 +85,6 @@ def run(
 
     from otaflsim.experiments.experiment import Experiment
     from otaflsim.experiments.running import train_with_bar
-    from otaflsim.experiments.stopping import orderly_termination
     from otaflsim.experiments.store.names import Store
     from otaflsim.learning.evaluation import SUMMARIES
 
@@ -95,8 +94,7 @@ def run(
     if out is None:
         runs = Store(Path("runs"), is_ours=False)
         [out] = runs.folders([runs.claim(experiment.identity, config, experiment)])
-    with orderly_termination():
-        result = train_with_bar(experiment, out, shown=True)
+    result = train_with_bar(experiment, out, shown=True)
     if result.assumed:
         print(f"assumed: {result.assumed}")
     if result.message:

@@ -1,6 +1,6 @@
 """A user's functions, called after each evaluation."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,9 +9,13 @@ import torch
 
 from otaflsim.core.content import Opaque, fingerprint
 from otaflsim.core.errors import InputError
+from otaflsim.experiments.store.link_state import BOOKKEEPING
+from otaflsim.learning.engine import Engine
 from otaflsim.learning.engine.attributes import attributes
 
 Callback = Callable[[dict[str, float], Any], object]
+SCORED_MODEL = f"{BOOKKEEPING}scored_model"
+"""The entry of a checkpoint that holds the `settings_of` its row, once callbacks change them."""
 
 
 def as_callbacks(given: Iterable[Callback] | Callback | None) -> list[Callback]:
@@ -31,21 +35,35 @@ def asks_to_stop(
 
 
 @contextmanager
-def keeping_settings(copy: torch.nn.Module | None, changing: Collection[str]) -> Iterator[None]:
-    """Refuse a change to a setting of the callbacks' ``copy``, which the run would never see.
+def keeping_copy(copy: torch.nn.Module | None, engine: Engine) -> Iterator[None]:
+    """Refuse a change to the callbacks' ``copy``, which the run would never see.
 
-    The attributes that are ``changing`` in each pass are no settings.
+    They may move it, switch its mode, and pass data through it.
     """
-    before = _settings(copy)
+    before = _parts(copy)
     yield
-    after = _settings(copy)
-    for name in before.keys() & after.keys():
-        is_passing = any(name == own or name.partition(".")[2] == own for own in changing)
-        if before[name] != after[name] and not is_passing:
+    after = _parts(copy)
+    changed = [name for name in before if not is_same(before[name], after.get(name, before))]
+    passing = engine.changing() if changed else ()
+    for name in changed:
+        if not any(own in (name, name.partition(".")[2]) for own in passing):
             raise InputError(
                 f"callbacks: one changed {name} in its copy of the model, which does not train; "
-                "change the module that you gave to run, or work on copy.deepcopy(model)"
+                "work on copy.deepcopy(model), or change a setting of the module given to run"
             )
+
+
+def is_same(old: object, new: object) -> bool:
+    """Whether ``new`` is ``old``, though perhaps on another device or in another precision."""
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        return old.shape == new.shape and old.to(new).allclose(new, 0, 0, equal_nan=True)
+    return type(old) is type(new) and repr(old) == repr(new)
+
+
+def settings_of(engine: Engine) -> int:
+    """Return a hash of all that the engine's model reads, but for its weights and its state."""
+    ones = map(torch.ones_like, (engine.weights(), engine.buffers()))
+    return content(engine.module_with(*ones)) or 0
 
 
 def content(module: torch.nn.Module) -> int | None:
@@ -56,6 +74,19 @@ def content(module: torch.nn.Module) -> int | None:
         return None
 
 
-def _settings(module: torch.nn.Module | None) -> dict[str, object]:
-    found = attributes(module) if module is not None else {}
-    return {name: v for name, v in found.items() if isinstance(v, int | float | str) and v == v}
+def _parts(module: torch.nn.Module | None) -> dict[str, object]:
+    if module is None:
+        return {}
+    weights = dict(module.named_parameters())
+    parts = attributes(module) | weights
+    parts |= {f"{name}.requires_grad": weight.requires_grad for name, weight in weights.items()}
+    return {name: _snapshot(value) for name, value in parts.items()}
+
+
+def _snapshot(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to_dense().clone()
+    if isinstance(value, dict | list | tuple):
+        entries = value.items() if isinstance(value, dict) else enumerate(value)
+        return [(key, entry) for key, entry in entries if isinstance(entry, int | float | str)]
+    return value if isinstance(value, int | float | str) else None

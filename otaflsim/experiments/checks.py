@@ -124,8 +124,9 @@ def _check_uploads(config: Config, task: Task) -> None:
         check_weighable(link, "algorithm.weighting", 'set it to "uniform"')
     if getattr(link, "privacy", None) and algorithm.shares_buffers and task.engine.buffer_layout:
         raise InputError(
-            "link.privacy: the model's BatchNorm statistics or other buffers would reach the "
-            "server exactly; use GroupNorm, or an algorithm that keeps them private, as fedbn"
+            f"link.privacy: the model keeps {next(iter(task.engine.buffer_layout))} from pass to "
+            "pass, which would reach the server exactly; keep no such state, as with GroupNorm for "
+            "BatchNorm, or use an algorithm that keeps it private, as fedbn"
         )
 
 

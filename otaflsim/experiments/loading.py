@@ -18,6 +18,7 @@ from otaflsim.core.transfer import in_precision
 from otaflsim.data import Samples
 from otaflsim.data.encoding import Encoding
 from otaflsim.experiments import tables
+from otaflsim.experiments.callbacks import SCORED_MODEL, settings_of
 from otaflsim.experiments.config import Config, parse_run
 from otaflsim.experiments.experiment import Clients, initial_model, load_data
 from otaflsim.experiments.model_checks import check_batch_norm
@@ -129,7 +130,14 @@ class Run:
         history, server = checkpoint.history, of_algorithm(checkpoint.chosen)
         self._server = with_all_buffers(server, manifest, config.algorithm, self._task)
         self._round = history.round if history.selected_round is None else history.selected_round
-        if description:
+        scored = checkpoint.chosen.get(SCORED_MODEL)
+        if scored is not None and strict:
+            if int(scored) != settings_of(self._task.engine):
+                raise InputError(
+                    f"model: callbacks changed its settings during the run; give it those with "
+                    f"which round {self._round} was scored, as result.model has, {_OR_LENIENT}"
+                )
+        elif description:
             description.require_same(self._initial)
             if strict and config.has_own_model:
                 description.require_same_layers(self._initial)

@@ -21,7 +21,7 @@ from otaflsim.learning.algorithms import Algorithm
 from otaflsim.learning.cohort import Task
 from otaflsim.learning.engine.copies import copied
 from otaflsim.learning.engine.looped import seeded_globally
-from otaflsim.learning.engine.modules import outputs_of, placed
+from otaflsim.learning.engine.modules import outputs_of, placed, sharing_frozen
 from otaflsim.learning.models.base import seeded
 from otaflsim.learning.objectives import Objective
 
@@ -89,9 +89,9 @@ def check_model(config: Config, federation: Federation, module: nn.Module) -> No
     else:
         check_objective(objective, outputs, y)
     if objective.has_classes and config.has_own_model and not config.algorithm.embeds:
-        _refuse_softmax(objective, outputs, y)
+        _refuse_softmax(objective, probe, x, y)
         with suppress(_Fails):  # the audit says why
-            _refuse_softmax(objective, _outputs(probe.train(), x, _fails_on(x)), y)
+            _refuse_softmax(objective, probe.train(), x, y)
 
 
 def check_batch_norm(algorithm: Algorithm, task: Task, module: nn.Module) -> None:
@@ -119,18 +119,36 @@ def _check_scores(outputs: Tensor, samples: int, needed: int) -> None:
         )
 
 
-def _refuse_softmax(objective: Objective, outputs: Tensor, y: Tensor) -> None:
+def _refuse_softmax(objective: Objective, module: nn.Module, x: Tensor, y: Tensor) -> None:
     """A loss that applies a softmax is one that a constant added to all outputs leaves alone."""
+    outputs = _outputs(module, x, _fails_on(x))
     if outputs.ndim != 2 or outputs.shape[1] == 1 or not outputs.is_floating_point():
         return
-    rounding = max(1e-5, 2 * torch.finfo(outputs.dtype).eps)
-    if outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < rounding:
+    if outputs.max() > 0 and _are_probabilities(outputs) and _stays_bounded(module, x):
         given, shifted = (objective.predictions(outputs + c, y) for c in (0, 1))
         if torch.allclose(objective.loss(given, y), objective.loss(shifted, y), rtol=1e-4):
             raise InputError(
                 "model: gives probabilities, to which the loss would apply a second softmax; "
-                "remove the final softmax or return its logarithm, in training and in evaluation"
+                "remove the final softmax or sigmoid, in training and in evaluation"
             )
+
+
+def _are_probabilities(outputs: Tensor) -> bool:
+    """A small constant may have been added to keep them from zero."""
+    return not ((outputs < 0) | (outputs > 1.01)).any()
+
+
+def _stays_bounded(module: nn.Module, x: Tensor) -> bool:
+    """Logits may start between 0 and 1, but leave that range once the weights move."""
+    for step in (1, -1, 30, -30, 1000, -1000):
+        moved, draws = sharing_frozen(module), Key(0).torch(x.device)
+        for weight in (p.detach() for p in moved.parameters() if p.requires_grad):
+            noise = torch.randn(weight.shape, generator=draws)
+            weight += step * max(0.1, float(weight.abs().mean())) * noise
+        with suppress(_Fails):
+            if not _are_probabilities(_outputs(moved, x, "")):
+                return False
+    return True
 
 
 def _check_tokens(module: nn.Module, federation: Federation) -> None:

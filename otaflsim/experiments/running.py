@@ -15,17 +15,21 @@ from otaflsim.core.errors import Diverged, InputError, warn
 from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
 from otaflsim.experiments.callbacks import (
+    SCORED_MODEL,
     Callback,
     as_callbacks,
     asks_to_stop,
     content,
-    keeping_settings,
+    is_same,
+    keeping_copy,
+    settings_of,
 )
 from otaflsim.experiments.checks import warn_of_unused_link
 from otaflsim.experiments.config import Config, parse_run
 from otaflsim.experiments.experiment import Clients, Experiment
 from otaflsim.experiments.mutation import MutationWatch, leaving_unchanged
 from otaflsim.experiments.progress import Bar
+from otaflsim.experiments.stopping import orderly_termination
 from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
 from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.description import Description
@@ -33,7 +37,7 @@ from otaflsim.experiments.store.folder import METRICS, PARTICIPATION, PRIVATE, F
 from otaflsim.experiments.store.history import History
 from otaflsim.experiments.store.link_state import BOOKKEEPING, of_algorithm
 from otaflsim.experiments.trainer import ROUNDS_SENT
-from otaflsim.learning.cohort import State
+from otaflsim.learning.cohort import State, Task
 from otaflsim.learning.engine.modules import moved, placed
 from otaflsim.learning.runaway import RunawayWatch, runaway_warning
 from otaflsim.links import costs
@@ -56,7 +60,8 @@ class Result:
     model: torch.nn.Module | None
     """The shared model: at the best validation score if there is validation data, else the
     last that was finite. It is None if the clients keep a part of it, as under ``fedper`` or
-    ``local``; ``load(out).personalise(x, y)`` then gives a client's."""
+    ``local``; ``load(out).personalise(x, y)`` then gives a client's. It has the settings with which
+    it was scored, and is None if callbacks have changed those beyond recall."""
     status: Literal["done", "diverged"]
     """``diverged`` if a value was not finite. A run that is stopped early is ``done``."""
     message: str
@@ -119,7 +124,7 @@ def train_with_bar(
 ) -> Result:
     """`train`, showing the round, the latest score and the time left."""
     warn_of_unused_link(experiment.config)
-    with Bar(experiment.config.rounds, shown=shown) as bar:
+    with orderly_termination(), Bar(experiment.config.rounds, shown=shown) as bar:
 
         def show(history: History) -> None:
             bar.show(history.round, f"{history.headline} {history.latest[history.headline]:.3f}")
@@ -168,6 +173,9 @@ class _Session:
         self.convolution: str | None = None
         self.draws_curve = True
         self.assumed = ""
+        self.settings = 0
+        self.tasks: dict[int, Task] = {}
+        """By their `settings_of`: the present task, and those whose rows may give the result."""
 
     def resume(self) -> None:
         if self.folder is None:
@@ -205,6 +213,8 @@ class _Session:
         history = self.state.history
         status: Literal["done", "diverged"] = "done"
         plug_ins = MutationWatch(self.config)
+        if callbacks and self.config.has_own_model:
+            self._note_settings()
         if _CHANGED_MODEL in self.state.server:
             self._repeat_changes(callbacks)
         try:
@@ -236,25 +246,60 @@ class _Session:
             warn("link.scheduling: picked nobody in any round, so nothing was learnt; loosen it")
         self._finish(status, message)
         metrics = with_noise_noted(history.table(), self.experiment.table)
-        model = self._model(self.state.chosen)
-        usable = model if self._has_usable_model() else None
+        task = self._scored_task()
+        model = self._model(self.state.chosen, task)
+        usable = model if task and self._has_usable_model() else None
         return Result(metrics, usable, status, message, self.assumed, model)
+
+    def _scored_task(self) -> Task | None:
+        """Return the task that scored the chosen weights, unless its settings are gone."""
+        if SCORED_MODEL not in self.state.chosen:
+            return self.trainer.task
+        wanted = int(self.state.chosen[SCORED_MODEL])
+        if (task := self.tasks.get(wanted)) and settings_of(task.engine) == wanted:
+            return task
+        warn(
+            "callbacks: they changed the model after the result's round was scored, so "
+            "result.model is None; give result.server_model the settings of that round"
+        )
+        return None
 
     def _call_back(self, callbacks: Sequence[Callback]) -> bool:
         given, is_own = self.experiment.module, self.config.has_own_model
+        server, engine = self.state.server, self.trainer.engine
         try:
-            model = self._model(self.state.server) if self._has_usable_model() else None
-            before = content(given) if is_own else None
-            with keeping_settings(model, self.trainer.engine.changing):
+            model = self._model(server) if self._has_usable_model() else None
+            before, weights = content(given) if is_own else None, engine.weights_of(given)
+            with keeping_copy(model, engine):
                 stops = asks_to_stop(callbacks, self.state.history.latest, model)
             if is_own and ((after := content(given)) is None or after != before):
-                self.trainer.adopt(placed(given, self.device, self.state.server["weights"].dtype))
+                scored = {SCORED_MODEL: torch.tensor(self.settings)}
+                self._adopt()
                 if after is not None:
-                    self.state.server = self.state.server | {_CHANGED_MODEL: torch.tensor(after)}
+                    self.state.server = scored | server | {_CHANGED_MODEL: torch.tensor(after)}
+                    self.state.selected = self.state.selected and scored | self.state.selected
+            # Loading the trained weights into it is harmless.
+            if not any(is_same(w, engine.weights_of(given)) for w in (weights, server["weights"])):
+                raise InputError(
+                    "callbacks: one changed the weights of the module given to run, which only "
+                    "start the training; start a new run from result.model for that"
+                )
             return stops
         except Exception:  # a slip in a callback costs no rounds
             self._save()
             raise
+
+    def _adopt(self) -> None:
+        dtype = self.state.server["weights"].dtype
+        self.trainer.adopt(placed(self.experiment.module, self.device, dtype))
+        self._note_settings()
+
+    def _note_settings(self) -> None:
+        states = self.state.server, self.state.selected
+        wanted = {self.settings, *(int(s[SCORED_MODEL]) for s in states if SCORED_MODEL in s)}
+        self.settings = settings_of(self.trainer.engine)
+        self.tasks = {known: task for known, task in self.tasks.items() if known in wanted}
+        self.tasks[self.settings] = self.trainer.task
 
     def _repeat_changes(self, callbacks: Sequence[Callback]) -> None:
         """A checkpoint holds no settings, so the callbacks see its last row once more."""
@@ -266,7 +311,7 @@ class _Session:
                 "callbacks: they changed the model before this run stopped, and do not repeat that "
                 "for its last row; compute each setting from row['round'], or train in a new folder"
             )
-        self.trainer.adopt(placed(self.experiment.module, self.device, server["weights"].dtype))
+        self._adopt()
 
     def _step(self) -> None:
         before, history = self.state.server, self.state.history
@@ -313,6 +358,9 @@ class _Session:
         server, history = self.state.server, self.state.history
         with leaving_unchanged(server):
             evaluated = self.trainer.evaluate(server, history.round)
+        if self.config.has_own_model:
+            self.trainer.engine.check_leftovers()
+        scored = {SCORED_MODEL: torch.tensor(self.settings)} if SCORED_MODEL in server else {}
         row = history.next_row(
             evaluated | costs.of_totals(history.totals, self.config.link.epsilon)
         )
@@ -321,8 +369,11 @@ class _Session:
         row["runaway"] = self.runaway.observe(row) if is_regular else self.runaway.peek(row)
         with self._changing():
             history.add_row(row, regular=is_regular)
+            self.state.server = server | scored
             if is_regular and history.selected_round == history.round:
-                self.state.selected = {name: server[name] for name in ("weights", "buffers")}
+                self.state.selected = {
+                    name: server[name] for name in ("weights", "buffers")
+                } | scored
         if is_first_harm:
             warn(runaway_warning(history.round, self.trainer.algorithm.runaway_advice))
 
@@ -336,8 +387,8 @@ class _Session:
             return f"stopped early: no better validation {score} since round {best}"
         return ""
 
-    def _model(self, server: State) -> torch.nn.Module:
-        module = self.trainer.algorithm.model(of_algorithm(server), self.trainer.task)
+    def _model(self, server: State, task: Task | None = None) -> torch.nn.Module:
+        module = self.trainer.algorithm.model(of_algorithm(server), task or self.trainer.task)
         return moved(module, next(self.experiment.module.parameters()).device)
 
     def _has_usable_model(self) -> bool:

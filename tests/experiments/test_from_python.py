@@ -1,10 +1,15 @@
 """Callbacks, and sweeps of a model and clients that are Python objects."""
 
+import signal
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import otaflsim
 from otaflsim import InputError
@@ -23,7 +28,7 @@ def test_callbacks_see_each_row_and_its_model_and_change_nothing(tiny):
         rows.append(dict(row))
         weights.append(model[-1].weight.detach().clone())
         row["accuracy"] = 7
-        model[-1].weight.data.zero_()
+        model.double().eval()
         return "a logger's handle"
 
     result = otaflsim.run(tiny(), callbacks=[meddle])
@@ -156,10 +161,73 @@ def test_a_run_whose_callback_changes_the_model_resumes_or_says_why_not(
     assert_same(run(4, tmp_path), run(4, None))
 
 
+def test_a_callback_may_use_its_copy_and_keep_the_trained_weights(make_clients, exact):
+    net, clients = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)), make_clients()
+    wanted = otaflsim.run(exact(rounds=2), None, net, clients).metrics
+
+    def use(_, model):
+        net.load_state_dict(model.state_dict())
+        model.float().train()(clients[0][0].float()).sum().backward()
+
+    assert_same(otaflsim.run(exact(rounds=2), None, net, clients, callbacks=[use]).metrics, wanted)
+
+
+@pytest.mark.parametrize("validation", [0, 0.3])
+def test_the_model_has_the_settings_with_which_it_was_scored(exact, tmp_path, validation):
+    x = np.random.default_rng(0).normal(size=(200, 4))
+    y = x[:, :3].argmax(1)
+    np.savez(tmp_path / "a.npz", x_train=x[:150], y_train=y[:150], x_test=x[150:], y_test=y[150:])
+    data = {"path": tmp_path / "a.npz", "clients": 2, "partition": "iid", "scaling": "none"}
+    top = {"data": data | {"validation_fraction": validation}, "eval_every": 1}
+    config, out, net = (
+        exact("fedsgd", rounds=5, top=top, adapt_steps=0),
+        tmp_path / "run",
+        Tempered(),
+    )
+
+    def turn(row, _):
+        net.heat = 2.0 if row["round"] < 4 else -1.0 * row["round"]
+
+    result = otaflsim.run(config, out, net, callbacks=[turn])
+    rows = result.metrics
+    row = rows.loc[rows.accuracy_validation.idxmax()] if validation else rows.iloc[-1]
+    assert row["round"] < 5 or not validation
+    for model in result.model, otaflsim.load(out, model=result.model).model:
+        loss = nn.functional.cross_entropy(model(torch.tensor(x[150:])), torch.tensor(y[150:]))
+        assert loss.item() == pytest.approx(row.test_loss)
+    with pytest.raises(InputError, match="model: callbacks changed"):
+        otaflsim.load(out, model=net)
+
+
+def test_a_model_whose_global_changed_after_its_row_is_withheld(make_clients, exact):
+    scale, net = [1.0], nn.Linear(4, 3)
+    net.register_forward_hook(lambda _layer, _x, y: y * scale[0])
+    with pytest.warns(otaflsim.SimulationWarning, match="result.model is None"):
+        double = [lambda *_: scale.insert(0, 2 * scale[0])]
+        assert otaflsim.run(exact(), None, net, make_clients(), callbacks=double).model is None
+
+
+def test_sigterm_saves_the_finished_rounds(tmp_path):
+    script = """
+import signal, sys, torch, otaflsim
+x, y = torch.randn(8, 4), torch.arange(8) % 2
+end = lambda row, _: row["round"] == 3 and signal.raise_signal(signal.SIGTERM)
+config = {"rounds": 9, "eval_every": 3, "algorithm": {"name": "fedsgd"}}
+otaflsim.run(config, sys.argv[1], torch.nn.Linear(4, 2), [(x, y, x, y)] * 2, callbacks=[end])
+"""
+    ended = subprocess.run([sys.executable, "-c", script, tmp_path], check=False)
+    assert ended.returncode == -signal.SIGTERM
+    assert pd.read_csv(tmp_path / "metrics.csv")["round"].tolist() == [0, 3]
+
+
 def test_a_change_that_training_cannot_follow_is_refused(make_clients, exact):
     net = Tempered()
     for change, cause in (
         (lambda _, copy: setattr(copy, "heat", 2.0), "heat in its copy"),
+        (lambda _, copy: copy.dense.bias.data.add_(1e-4), "bias in its copy"),
+        (lambda _, copy: copy.requires_grad_(False), "requires_grad in its copy"),
+        (lambda _, copy: prune.l1_unstructured(copy.dense, "weight", 0.5), "weight in its copy"),
+        (lambda *_: net.dense.bias.data.add_(1), "weights of the module given"),
         (lambda *_: net.dense.bias.requires_grad_(False), "which weights train"),
     ):
         with pytest.raises(InputError, match=f"callbacks: .*{cause}"):

@@ -83,6 +83,24 @@ def caching(net, h):
     return h * net.ramp
 
 
+def growing(net, h):
+    if len(h) > net.rows:
+        net.rows, net.ramp = len(h), torch.arange(len(h))[:, None].cos()
+    return h * net.ramp[: len(h)]
+
+
+def watched(net, h):
+    net.most = max(net.most, len(h))
+    net.tally["passes"] += 1
+    net.high += int((h > 0.99).sum())
+    return h
+
+
+def sized(net, h):
+    net.rows, net.calls = len(h), net.calls + 1
+    return h.view(net.rows, -1)
+
+
 def with_buffer(how, name, value):
     net = Net(how)
     net.register_buffer(name, value)
@@ -116,6 +134,9 @@ MODELS = {
     "counter in a buffer": lambda: with_buffer(counted, "steps", torch.tensor(0)),
     "temperature": lambda: Net(cooled, heat=2),
     "cache": lambda: Net(caching, rows=0, ramp=None),
+    "growing cache": lambda: Net(growing, rows=5, ramp=torch.arange(5)[:, None].cos()),
+    "diagnostics": lambda: Net(watched, most=5, high=0, tally={"passes": 0}),
+    "batch size": lambda: Net(sized, rows=1, calls=0),
 }
 STATE = "centre", "is_first", "steps", "heat"
 
@@ -210,6 +231,18 @@ def test_state_in_attributes_resumes_and_loads(make_clients, fedavg, tmp_path):
     torch.testing.assert_close(held(loaded), held(plain_fedavg("flag", clients, 3)))
 
 
+def test_only_numbers_that_a_pass_reads_stand_in_the_way_of_privacy(make_clients, fedavg):
+    config, clients = (
+        fedavg(1) | {"link.scheme": "analog", "link.privacy.clip_norm": 1},
+        make_clients(),
+    )
+    found = otaflsim.run(config, None, built("batch size"), clients).model
+    torch.manual_seed(1)
+    torch.testing.assert_close(held(found), held(otaflsim.run(config, None, Net(), clients).model))
+    with pytest.raises(InputError, match=r"link\.privacy: .*keeps steps"):
+        otaflsim.run(config, None, built("counter"), clients)
+
+
 def test_all_draws_of_a_model_and_its_hooks_follow_the_seed(make_clients, fedavg):
     net = Net(lambda _, h: h * random.uniform(0.5, 1) + np.random.normal())
     net.body.weight.register_hook(lambda gradient: gradient + torch.randn_like(gradient))
@@ -242,6 +275,18 @@ def bounded_later(net, h):
 
 def cooled_later(net, h):
     return cooled(net, h) if (counted(net, h), net.steps)[1] > 3 else h
+
+
+def shifted_later(net, h):
+    if (counted(net, h), net.steps)[1] == 5:
+        net.shift = h.detach().mean(0)
+    return h if net.shift is None else h - net.shift
+
+
+def reversed_later(net, h):
+    """Only the gradient changes."""
+    net.tally["passes"] += net.training
+    return h if net.tally["passes"] < 9 else 2 * h.detach() - h
 
 
 def remembering(net, h):
@@ -300,7 +345,10 @@ OWN_GENERATOR = np.random.default_rng(0)
         (lambda: Net(bounded_later, steps=0), r"writes to the weight head\.bias"),
         (with_teacher, "writes to the weight teacher"),
         (Merging, r"eval\(\) writes to the weight body\.bias"),
-        (lambda: Net(cooled_later, steps=0, heat=2.0), "changes heat"),
+        (lambda: Net(cooled_later, steps=0, heat=2.0), "attribute heat "),
+        (lambda: Net(shifted_later, steps=0, shift=None), "attribute shift "),
+        (lambda: Net(reversed_later, tally={"passes": 0}), "attribute tally "),
+        (lambda: Net(lambda n, h: h * n.own.random(), own=random.Random(0)), "own is a generator"),
         (lambda: Net(remembering, seen=[]), "attribute seen "),
         (lambda: Net(centred_from_nothing, centre=None), "attribute centre "),
         (lambda: Net(lambda n, h: h + n.low.resize_(6).zero_(), low=zeros()[:0]), "resizes low"),

@@ -60,6 +60,7 @@ SOUND = {
     "tokens": embedded,
     "logits attribute": lambda: Net(lambda n, x: SimpleNamespace(logits=n.plain(x))).double(),
     "logits entry": lambda: Net(lambda n, x: {"hidden": x, "logits": n.plain(x)}).double(),
+    "small logits": lambda: Net(lambda n, x: n.plain(x) / 100 + 1 / 3).double(),
     "log-softmax": lambda: Net(lambda n, x: n.plain(x).log_softmax(1)).double(),
 }
 
@@ -113,6 +114,9 @@ def cached(net, x):
         (lambda n, x: n.plain(x).softmax(1), "fedavg", "second softmax"),
         (lambda n, x: n.plain(x).softmax(1) if n.training else n.plain(x), "fomaml", "softmax"),
         (lambda n, x: n.plain(x) if n.training else n.plain(x).softmax(1), "fomaml", "softmax"),
+        (lambda n, x: n.plain(x).softmax(1) + 1e-4, "fedavg", "second softmax"),
+        (lambda n, x: n.plain(x).softmax(0), "fedavg", "second softmax"),
+        (lambda n, x: n.plain(x).sigmoid(), "fedavg", "second softmax"),
         (lambda n, x: Once.apply(n.plain(x)), "maml", "no second derivative.*use fomaml"),
         (lambda n, x: (n.plain(x), x), "fomaml", "returns a tuple; let forward return one"),
         (lambda n, x: {"scores": n.plain(x)}, "fomaml", "returns a dict"),

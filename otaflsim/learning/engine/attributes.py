@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from otaflsim.core.content import Opaque, fingerprint
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
-from otaflsim.learning.engine.modules import Reading, from_real, sharing_frozen
+from otaflsim.learning.engine.modules import Reading, from_real, outputs_of, sharing_frozen
 
 _KEY = Key(0).child("attributes")
 _SAMPLES = 3
@@ -71,10 +72,8 @@ def find_kept(module: nn.Module, sample: Tensor, known: Mapping[str, Tensor]) ->
         for parameter in filter(lambda p: p.requires_grad, probe.parameters()):
             parameter.mul_(0.9).add_(0.01)
     with suppress(Exception):  # the checks of the model say why it fails
-        for cycle in range(2):
-            draws = _KEY.child(cycle).numpy().uniform(0, 2, (_SAMPLES, *sample.shape[1:]))
-            for training in (True, False):
-                watch.run(probe.train(training), torch.from_numpy(draws).to(sample), cycle)
+        for cycle, training, x in _passes(sample):
+            watch.run(probe.train(training), x, cycle)
     first, last = attributes(module), attributes(probe)
     fits = {name for name in watch.changed if have_same_form(first.get(name), last.get(name))}
     for name in sorted(watch.in_place - fits):
@@ -88,40 +87,78 @@ def find_kept(module: nn.Module, sample: Tensor, known: Mapping[str, Tensor]) ->
     buffers, state, seen = dict(module.named_buffers()), {}, set(map(id, known.values()))
     real = next(module.parameters(), sample).real
     for name, value in first.items():
-        is_read = name in watch.read or name in buffers or not isinstance(value, Tensor)
-        if name in fits - forgotten and is_read and id(value) not in seen:
+        if name not in fits - forgotten or id(value) in seen:
+            continue
+        is_number = not isinstance(value, Tensor)
+        if name in watch.read or name in buffers or (is_number and _reads(module, name, sample)):
             state[name] = _as_state(value, torch.as_tensor(last[name]), real)
             seen |= {id(value)} if isinstance(value, Tensor) else set()
     return Kept(state, watch.rebound - state.keys())
 
 
-@contextmanager
-def restored(module: nn.Module, expected: Collection[str], *, undo: bool) -> Iterator[None]:
-    """Watch a pass, and ``undo`` what it assigns, so that the next client sees nothing of it.
+def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """Return the names of the attributes whose contents differ."""
+    names = []
+    for name, new in after.items():
+        with suppress(Opaque):
+            old = fingerprint(before.get(name), weights=False)
+            if not callable(new) and old != fingerprint(new, weights=False):
+                names.append(name)
+    return names
 
-    A number or tensor that changes, and is not ``expected`` to, would be lost. It is refused.
+
+@contextmanager
+def restored(module: nn.Module, left: dict[str, Any]) -> Iterator[None]:
+    """Undo what a pass assigns, so that the next client sees nothing of it.
+
+    The values go to ``left``, where the steps of a number add up as if it had been kept.
     """
     before = attributes(module)
-    versions = {name: v._version for name, v in before.items() if isinstance(v, Tensor)}
     tables = [(t, dict(t)) for _, layer in _layers(module) for t in (vars(layer), layer._buffers)]
     try:
         yield
-        after = attributes(module)
+        changed = {k: v for k, v in attributes(module).items() if v is not before.get(k, _ABSENT)}
+        # A number that changes along with a cache may be its size, and must stay true.
+        are_counts = all(isinstance(new, _NUMBERS) for new in changed.values())
+        for name, new in changed.items():
+            old, total = before.get(name), left.get(name)
+            if are_counts and {type(old), type(new), type(total)} <= {int, float}:
+                new += total - old  # type: ignore[operator]
+            left[name] = new.detach() if isinstance(new, Tensor) else new
     finally:
-        for table, saved in tables if undo else ():
+        for table, saved in tables:
             table.clear()
             table.update(saved)
-    for name, old in before.items():
-        new = after.get(name)
-        if name in versions:
-            has_changed = old._version != versions[name] or new is not old
-        else:
-            has_changed = isinstance(old, _NUMBERS) and have_same_form(old, new) and new != old
-        if has_changed and name not in expected and have_same_form(old, new):
-            raise InputError(
-                f"model: its forward pass changes {name}, but only now and then; make it a buffer "
-                "whose name starts with 'running_', which gives each client its own"
-            )
+
+
+def _passes(sample: Tensor) -> Iterator[tuple[int, bool, Tensor]]:
+    for cycle in range(2):
+        draws = _KEY.child(cycle).numpy().uniform(0, 2, (_SAMPLES, *sample.shape[1:]))
+        for training in (True, False):
+            yield cycle, training, torch.from_numpy(draws).to(sample)
+
+
+def _reads(module: nn.Module, name: str, sample: Tensor) -> bool:
+    """Whether a pass uses the number that it finds in ``name``, other than to add to it."""
+    probe = sharing_frozen(module)
+    setattr(*owner(probe, name), _Unreadable())
+    with suppress(Exception):
+        for _, training, x in _passes(sample):
+            outputs_of(probe.train(training)(x))
+        return False
+    return True
+
+
+class _Unreadable:
+    """A number that can only be added to."""
+
+    def __add__(self, _: object) -> "_Unreadable":
+        return self
+
+    def __eq__(self, _: object = None) -> bool:
+        raise TypeError
+
+    __bool__ = __eq__
 
 
 class _Watch:

@@ -1,8 +1,9 @@
 """Holds the engine to plain torch, on a model that no test of this package has seen."""
 
+import random
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -10,14 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from otaflsim.core.content import Opaque, fingerprint
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.transfer import in_precision
-from otaflsim.learning.engine.attributes import attributes, have_same_form
+from otaflsim.learning.engine.attributes import attributes, differing
 from otaflsim.learning.engine.copies import gradient_hooks
 from otaflsim.learning.engine.engine import Engine
-from otaflsim.learning.engine.looped import seed_globally, seeded_globally
+from otaflsim.learning.engine.looped import keeps_state, seed_globally, seeded_globally
 from otaflsim.learning.engine.modules import as_real, from_real, outputs_of, placed
 
 Passes = list[tuple[Tensor, Tensor]]
@@ -26,6 +26,7 @@ Passes = list[tuple[Tensor, Tensor]]
 _KEY = Key(0).child("audit")
 # Errors count from this share of a tensor's own norm, plus this share of all tensors' norm.
 _OWN, _ALL = 1e-3, 1e-5
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
 _TEST = "its outputs in a test"
 _REMEDY = (
     "switch activation checkpointing off, and let forward reach each parameter through its "
@@ -62,31 +63,22 @@ def _compare(engine: Engine, passes: Passes) -> None:
         wrong = _first_difference(_by_engine(engine, passes), plain)
     if not wrong:
         return
+    for name in (n for n, value in attributes(used).items() if isinstance(value, _GENERATORS)):
+        raise InputError(
+            f"model: {name} is a generator of its own, which neither the seed nor a checkpoint "
+            "fixes; remove it, and draw from torch's or numpy's global generator"
+        )
     if _first_difference(_by_torch(engine, again, passes), plain):
         raise InputError(
             "model: gives other results each time for the same weights, inputs and seed, so it "
             "keeps state outside the module or has a generator of its own; keep state in buffers, "
             "and draw from torch's global generator"
         )
-    if (len(passes) > 1 or wrong == _TEST) and (lost := _lost(engine, fresh, used)):
-        raise InputError(
-            f"model: keeps the attribute {' or '.join(lost)} from one pass to the next, in a form "
-            "that cannot be held for each client; make it a number or a tensor of fixed shape in "
-            "__init__, or compute it afresh in each pass"
-        )
+    changed = differing(attributes(fresh), attributes(used))
+    lost = [name for name in changed if name not in engine.buffer_layout]
+    if lost and (len(passes) > 1 or wrong == _TEST):
+        raise keeps_state(lost)
     raise InputError(f"model: {wrong} would differ from plain torch's; {_REMEDY}")
-
-
-def _lost(engine: Engine, fresh: nn.Module, used: nn.Module) -> list[str]:
-    """Return the attributes that passes have changed, and that are no number or fixed tensor."""
-    before, lost = attributes(fresh), []
-    for name, new in attributes(used).items():
-        old = before.get(name)
-        if not (name in engine.buffer_layout or callable(new) or have_same_form(old, new)):
-            with suppress(Opaque):
-                if fingerprint(old, weights=False) != fingerprint(new, weights=False):
-                    lost.append(name)
-    return lost
 
 
 def _moved(engine: Engine, number: int) -> Tensor:

@@ -44,8 +44,6 @@ class Engine:
     buffer_layout: dict[str, slice]
     """The place in the flat buffers of each running statistic, and of any other buffer or
     attribute that one pass hands to the next."""
-    changing: set[str]
-    """The names of all buffers and attributes that a pass may change."""
     concurrent: bool
     """Whether several threads may call `forward` at once."""
     slow_because: str
@@ -70,7 +68,7 @@ class Engine:
         )
         looped = self._run if isinstance(self._run, Looped) else None
         self._state = looped.state if looped else training_state(self._module)
-        self.changing = looped.changing if looped else set(self._state)
+        self._looped = [looped] if looped else []
         self._weights = _trainable(self._module)
         self._buffers = {name: as_real(value) for name, value in self._state.items()}
         self._empty = as_real(next(self._module.parameters(), torch.empty(0))).new_empty(0)
@@ -114,7 +112,17 @@ class Engine:
         """An engine for a part of this model, whose passes count towards `convolution`."""
         engine = type(self)(module, compiled=self.compiled, sample=sample, trusted=self.concurrent)
         self._batched += engine._batched
+        self._looped += engine._looped
         return engine
+
+    def changing(self) -> set[str]:
+        """Return the names of all buffers and attributes that passes are known to change."""
+        return set(self._state).union(*(looped.changing() for looped in self._looped))
+
+    def check_leftovers(self) -> None:
+        """Refuse a model whose passes so far have left state that no client can hold."""
+        for looped in self._looped:
+            looped.check_leftovers()
 
     @torch.no_grad()
     def activations(self, x: Tensor) -> int:

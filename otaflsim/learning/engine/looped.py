@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from otaflsim.core.devices import cudnn_set
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
-from otaflsim.learning.engine.attributes import Kept, assign, attributes, find_kept, owner, restored
+from otaflsim.learning.engine.attributes import (
+    Kept,
+    assign,
+    attributes,
+    differing,
+    find_kept,
+    owner,
+    restored,
+)
 from otaflsim.learning.engine.clients import Clients, join, split
 from otaflsim.learning.engine.copies import copied
 from otaflsim.learning.engine.modules import (
@@ -25,6 +34,7 @@ from otaflsim.learning.engine.modules import (
 )
 
 _SPECTRAL_NORM_VECTORS = ("_u", "_v", "weight_u", "weight_v")
+_TOLERANCE = 1e-4
 
 
 def training_state(module: nn.Module) -> dict[str, Tensor]:
@@ -50,7 +60,9 @@ class Looped:
     def __init__(self, module: nn.Module, cause: str = "", sample: Tensor | None = None) -> None:
         """``cause`` says why it is not batched. A ``sample`` batch shows what else it keeps."""
         self.cause = cause
-        self._module = sharing_frozen(module)
+        self._fresh, self._module, self._sample = module, sharing_frozen(module), sample
+        self._left: dict[str, Any] = {}
+        self._last: dict[str, Tensor] = {}
         self._parameters = dict(self._module.named_parameters())
         self._buffers = dict(self._module.named_buffers())
         named = training_state(self._module)
@@ -61,8 +73,7 @@ class Looped:
                 kept = find_kept(self._module, sample, named)
         self.state = named | kept.state
         """The first values of all that each client keeps from pass to pass, by name."""
-        self.changing = {*self.state, *kept.scratch}
-        """The names of all buffers and attributes that a pass may change."""
+        self._scratch = kept.scratch
         layers = list(self._module.modules())
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in layers)
         self._has_backward_hooks = any(m._backward_hooks or m._backward_pre_hooks for m in layers)
@@ -70,12 +81,65 @@ class Looped:
     def __call__(self, clients: Clients, x: Tensor, sizes: Sequence[int]) -> Tensor:
         self._module.train(clients.training)
         pairs = zip(clients.split([1] * len(clients)), split(x, list(sizes)), strict=True)
-        with ExitStack() as stack:
-            # The fused attention and recurrent kernels have no second derivative.
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        with self._differentiable():
+            return join([self._one(client, samples) for client, samples in pairs if len(samples)])
+
+    def changing(self) -> set[str]:
+        """Return the names of all buffers and attributes that passes are known to change."""
+        return {*self.state, *self._scratch, *self._left, *self._changed()}
+
+    def check_leftovers(self) -> None:
+        """Refuse a model that would compute otherwise if it kept what is not held as state."""
+        fresh = self._probed(sharing_frozen(self._fresh), {})
+        kept = self._probed(self._module, self._left)
+        if fresh and not (kept and all(map(_agree, fresh, kept))):
+            raise keeps_state(self._changed())
+
+    def _changed(self) -> list[str]:
+        names = differing(attributes(self._fresh), attributes(self._module) | self._left)
+        return [name for name in names if name not in self.state and "_flat_weight" not in name]
+
+    def _probed(self, module: nn.Module, left: dict[str, Any]) -> list[Tensor]:
+        """Return outputs and gradients at the last pass's weights and state; none if that fails."""
+        if self._sample is None or not self._last:
+            return []
+        x, key, results = self._sample, Key(0), []
+        with suppress(Exception), restored(module, {}), self._differentiable(), torch.enable_grad():
+            for name in left.keys() - self.state.keys():
+                setattr(*owner(module, name), left[name])
+            tensors = {name: value.clone() for name, value in self._last.items()}
+            leaves = [
+                tensors[name].requires_grad_() for name in tensors if name in self._parameters
+            ]
+            for training in (True, False):
+                y = as_real(self._pass(module.train(training), tensors, x, key)[0])
+                results.append(y.detach())
+                if training:
+                    with seeded_globally(key, x.device):
+                        slopes = torch.autograd.grad(y.sin().sum(), leaves, materialize_grads=True)
+                    results.append(torch.cat([as_real(each).flatten() for each in slopes]))
+            return results
+        return []
+
+    @contextmanager
+    def _differentiable(self) -> Iterator[None]:
+        """The fused attention and recurrent kernels have no second derivative."""
+        with sdpa_kernel(SDPBackend.MATH), ExitStack() as stack:
             if self._recurrent:
                 stack.enter_context(cudnn_set(enabled=False))
-            return join([self._one(client, samples) for client, samples in pairs if len(samples)])
+            yield
+
+    def _pass(
+        self, module: nn.Module, tensors: dict[str, Tensor], x: Tensor, key: Key
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Return the outputs with these weights and this state, and both as the pass left them."""
+        plain = (self.state.keys() - self._buffers.keys()) & tensors.keys()
+        held = {name: value for name, value in tensors.items() if name not in plain}
+        for name in plain:
+            assign(module, name, tensors[name], self.state[name])
+        with seeded_globally(key, x.device):
+            output = outputs_of(functional_call(module, held, (x.clone(),)))
+        return output, held | {name: getattr(*owner(module, name)) for name in plain}
 
     def _one(self, client: Clients, x: Tensor) -> Tensor:
         given = {
@@ -87,22 +151,22 @@ class Looped:
         for name in client.buffers.keys() & self._buffers.keys():
             like = self._buffers[name]
             tensors[name] = from_real(client.buffers[name][0], like).to(like.dtype, copy=True)
-        plain = client.buffers.keys() - self._buffers.keys()
-        module = self._own_copy(tensors) if self._has_backward_hooks else self._module
-        with ExitStack() as stack:
-            stack.enter_context(seeded_globally(client.keys[0], x.device))
-            stack.enter_context(restored(module, self.changing, undo=module is self._module))
-            for name in plain:
-                assign(module, name, client.buffers[name][0], self.state[name])
-            output = outputs_of(functional_call(module, tensors, (x.clone(),)))
-            tensors |= {name: getattr(*owner(module, name)) for name in plain}
+        tensors |= {name: client.buffers[name][0] for name in client.buffers.keys() - self._buffers}
+        key, first = client.keys[0], tensors
+        if self._has_backward_hooks:  # this pass only shows what is left over
+            first = {name: value.clone() for name, value in tensors.items()}
+        with restored(self._module, self._left):
+            output, after = self._pass(self._module, first, x, key)
+        if self._has_backward_hooks:
+            output, after = self._pass(self._own_copy(tensors), tensors, x, key)
+        self._last = {name: value.detach() for name, value in tensors.items()}
         for name, value in given.items():
             # Elsewhere the comparison would make the device wait, and the audit stands alone.
-            if x.is_cpu and not value.equal(tensors[name]) and value.isfinite().all():
+            if x.is_cpu and not value.equal(after[name]) and value.isfinite().all():
                 raise writes_weights(name)
         if client.training:
             for name, value in client.buffers.items():
-                now = torch.as_tensor(tensors[name], dtype=self.state[name].dtype)
+                now = torch.as_tensor(after[name], dtype=self.state[name].dtype)
                 value[0].copy_(as_real(now.detach()))
         return by_sample(output, len(x))
 
@@ -110,6 +174,21 @@ class Looped:
         """A backward hook runs after other clients' passes, and must still find this client's."""
         held = self._parameters | self._buffers
         return copied(self._module, {id(t): tensors.get(name, t) for name, t in held.items()})
+
+
+def keeps_state(names: Sequence[str]) -> InputError:
+    """The refusal of a model whose results depend on what these attributes keep."""
+    what = f"the attribute {' or '.join(names)}" if names else "a generator or other state"
+    return InputError(
+        f"model: keeps {what} from one pass to the next, in a form "
+        "that cannot be held for each client; make it a buffer of fixed shape whose name starts "
+        "with 'running_', or compute it afresh in each pass"
+    )
+
+
+def _agree(fresh: Tensor, kept: Tensor) -> bool:
+    is_close = fresh.shape == kept.shape and (fresh - kept).norm() <= _TOLERANCE * fresh.norm()
+    return bool(is_close or not fresh.isfinite().all())
 
 
 def writes_weights(name: str) -> InputError:
