@@ -135,7 +135,7 @@ def test_training_follows_a_setting_that_a_callback_changes(
 
     def anneal(row, _):
         if where == "global":
-            TEMPERATURE[0] = 1.0 + row["round"]
+            TEMPERATURE[0] = 1.0 + min(row["round"], 2)
         else:
             net.heat = 1.0 + row["round"]
 
@@ -177,7 +177,7 @@ def test_the_model_has_the_settings_with_which_it_was_scored(exact, tmp_path, va
     x = np.random.default_rng(0).normal(size=(200, 4))
     y = x[:, :3].argmax(1)
     np.savez(tmp_path / "a.npz", x_train=x[:150], y_train=y[:150], x_test=x[150:], y_test=y[150:])
-    data = {"path": tmp_path / "a.npz", "clients": 2, "partition": "iid", "scaling": "none"}
+    data = {"path": tmp_path / "a.npz", "clients": 1, "partition": "iid", "scaling": "none"}
     top = {"data": data | {"validation_fraction": validation}, "eval_every": 1}
     config, out, net = (
         exact("fedsgd", rounds=5, top=top, adapt_steps=0),

@@ -160,6 +160,11 @@ class Looped:
         if self._has_backward_hooks:
             output, after = self._pass(self._own_copy(tensors), tensors, x, key)
         self._last = {name: value.detach() for name, value in tensors.items()}
+        if self._sample is None:  # nothing has shown what the other buffers are for
+            held = attributes(self._module) | self._left
+            others = {name: held[name] for name in (held.keys() & self._buffers) - {*self.state}}
+            if lost := differing(attributes(self._fresh), others):
+                raise keeps_state(lost)
         for name, value in given.items():
             # Elsewhere the comparison would make the device wait, and the audit stands alone.
             if x.is_cpu and not value.equal(after[name]) and value.isfinite().all():
