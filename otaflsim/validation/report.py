@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 
 from otaflsim.core.errors import InputError, SimulationWarning
+from otaflsim.core.files import write_text
 from otaflsim.experiments.first_round import gaussian_updates
 from otaflsim.links import Link, Scheme, make_link
 from otaflsim.links.arrays import as_rows
@@ -127,14 +128,13 @@ def validate(
         table = pd.DataFrame([*_checks(bench), *left_out]).astype({"passed": "boolean"})
     table["result"] = _results(table)
     if out is not None:
-        from otaflsim.figures.cells import write_cells
         from otaflsim.figures.validation import draw_all
         from otaflsim.figures.validation_page import write_page
 
         figures = draw_all(bench.tables, Path(out))
         verdict = str(Report(table)).splitlines()[-1]
         write_page(Path(out) / "report.html", [verdict, assumed], radio.to_table(), table, figures)
-        write_cells(table, Path(out) / "checks.csv")
+        write_text(Path(out) / "checks.csv", table.to_csv(index=False, lineterminator="\n"))
     return Report(table)
 
 
