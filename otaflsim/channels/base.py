@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -168,13 +167,12 @@ class Channel(Component):
 
     def is_gaussian(self, grid: Grid) -> bool:
         """Whether a client's gain is known to be complex Gaussian, as under Rayleigh fading."""
-        raw = self._raw(grid)
-        return raw.error == 0 and math.isclose(raw.mean**2 / raw.power, math.pi / 4)
+        return self._raw(grid).is_rayleigh
 
     @property
     def replays_rounds(self) -> bool:
         """Whether it has a course in time of its own, so that rounds may depend on one another."""
-        return self._draws_by_itself or self.name == "trace"
+        return self._draws_by_itself
 
     @property
     def is_normalised(self) -> bool:

@@ -66,3 +66,8 @@ class Moments:
     def std(self) -> float:
         """σ_h, the standard deviation of |H|."""
         return math.sqrt(max(self.power - self.mean**2, 0.0))
+
+    @property
+    def is_rayleigh(self) -> bool:
+        """Whether these are, exactly, the moments of a complex Gaussian gain."""
+        return self.error == 0 and math.isclose(self.mean**2 / self.power, math.pi / 4)

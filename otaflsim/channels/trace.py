@@ -85,6 +85,10 @@ class Trace(Channel):
         return taps[rng.integers(len(taps), size=count), rng.integers(taps.shape[1], size=count)]
 
     @property
+    def replays_rounds(self) -> bool:
+        return True
+
+    @property
     def flat(self) -> bool:
         return _load(self).taps.shape[-1] == 1
 

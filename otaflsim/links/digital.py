@@ -21,7 +21,7 @@ from otaflsim.links import assumptions, costs
 from otaflsim.links.codes.base import Packets
 from otaflsim.links.codes.capacity import AtCapacity
 from otaflsim.links.codes.nr import NrPackets, mcs_table
-from otaflsim.links.fading import Fading, is_rayleigh
+from otaflsim.links.fading import Fading
 from otaflsim.links.framing import frame_for
 from otaflsim.links.link import unused_mu_h
 from otaflsim.links.noisy import NoisyLink
@@ -82,9 +82,16 @@ class Digital(NoisyLink):
         """Which clients [N] are not in a deep fade."""
         return above(fading.gain, self._threshold * fading.taps.mean_power)
 
-    def packets(self, fading: Fading, transmission: Transmission, bits: int) -> Packets:
-        """The fate of so many bits from each client that is `sending`."""
-        taps, frame, sending = fading.taps, self.frame(fading), self.sending(fading)
+    def packets(
+        self,
+        fading: Fading,
+        frame: Frame,
+        sending: torch.Tensor,
+        transmission: Transmission,
+        bits: int,
+    ) -> Packets:
+        """The fate of so many bits from each client that is ``sending``."""
+        taps = fading.taps
         gain = sum(
             frame.in_use(frequency_response(own, taps.first_lag, frame.size)).abs().square()
             for own in taps.gains.unbind(1)
@@ -143,7 +150,7 @@ class Digital(NoisyLink):
             return float(self._threshold > 1)
         if self.rate is None and grid.antennas == 1 and (law := channel.distribution()):
             return float(law.cdf(math.sqrt(self._threshold * moments.power)))
-        if not is_rayleigh(moments) or (self.rate and self._threshold and self.access == "fdma"):
+        if not moments.is_rayleigh or (self.rate and self._threshold and self.access == "fdma"):
             return None
         snr = self._usable_snr(Key(0), grid) * self.concentration(clients)
         least = math.log2(1 + snr * grid.antennas * self._threshold)
@@ -183,8 +190,11 @@ class _Uploads(Transport):
         self._link, self._sum = link, RunningSum()
         key, grid = transmission.key, link.grid(transmission.round, transmission.population)
         self._fading = Fading(link.budget_in_force.propagation, key, transmission.clients, grid)
-        self._packets = link.packets(self._fading, transmission, self._bits(0))
-        self._sending, fates = link.sending(self._fading), iter(self._packets.arrives)
+        self._frame, self._sending = link.frame(self._fading), link.sending(self._fading)
+        self._packets = link.packets(
+            self._fading, self._frame, self._sending, transmission, self._bits(0)
+        )
+        fates = iter(self._packets.arrives)
         self._arrives = [sends and next(fates) for sends in self._sending.tolist()]
         self._arrived = sum(self._arrives)
 
@@ -212,7 +222,7 @@ class _Uploads(Transport):
         each, senders = torch.zeros(clients, dtype=torch.float64), int(self._sending.sum())
         each[self._sending] = self._packets.uses(self._bits(side_values)).double()
         uses = int(each.sum() if link.access == "tdma" else senders * each.max())
-        frame = link.frame(self._fading)
+        frame = self._frame
         block = frame.duration(frame.period) / frame.period
         energy = each * link.concentration(senders) * block / frame.bins
         pilots = costs.pilots(self.transmission, self._fading.length, "each")

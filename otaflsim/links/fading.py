@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from otaflsim.channels.base import Channel, Grid, Moments, Taps
+from otaflsim.channels.base import Channel, Grid, Taps
 from otaflsim.channels.calibration import band_power
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import torch
@@ -94,11 +94,6 @@ class Motion:
     """Of some rows: [instants, n, antennas, L]."""
 
 
-def is_rayleigh(moments: Moments) -> bool:
-    """Whether these are, exactly, the moments of a complex Gaussian gain."""
-    return moments.error == 0 and math.isclose(moments.mean**2 / moments.power, math.pi / 4)
-
-
 def is_flat_rayleigh(channel: Channel, grid: Grid) -> bool:
     """Whether each client has one complex Gaussian gain, of the same mean power."""
-    return channel.flat and is_rayleigh(channel.moments(Key(0), grid))
+    return channel.flat and channel.moments(Key(0), grid).is_rayleigh

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from otaflsim.experiments.trainer import Trainer
 from otaflsim.learning.algorithms import ALGORITHMS
 
 
@@ -55,3 +56,11 @@ def suited(seeded_torch):
         return {"algorithm": {"name": name} | keys, "link.scheme": "ideal", "device": "cpu"}, model
 
     return make
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The zero-based rounds that have been trained."""
+    rounds, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *call: rounds.append(call[-1]) or step(*call))
+    return rounds

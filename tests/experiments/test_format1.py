@@ -15,7 +15,6 @@ from otaflsim import InputError
 from otaflsim.core.formats import FORMAT
 from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.migrate.keys import spelt_out
-from otaflsim.experiments.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*begun with other versions")
 
@@ -23,14 +22,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*begun with other versions")
 @pytest.fixture
 def old(tmp_path):
     return shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "old")
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """The zero-based rounds that have been trained."""
-    rounds, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda *call: rounds.append(call[-1]) or step(*call))
-    return rounds
 
 
 def test_a_run_with_private_state_goes_on_from_its_stored_rows(old, steps):

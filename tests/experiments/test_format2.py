@@ -23,7 +23,6 @@ from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
 from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.migrate import errata, keys
 from otaflsim.experiments.store.migrate.old import Old
-from otaflsim.experiments.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*begun with other versions", "ignore:.*status is running"
@@ -49,14 +48,6 @@ def old(tmp_path, monkeypatch):
     monkeypatch.setattr("otaflsim.figures.run_summary", lambda _, path: write_text(path, ""))
     monkeypatch.chdir(tmp_path)
     return shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """The zero-based rounds that have been trained."""
-    rounds, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda *call: rounds.append(call[-1]) or step(*call))
-    return rounds
 
 
 def assert_tabulates(name, out):

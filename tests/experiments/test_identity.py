@@ -55,13 +55,6 @@ def bare(tiny):
     return {key: value for key, value in tiny(rounds=2).items() if not key.startswith("model")}
 
 
-@pytest.fixture
-def steps(monkeypatch):
-    rounds, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda *call: rounds.append(call[-1]) or step(*call))
-    return rounds
-
-
 def restart():
     for name in [name for name in sys.modules if name.startswith(("mylab", "otaflsim_plugin"))]:
         del sys.modules[name]

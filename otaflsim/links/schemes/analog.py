@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey
-from otaflsim.links.fading import is_rayleigh
 from otaflsim.links.noise import FixedNoise, NoiseLevel
 from otaflsim.links.plan import Csi, Plan, align
 from otaflsim.links.scheme import Scheme
@@ -45,7 +44,7 @@ class Analog(Scheme):
     def closed_form_mse(self, updates: np.ndarray) -> float | None:
         moments = self.channel.moments(Key(0), self.grid(population=len(updates)))
         error = self.impairments.csi_error
-        if error and not is_rayleigh(moments):
+        if error and not moments.is_rayleigh:
             return None
         gain = aggregation.aligned_gain(moments.mean, moments.power, error)
         gain = gain.with_phase_error(self.impairments.phase).scaled(1 / self._divisor)

@@ -14,7 +14,6 @@ from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey
-from otaflsim.links.fading import is_rayleigh
 from otaflsim.links.plan import Csi, Plan
 from otaflsim.links.scheme import Scheme
 from otaflsim.theory import aggregation
@@ -63,7 +62,7 @@ class Inversion(Scheme):
         return share, self.threshold if self.budget == "peak" or self.power else 1 / cost
 
     def closed_form_mse(self, updates: np.ndarray) -> float | None:
-        if not is_rayleigh(self.channel.moments(Key(0), self.grid(population=len(updates)))):
+        if not self.channel.moments(Key(0), self.grid(population=len(updates))).is_rayleigh:
             return None
         share, received = self._statistics(self.impairments.csi_error)
         gain = aggregation.inverted_gain(self.threshold, self.impairments.csi_error)
@@ -102,7 +101,7 @@ def _truncation(
     channel: Channel, grid: Grid, threshold: float, csi_error: float
 ) -> tuple[float, float]:
     """P(g ≥ t) and E[1/g; g ≥ t], for the estimated power gain g of a bin."""
-    if is_rayleigh(channel.moments(Key(0), grid)):
+    if channel.moments(Key(0), grid).is_rayleigh:
         return aggregation.rayleigh_truncation(threshold)
     rng = Key(0).child("truncation").numpy()
     batches = [channel.sample(rng, 2**15 if channel.flat else 2**8, grid) for _ in range(8)]
