@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from otaflsim.core.lazy import torch
 from otaflsim.data.encoding import Encoding
@@ -45,8 +46,16 @@ class Federation:
         )
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Federation:
-        """All samples on ``device``, as `Samples.to` moves them."""
+        """All samples on ``device``, as `Samples.to` moves them. Runs share that one copy."""
+        if (device, dtype) not in self._moved:
+            self._moved[device, dtype] = self._copy_to(device, dtype)
+        return self._moved[device, dtype]
 
+    @cached_property
+    def _moved(self) -> dict[tuple[torch.device, torch.dtype], Federation]:
+        return {}
+
+    def _copy_to(self, device: torch.device, dtype: torch.dtype) -> Federation:
         def move(held: Samples | None) -> Samples | None:
             return None if held is None else held.to(device, dtype)
 

@@ -20,7 +20,7 @@ class Samples:
     y: torch.Tensor
 
     def __len__(self) -> int:
-        return len(self.y)
+        return self.y.shape[0]
 
     @cached_property
     def labels(self) -> np.ndarray:

@@ -28,6 +28,11 @@ class Chunks:
         self.workers, self._is_fixed = workers, wanted is not None
         self.size = self.planned = wanted or max(1, _fitting(engine, x, max(1, samples)))
 
+    def leave_open(self, clients: int) -> None:
+        """Plan no limit below all the ``clients``, for a route that cuts its own chunks."""
+        if not self._is_fixed:
+            self.size = self.planned = clients
+
     def limit_to(self, size: int) -> None:
         """Take up the size to which these chunks shrank before the run was resumed."""
         self.size = self.size if self._is_fixed else min(self.size, size)

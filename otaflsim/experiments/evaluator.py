@@ -1,7 +1,7 @@
 """The scores of a run's state. Every client takes part, over a perfect downlink."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +9,7 @@ import torch
 
 from otaflsim.data import Federation, Samples
 from otaflsim.experiments.chunks import Chunks
+from otaflsim.experiments.dense_route import DenseRoute
 from otaflsim.experiments.participation import fairness
 from otaflsim.learning import evaluation
 from otaflsim.learning.algorithms import Algorithm
@@ -30,6 +31,7 @@ class Evaluator:
     chunks: Chunks
     new_chunks: Chunks
     """The chunks of the clients that took no part in training."""
+    dense: DenseRoute | None = None
 
     def scores(self, state: RunState) -> dict[str, float]:
         """Return the columns that an evaluation adds to the row of ``state``."""
@@ -50,15 +52,27 @@ class Evaluator:
         return Cohort(self.task, clients, weights, state.server["buffers"], private, key, round)
 
     def _of_clients(self, state: RunState) -> dict[str, float]:
+        data, objective = self.data, self.task.objective
+
+        def held_out(chunk: Sequence[int]) -> tuple[list[Samples], list[Samples]]:
+            checks = [data.validation[client] for client in chunk] if data.validation else []
+            return [data.test[client] for client in chunk], checks
+
         def work(chunk: Sequence[int]) -> list[evaluation.Score]:
             cohort = self.cohort(state, chunk, state.round)
-            tests = [self.data.test[client] for client in chunk]
-            checks = [self.data.validation[c] for c in chunk] if self.data.validation else []
-            return evaluation.score(self.algorithm, state.server, cohort, tests, checks)
+            return evaluation.score(self.algorithm, state.server, cohort, *held_out(chunk))
 
-        scored = self.chunks.map(work, range(len(self.data.train)))
+        if self.dense:
+            scored: Iterable[list[evaluation.Score]] = (
+                evaluation.judge(
+                    objective, outputs, [data.train[c] for c in chunk], *held_out(chunk)
+                )
+                for chunk, outputs in self.dense.predictions(state.server["weights"])
+            )
+        else:
+            scored = self.chunks.map(work, range(len(data.train)))
         scores = (score for chunk in scored for score in chunk)
-        return evaluation.summarise(scores, self.task.objective.headline)
+        return evaluation.summarise(scores, objective.headline)
 
     def _of_new_clients(self, state: RunState) -> dict[str, float]:
         task, first = with_newcomers(self.task, self.data.new_train), len(self.data.train)

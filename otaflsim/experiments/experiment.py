@@ -95,7 +95,7 @@ class Experiment:
         config, (samples, task, server) = self.config, self.on_cpu
         if device.type != "cpu":
             dtype = getattr(torch, config.dtype)
-            samples, module = samples.to(device, dtype), placed(self.module, device, dtype)
+            samples, module = self.federation.to(device, dtype), placed(self.module, device, dtype)
             task = task_of(config, samples.train, samples.classes, module)
             server = config.algorithm.start(task)
         return Trainer(config, samples, task, server, private)

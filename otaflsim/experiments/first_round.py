@@ -1,6 +1,8 @@
 """Uploads to study a link with: those of a config's first round, or Gaussian ones."""
 
 import math
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -8,11 +10,13 @@ import torch
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.needs import Needs
+from otaflsim.core.norms import norms
 from otaflsim.experiments import memory
 from otaflsim.experiments.checks import check_link
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.experiment import Experiment
 from otaflsim.experiments.trainer import participants
+from otaflsim.learning.algorithms import Upload
 from otaflsim.links.stages.attack import refuse_without_data
 from otaflsim.protocols.parties import Broadcast
 from otaflsim.protocols.synchronous import Synchronous
@@ -24,7 +28,7 @@ _NOBODY = "link.scheduling: chose nobody in the first round; go without it"
 def first_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
     """The uploads [senders, d] on the CPU, the senders' ids, and the number of all clients."""
     trainer = Experiment.prepare(config).trainer()
-    parties, state = trainer.parties, trainer.start
+    parties, state = replace(trainer.parties, dense=None), trainer.start  # rows are wanted
     broadcast = Broadcast(state.server, 0)
     with trainer.workers.torch_configured():
         clients = Synchronous().choose(parties, state, broadcast).senders
@@ -33,7 +37,8 @@ def first_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
     held = 2 * len(clients) * parties.task.engine.weights().nbytes  # in chunks, and then joined
     memory.require({("clients_per_round", "record the updates of fewer clients"): held})
     with trainer.workers.torch_configured():
-        uploads = [upload.update.cpu() for _, upload in parties.compute(broadcast, clients, state)]
+        computed = parties.compute(broadcast, clients, state)
+        uploads = [cast(Upload, upload).update.cpu() for _, upload in computed]
     return torch.cat(uploads), clients, parties.population
 
 
@@ -51,7 +56,7 @@ def gaussian_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
     refuse_without_data(link.attack)
     current = link.open_round(key, 0, population, count, _GAUSSIAN_ENTRIES, link.start())
     if current.needs_reports:
-        current.report(current.candidates, rows[current.candidates])
+        current.report(current.candidates, norms(rows[current.candidates]))
     if not current.senders:
         raise InputError(_NOBODY)
     return rows[current.senders], current.senders, population

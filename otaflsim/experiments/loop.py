@@ -1,12 +1,13 @@
 """The training loop, which calls the protocol, evaluates and saves."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
 from otaflsim.core.errors import Diverged, warn
 from otaflsim.experiments.callbacks import Callback
 from otaflsim.experiments.experiment import Experiment
+from otaflsim.experiments.lockstep import Turn
 from otaflsim.experiments.model_tracker import ModelTracker
 from otaflsim.experiments.mutation import MutationWatch
 from otaflsim.experiments.record import Record
@@ -39,8 +40,13 @@ class Loop:
             is_own=self._has_own_model,
         )
 
-    def run(self, show: Callable[[History], None]) -> tuple[Literal["done", "diverged"], str]:
-        """Return how the run ended, and why if it ended early. ``show`` follows each round."""
+    def run(
+        self, show: Callable[[History], None]
+    ) -> Generator[Turn, None, tuple[Literal["done", "diverged"], str]]:
+        """Return how the run ended, and why if it ended early. ``show`` follows each round.
+
+        It pauses between two rounds, and goes on when it is next iterated.
+        """
         history, timetable = self._checkpoint.history, self._timetable
         try:
             while True:
@@ -56,7 +62,8 @@ class Loop:
                     return "done", message
                 under_way = history.round + 1
                 self._step()
-        except KeyboardInterrupt:
+                yield Turn(self._trainer, self._checkpoint.state)
+        except (KeyboardInterrupt, GeneratorExit):
             if not self._is_changing:
                 self._record.save()
             raise

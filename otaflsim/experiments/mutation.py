@@ -17,7 +17,7 @@ class MutationWatch:
     """Compares the plug-ins after rounds 1, 2, 4, 8, ..., so a cache of round 1 is no change."""
 
     def __init__(self, config: Settings) -> None:
-        self._plug_ins = dict(_plug_ins(config, ""))
+        self._plug_ins = dict(plug_ins(config))
         self._rounds = 0
         self._seen: dict[str, dict[str, str]] = {}
         self._generators = ""
@@ -75,10 +75,11 @@ def _generators() -> str:
     return fingerprint([torch.get_rng_state(), np.random.get_state()])
 
 
-def _plug_ins(settings: Settings, key: str) -> Iterator[tuple[str, Settings]]:
+def plug_ins(settings: Settings, key: str = "") -> Iterator[tuple[str, Settings]]:
+    """Find the parts of ``settings`` that are a user's own, each with its key."""
     yield from ((key, part) for part in settings.table_holders() if not is_built_in(part))
     for name, table in inner_tables(settings):
-        yield from _plug_ins(table, f"{key}.{name}".lstrip("."))
+        yield from plug_ins(table, f"{key}.{name}".lstrip("."))
 
 
 def _contents(plug_in: Settings) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """One experiment from start to finish: parse, check, prepare, loop and store."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,7 @@ from otaflsim.experiments.callbacks import Callback, as_callbacks
 from otaflsim.experiments.checks import warn_of_unused_link
 from otaflsim.experiments.config import Config, parse_run
 from otaflsim.experiments.experiment import Clients, Experiment
+from otaflsim.experiments.lockstep import Turn, Turns, in_lockstep
 from otaflsim.experiments.loop import Loop
 from otaflsim.experiments.progress import Bar
 from otaflsim.experiments.record import Record
@@ -113,11 +114,28 @@ def train(
     out: Path | None,
     show: Callable[[History], None] = lambda _: None,
     *,
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """Train in the folder ``out``, or in memory alone. ``show`` is called after each round."""
+    results = []
+
+    def alone() -> Turns:
+        results.append((yield from training(experiment, out, show, callbacks=callbacks)))
+
+    in_lockstep([alone()])
+    return results[0]
+
+
+def training(
+    experiment: Experiment,
+    out: Path | None,
+    show: Callable[[History], None],
+    *,
     in_sweep: bool = False,
     identity: Table | None = None,
     callbacks: Sequence[Callback] = (),
-) -> Result:
-    """Train in the folder ``out``, or in memory alone. ``show`` is called after each round.
+) -> Generator[Turn, None, Result]:
+    """Do as `train`, a round at a time, for `in_lockstep` to drive.
 
     A folder that another process holds is refused. A point ``in_sweep`` waits for it instead, and
     draws no learning curve.
@@ -126,16 +144,16 @@ def train(
     record = Record(experiment, out, identity)
     with record.locked(wait=in_sweep):
         record.resume()
-        with record.trainer.workers.torch_configured():
-            loop = Loop(experiment, record, callbacks)
-            status, message = loop.run(show)
-            state = record.checkpoint.state
-            if state.round and state.rounds_sent and not any(state.rounds_sent):
-                warn(_NOBODY)
-            if not in_sweep:
-                record.draw_curve()
-            record.save(status, message)
-            model, server_model = loop.models.results()
+        yield Turn(record.trainer, record.checkpoint.state)  # torch is set up only after this
+        loop = Loop(experiment, record, callbacks)
+        status, message = yield from loop.run(show)
+        state = record.checkpoint.state
+        if state.round and state.rounds_sent and not any(state.rounds_sent):
+            warn(_NOBODY)
+        if not in_sweep:
+            record.draw_curve()
+        record.save(status, message)
+        model, server_model = loop.models.results()
     metrics = with_noise_noted(record.checkpoint.history.table(), experiment.table)
     return Result(metrics, model, status, message, record.assumed, server_model)
 

@@ -10,6 +10,7 @@ from otaflsim.data import Federation
 from otaflsim.experiments import participation
 from otaflsim.experiments.chunks import Chunks
 from otaflsim.experiments.config import Config
+from otaflsim.experiments.dense_route import DenseRoute, dense_work
 from otaflsim.experiments.evaluator import Evaluator
 from otaflsim.experiments.hardware import Workers, choose_threads
 from otaflsim.experiments.mutation import leaving_unchanged
@@ -59,6 +60,12 @@ class Trainer:
         self.evaluator = Evaluator(
             algorithm, task, data, self._private, config.novel, in_tests, of_new
         )
+        self._data = data
+        self.dense: DenseRoute | None = None
+        self._choose_route()
+        if self.dense:
+            in_rounds.leave_open(population)
+            in_tests.leave_open(population)
         takes_everyone = participation.takes_everyone(link, places, population)
         self.start = RunState(server, rounds_sent=() if takes_everyone else (0,) * population)
         """The state before the first round."""
@@ -89,6 +96,14 @@ class Trainer:
         task, local = (replace(t, engine=engine) for t in (self.task, self.parties.local_task))
         self.parties = replace(self.parties, task=task, local_task=local)
         self.evaluator = replace(self.evaluator, task=task)
+        self._choose_route()
+
+    def _choose_route(self) -> None:
+        parties, (in_rounds, in_tests, _) = self.parties, self._chunks
+        work = dense_work(parties.algorithm, parties.link, parties.task, self._data)
+        self.dense = DenseRoute(work, in_rounds, in_tests) if work else None
+        self.parties = replace(parties, dense=self.dense.uploads if self.dense else None)
+        self.evaluator = replace(self.evaluator, dense=self.dense)
 
     def shrunk_chunks(self) -> tuple[int, ...]:
         """Return the sizes of the chunks if memory has made any shrink, and else nothing."""

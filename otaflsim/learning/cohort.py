@@ -13,6 +13,7 @@ from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.transfer import to_device_of
 from otaflsim.data.samples import Samples
+from otaflsim.learning.batches import draw_rows
 from otaflsim.learning.objectives import Classification, Objective
 from otaflsim.learning.parts import Features
 
@@ -132,7 +133,7 @@ class Cohort:
         self.clients = list(clients)
         self.round = round
         self.weights = weights.expand(len(clients), -1)
-        self._private = private
+        self._private, self._key = private, key
         self.buffers = self.recall("buffers", buffers)
         self.train = [task.train[client] for client in clients]
         self.keys = [key.child(round, client) for client in clients]
@@ -156,14 +157,8 @@ class Cohort:
 
     def batch(self, size: int | Literal["full"]) -> Batch:
         """A fresh batch for each client, without replacement; a smaller client gives all it has."""
-        number, chosen = next(self._batches), []
-        for data, key in zip(self.train, self.keys, strict=True):
-            if size == "full" or size >= len(data):
-                chosen.append(np.arange(len(data)))
-            else:
-                rng = key.child("batch", number).numpy()
-                chosen.append(rng.choice(len(data), size, replace=False))
-        return Batch.at(self.train, chosen)
+        place, held = (self._key, self.round, next(self._batches)), list(map(len, self.train))
+        return Batch.at(self.train, draw_rows(*place, self.clients, held, size))
 
     def forward(self, weights: torch.Tensor, batch: Batch, *, track: bool = True) -> torch.Tensor:
         """Training-mode outputs [total, ...]. ``track=False`` leaves `buffers` as they are."""

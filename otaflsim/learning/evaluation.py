@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -11,10 +11,11 @@ import torch
 
 from otaflsim.core.declarations import still_holds
 from otaflsim.core.errors import Diverged
+from otaflsim.core.family import is_built_in
 from otaflsim.data.samples import Samples
 from otaflsim.learning.algorithms import Algorithm
 from otaflsim.learning.cohort import Cohort, Inferred, State
-from otaflsim.learning.objectives import Objective, Ratio, merit
+from otaflsim.learning.objectives import Classification, Objective, Ratio, Regression, merit
 
 PERSONALISED = "accuracy"
 """The entry of `Algorithm.predict` that every algorithm has, whatever the objective."""
@@ -40,30 +41,55 @@ def score(
     checks: Sequence[Samples] = (),
 ) -> list[Score]:
     """The scores of a cohort's clients on their ``tests`` and on any validation ``checks``."""
-    objective, inputs = cohort.task.objective, [test.x for test in tests]
+    inputs = [test.x for test in tests]
     if checks:
         inputs = [torch.cat([x, check.x]) for x, check in zip(inputs, checks, strict=True)]
-    headline = objective.headline
+    predicted = algorithm.predict(server, cohort, inputs)
+    own = predicted.get(PERSONALISED, ())
+    return judge(
+        cohort.task.objective,
+        {entry: torch.cat(list(outputs)) for entry, outputs in predicted.items()},
+        *(cohort.train, tests, checks),
+        kind=scores_of(algorithm, own),
+        may_rule_out=not isinstance(own, Inferred),
+    )
+
+
+def judge(
+    objective: Objective,
+    predicted: Mapping[str, torch.Tensor],
+    train: Sequence[Samples],
+    tests: Sequence[Samples],
+    checks: Sequence[Samples],
+    kind: str | None = "logits",
+    may_rule_out: bool = False,
+) -> list[Score]:
+    """Score outputs that hold each client's test samples and then its checks, client by client.
+
+    ``kind`` is `scores_of` the personalised outputs. They ``may_rule_out`` a class if they are not
+    a network's own.
+    """
+    headline, may_rule_out = objective.headline, may_rule_out and objective.has_classes
+    parts = [part for pair in zip(tests, checks, strict=True) for part in pair] if checks else tests
+    tested = range(0, len(parts), 2 if checks else 1)
+    by_part = _ByPart(objective, parts)
     ratios: list[tuple[str, Ratio]] = []
     others: list[tuple[str, Ratio]] = []
-    may_rule_out = False
-    for entry, outputs in algorithm.predict(server, cohort, inputs).items():
-        joined = objective.predictions(torch.cat(list(outputs)), tests[0].y)
-        _require_finite(joined.amax(1) if objective.has_classes else joined)
-        if entry == PERSONALISED:
-            may_rule_out = objective.has_classes and not isinstance(outputs, Inferred)
-        rows = joined.split([len(output) for output in outputs])
-        for row, (own, test) in enumerate(zip(rows, tests, strict=True)):
-            tested, checked = own[: len(test)], own[len(test) :]
-            if len(test):
-                ratios.append((_column(entry, objective), objective.score(tested, test.y)))
-            if entry == PERSONALISED and len(checked):
-                ratios.append((f"{headline}_validation", objective.score(checked, checks[row].y)))
-            if entry == PERSONALISED and len(test):
-                others += _further(objective, tested, test.y, scores_of(algorithm, outputs))
+    for entry, outputs in predicted.items():
+        outputs = objective.predictions(outputs, tests[0].y)
+        _require_finite(outputs.amax(1) if objective.has_classes else outputs)
+        ratios += [(_column(entry, objective), r) for r in by_part.scores(outputs, tested)]
+        if entry != PERSONALISED:
+            continue
+        checked = by_part.scores(outputs, range(1, len(parts), 2)) if checks else []
+        ratios += [(f"{headline}_validation", ratio) for ratio in checked]
+        outputs = outputs.log() if objective.has_classes and kind == "probabilities" else outputs
+        others += by_part.metrics(outputs, tested)
+        if headline != TEST_LOSS and (kind or not objective.has_classes):
+            others += [(TEST_LOSS, ratio) for ratio in by_part.losses(outputs, tested)]
     if objective.has_classes:
-        for train, test in zip(cohort.train, tests, strict=True):
-            hits = int((np.bincount(train.labels).argmax() == test.labels).sum())
+        for own, test in zip(train, tests, strict=True):
+            hits = int((np.bincount(own.labels).argmax() == test.labels).sum())
             ratios.append(("accuracy_majority", (hits, len(test))))
     scores = _on_host(ratios + others)
     for place, (metric, total, _) in enumerate(scores):
@@ -110,16 +136,43 @@ def _column(entry: str, objective: Objective) -> str:
     return entry if objective.has_classes else f"{objective.headline}_{entry}"
 
 
-def _further(
-    objective: Objective, outputs: torch.Tensor, targets: torch.Tensor, kind: str | None
-) -> list[tuple[str, Ratio]]:
-    """One client's test loss, and the objective's own metrics."""
-    if objective.has_classes and kind == "probabilities":
-        outputs = outputs.log()
-    ratios = dict(objective.metrics(outputs, targets))
-    if objective.headline != TEST_LOSS and (kind or not objective.has_classes):
-        ratios[TEST_LOSS] = Objective.score(objective, outputs, targets)
-    return list(ratios.items())
+class _ByPart:
+    """Scores the chosen ``parts`` of some outputs, such as each client's test samples.
+
+    A built-in objective scores all samples at once, and a plug-in is called for each part.
+    """
+
+    def __init__(self, objective: Objective, parts: Sequence[Samples]) -> None:
+        self._objective, self._parts = objective, parts
+        self._sizes = [len(part) for part in parts]
+        self._targets = torch.cat([part.y for part in parts]) if is_built_in(objective) else None
+
+    def scores(self, outputs: torch.Tensor, chosen: range) -> list[Ratio]:
+        if self._targets is None:
+            return [self._objective.score(*pair) for pair in self._pairs(outputs, chosen)]
+        assert isinstance(self._objective, Classification | Regression)
+        return self._sums(self._objective.terms(outputs, self._targets), chosen)
+
+    def losses(self, outputs: torch.Tensor, chosen: range) -> list[Ratio]:
+        if self._targets is None:
+            return [Objective.score(self._objective, *p) for p in self._pairs(outputs, chosen)]
+        return self._sums([self._objective.loss(outputs, self._targets)], chosen)
+
+    def metrics(self, outputs: torch.Tensor, chosen: range) -> list[tuple[str, Ratio]]:
+        pairs = self._pairs(outputs, chosen) if self._targets is None else ()
+        return [entry for pair in pairs for entry in self._objective.metrics(*pair).items()]
+
+    def _pairs(self, outputs: torch.Tensor, chosen: range) -> list[tuple[torch.Tensor, ...]]:
+        each = outputs.split(self._sizes)
+        return [(each[i], self._parts[i].y) for i in chosen if self._sizes[i]]
+
+    def _sums(self, terms: Sequence[torch.Tensor], chosen: range) -> list[Ratio]:
+        """Add up the ``terms`` [m] of a sum, and of its divisor if that is no count."""
+        count = len(self._sizes)
+        owners = np.arange(count).repeat(self._sizes)
+        sums = [np.bincount(owners, t.detach().double().cpu().numpy(), count) for t in terms]
+        totals, divisors = sums[0].tolist(), sums[1].tolist() if sums[1:] else self._sizes
+        return [(totals[i], divisors[i]) for i in chosen if self._sizes[i]]
 
 
 def _on_host(ratios: list[tuple[str, Ratio]]) -> list[Score]:

@@ -52,7 +52,11 @@ class Classification(Objective):
         return torch.nn.functional.cross_entropy(outputs, targets, reduction="none")
 
     def score(self, outputs: torch.Tensor, targets: torch.Tensor) -> Ratio:
-        return (outputs.max(1).indices == targets).sum(), len(targets)
+        return self.terms(outputs, targets)[0].sum(), len(targets)
+
+    def terms(self, outputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Return each sample's part of the sum in `score`."""
+        return (outputs.max(1).indices == targets,)
 
 
 class Regression(Objective):
@@ -80,8 +84,13 @@ class Regression(Objective):
         )
 
     def score(self, outputs: torch.Tensor, targets: torch.Tensor) -> Ratio:
+        errors, powers = self.terms(outputs, targets)
+        return errors.sum(), powers.sum()
+
+    def terms(self, outputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Return each sample's part of the two sums of `score`."""
         exact = targets.to(torch.promote_types(targets.dtype, torch.float64))
-        return _power(outputs - exact).sum(), _power(exact).sum()
+        return tuple(_power(v)[..., None].flatten(1).sum(1) for v in (outputs - exact, exact))
 
 
 OBJECTIVES: Family[Objective] = Family(
@@ -101,7 +110,7 @@ def merit(headline: str, value: float) -> float:
 
 def _power(values: torch.Tensor) -> torch.Tensor:
     # abs() has no second derivative at zero.
-    return (values * values.conj()).real
+    return (values * values.conj()).real if values.is_complex() else values.square()
 
 
 def _squeezed(shape: torch.Size) -> list[int]:

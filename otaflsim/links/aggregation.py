@@ -51,7 +51,7 @@ class Aggregation:
         if current.needs_reports:
             # Who will send is not known yet, so the reports are relative to everyone's mean weight.
             reported = self._weighted(current.candidates, self.taking_part)
-            current.report(current.candidates, reported)
+            current.report(current.candidates, norms(reported))
         if senders := current.senders:
             weights = self._weights_of(senders)
             current.add(senders, self._rows_of(senders), capture=capture, weights=weights)

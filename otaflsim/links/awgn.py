@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from itertools import product
 
 from otaflsim.core.draws import Draws
@@ -31,7 +32,13 @@ def through_noise(
         rounds, start = slice(member, member + together), frame.duration(first) * factor
         samples = frame.modulate(bins[rounds, first : first + step])
         part = range(start, start + samples.shape[1])
-        noise = Draws(draws.key, draws.rounds[rounds]).noise(total, bins.device, part)
+        noise = _noise(Draws(draws.key, draws.rounds[rounds]), total, part)
         torch.view_as_real(samples).addcmul_(torch.view_as_real(noise.to(bins)), rms[rounds])
         received[rounds, first : first + step] = frame.demodulate(samples)
     return received
+
+
+@lru_cache(maxsize=8)
+def _noise(draws: Draws, total: int, part: range) -> torch.Tensor:
+    """Points in lockstep have one seed, and so ask for the same pieces one after another."""
+    return draws.noise(total, torch.device("cpu"), part)

@@ -10,6 +10,7 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from otaflsim.channels.base import Grid
 from otaflsim.core.defaults import changed_keys
+from otaflsim.core.factored import Factored
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey, Table
@@ -106,12 +107,16 @@ class Ideal(Link):
 class _ExactMean(Transmission):
     def __init__(self, slot: Slot, memory: Memory) -> None:
         self.slot, self._sum, self._individual = slot, RunningSum(), ByClient()
+        self.takes_factored = not slot.separate
 
     def add(self, rows: Rows, values: torch.Tensor) -> torch.Tensor:
         self._sum.add_rows(values)
         if self.slot.separate:
             self._individual.add(rows, values.clone())
         return values
+
+    def add_factored(self, rows: Rows, uploads: Factored, total: torch.Tensor) -> None:
+        self._sum.add(total.clone())
 
     def close(self, side_values: int) -> BatchReception:
         count, uses = len(self.slot.senders), math.ceil((self.slot.size + side_values) / 2)

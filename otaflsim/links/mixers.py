@@ -13,12 +13,15 @@ import math
 from functools import cached_property
 
 from otaflsim.channels.superposition import mix, through_static, through_varying
+from otaflsim.core.factored import Factored
 from otaflsim.core.lazy import torch
 from otaflsim.links.batch import ByClient, Rows, RunningSum, stacked, take
 from otaflsim.links.plan import BlockWeights, pack
 from otaflsim.links.radio.fading import Fading
 from otaflsim.links.radio.hardware import Devices, Emission, delay_response, root_energy
 from otaflsim.waveforms import Frame
+
+_ROUNDING = 1e-15
 
 
 class BinMixer:
@@ -67,25 +70,36 @@ class FlatMixer(BinMixer):
         super().__init__(frame, response, precoder)
         self._gains = (response[..., 0] * precoder.values[..., 0]).mT
         self._amplitudes = precoder.values[..., 0, 0].detach().abs()
+        # Clients who undo their phase leave only rounding in quadrature, which needs no product.
+        gains = self._gains.detach().numpy()
+        is_rounding = (abs(gains.imag) <= _ROUNDING * abs(gains.real)).all()
+        self._is_real = bool(is_rounding) and not self._gains.requires_grad
 
     def add(self, rows: Rows, symbols: torch.Tensor, payload: Emission) -> torch.Tensor:
         self._sum.add_product(take(self._gains, rows, 2).to(symbols), symbols)
         return self._radiated(rows, root_energy(symbols))
 
-    def add_packed(self, rows: Rows, uploads: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
+    def add_packed(
+        self, rows: Rows, uploads: torch.Tensor | Factored, rms: torch.Tensor
+    ) -> torch.Tensor:
         """Do as `add` for ``pack(uploads)``, in one real product. ``rms`` is each row's."""
         gains = take(self._gains, rows, 2)
-        self._sum.add_product(torch.cat([gains.real, gains.imag], 1).to(uploads), uploads)
+        gains = gains.real if self._is_real else torch.cat([gains.real, gains.imag], 1)
+        if isinstance(uploads, Factored):
+            self._sum.add(uploads.sums(gains[0].to(rms))[None])
+        else:
+            self._sum.add_product(gains.to(uploads), uploads)
         return self._radiated(rows, rms.detach().double() * math.sqrt(uploads.shape[-1]))
 
     def bins(self, antenna: int) -> torch.Tensor:
         if (total := self._sum.value).is_complex():
             return self._frame.spread(total[:, antenna])
-        parts = total[:, antenna :: total.shape[1] // 2]
+        parts = total[:, antenna :: self._gains.shape[1]]
         is_even = parts.shape[-1] % 2 == 0  # which spares `pack` its copy
         symbols = torch.view_as_complex(parts.unflatten(-1, (-1, 2))) if is_even else pack(parts)
-        in_phase, quadrature = symbols.unbind(1)
-        return self._frame.spread(torch.add(in_phase, quadrature, alpha=1j))
+        if self._is_real:
+            return self._frame.spread(symbols[:, 0])
+        return self._frame.spread(torch.add(*symbols.unbind(1), alpha=1j))
 
     def _radiated(self, rows: Rows, lengths: torch.Tensor) -> torch.Tensor:
         return take(self._amplitudes, rows).to(lengths) * lengths

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from otaflsim.core.factored import Factored
 from otaflsim.core.lazy import torch
-from otaflsim.core.norms import norms
 from otaflsim.links.costs import Charge
 from otaflsim.links.reception import Reception
 from otaflsim.links.schedule import Schedule
@@ -61,10 +61,9 @@ class OpenRound:
     def candidates(self) -> list[int]:
         return self._schedule.candidates
 
-    def report(self, clients: Sequence[int], upload: torch.Tensor) -> None:
-        """Tell the scheduler of the candidates' uploads [n, d]."""
-        upload = upload.detach().to(torch.promote_types(upload.dtype, torch.float32))
-        self._norms.update(zip(clients, norms(upload), strict=True))
+    def report(self, clients: Sequence[int], norms: torch.Tensor) -> None:
+        """Tell the scheduler the ``norms`` [n] of the candidates' uploads."""
+        self._norms.update(zip(clients, norms, strict=True))
 
     @cached_property
     def senders(self) -> list[int]:
@@ -73,7 +72,7 @@ class OpenRound:
     def add(
         self,
         clients: Sequence[int],
-        upload: torch.Tensor,
+        upload: torch.Tensor | Factored,
         stream: str = MAIN_STREAM,
         **options: Any,
     ) -> None:
@@ -81,7 +80,11 @@ class OpenRound:
         if stream not in self._uplinks:
             arguments = self.senders, upload.shape[1]
             self._uplinks[stream] = self._open(*arguments, stream=stream, **options)
-        self._uplinks[stream].add(clients, upload)
+        uplink = self._uplinks[stream]
+        if isinstance(upload, Factored):
+            uplink.add_factored(clients, upload)
+        else:
+            uplink.add(clients, upload)
 
     def weights(self, clients: Sequence[int]) -> list[float]:
         """What each of ``clients`` counts in a mean of values that travel with the main stream."""

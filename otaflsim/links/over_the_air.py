@@ -19,6 +19,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from otaflsim.core.factored import Factored
 from otaflsim.core.lazy import torch
 from otaflsim.links.awgn import through_noise
 from otaflsim.links.batch import ByClient, Rows, RunningSum, take
@@ -70,6 +71,9 @@ class OverTheAir(Transmission):
         self._held = Held() if has_amplifier or self._scheme.reads_levels else None
         if not self._scheme.reads_levels:
             self._plan(None)
+        # Each antenna's sum is a product of its own, so with several it is quicker to form uploads.
+        is_alone = not (self._held or self._others) and self._scheme.server_antennas == 1
+        self.takes_factored = is_alone and self._own.adds_plainly
 
     def add(self, rows: Rows, values: torch.Tensor) -> None:
         """Eq. 9: values become symbols, which the mixer puts on the bank's waveforms and adds."""
@@ -81,6 +85,11 @@ class OverTheAir(Transmission):
             self._radiate(rows, values, levels, torch.full([1], math.nan))  # nothing reads it
         else:
             self._radiate(rows, values, levels, self._coder.scale(self._scaling_levels(levels)))
+
+    def add_factored(self, rows: Rows, uploads: Factored, total: torch.Tensor) -> None:
+        levels = uploads.norms[None] / math.sqrt(self.slot.size)
+        self._levels.add(rows, levels)
+        self._own.send_plainly(rows, uploads, levels)
 
     def close(self, side_values: int) -> BatchReception:
         """Eq. 13: the matched filters turn the combined signal into the estimate."""

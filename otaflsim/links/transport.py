@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from otaflsim.channels.base import Taps
 from otaflsim.core.draws import Draws
+from otaflsim.core.factored import Factored
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import torch
 from otaflsim.links.batch import Rows
@@ -127,10 +128,16 @@ class Transmission(ABC):
     slot: Slot
     delivered: torch.Tensor | None = None
     """[batch, N]: whose packet arrives, where whole packets can be lost."""
+    takes_factored = False
+    """Whether it needs only weighted sums of the uploads and their norms, for `add_factored`."""
 
     @abstractmethod
     def add(self, rows: Rows, values: torch.Tensor) -> torch.Tensor | None:
         """Send ``values`` [batch, n, size]. A separable transport returns them as decoded."""
+
+    def add_factored(self, rows: Rows, uploads: Factored, total: torch.Tensor) -> None:
+        """Do as `add` in a batch of one round. ``total`` [1, size] is the uploads' plain sum."""
+        raise NotImplementedError
 
     @abstractmethod
     def close(self, side_values: int) -> BatchReception:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from otaflsim.core.devices import as_typed
 from otaflsim.core.errors import InputError, warn
+from otaflsim.core.factored import Factored
 from otaflsim.core.lazy import torch
 from otaflsim.core.norms import norms
-from otaflsim.links.batch import RunningSum, compact, take
+from otaflsim.links.batch import Rows, RunningSum, compact, take
 from otaflsim.links.reception import Reception
 from otaflsim.links.state import Memory
 from otaflsim.links.transport import BatchReception, Extras, Transmission
@@ -51,12 +52,9 @@ class Uplink:
             raise InputError(f"updates: expected shape {wanted}, got {list(upload.shape)}")
         if not upload.is_floating_point():
             raise InputError(f"updates: expected real floating point, got {upload.dtype}; cast it")
-        if len(set(ids)) < len(ids) or not self._waiting >= set(ids):
-            raise InputError("clients: each client that the uplink was opened for sends once")
         if not ids:
             return
-        self._waiting -= set(ids)
-        self._dtype, rows = upload.dtype, compact([self._rows[client] for client in ids])
+        self._dtype, rows = upload.dtype, self._take_turn(ids)
         values = upload.to(torch.promote_types(upload.dtype, torch.float32))[None]
         if (factors := self.slot.factors) is None:
             self._exact.add_rows(values.detach())
@@ -65,6 +63,17 @@ class Uplink:
                 take(factors.detach()[None, None], rows, 2).to(values), values.detach()
             )
         self._transmission.add(rows, values)
+
+    def add_factored(self, clients: Sequence[int], uploads: Factored) -> None:
+        """Do as `add`. The uploads are formed only if the transmission needs more than sums."""
+        if not self._transmission.takes_factored:
+            for place, formed in uploads.formed():
+                self.add(clients[place], formed)
+            return
+        self._dtype, rows = uploads.norms.dtype, self._take_turn(list(clients))
+        total = uploads.sums(torch.ones_like(uploads.norms[None]))
+        self._transmission.add_factored(rows, uploads, total)
+        self._exact.add(total)
 
     def weights(self, clients: Sequence[int]) -> list[float]:
         """Return what each of ``clients`` counts in a mean of the side values."""
@@ -118,6 +127,12 @@ class Uplink:
             "energy": joules.sum(1) + charge.others_energy * self._joules_per_use,
         }
         return Measured(received, estimate, metrics, joules)
+
+    def _take_turn(self, ids: list[int]) -> Rows:
+        if len(set(ids)) < len(ids) or not self._waiting >= set(ids):
+            raise InputError("clients: each client that the uplink was opened for sends once")
+        self._waiting -= set(ids)
+        return compact([self._rows[client] for client in ids])
 
     def _errors(self, estimate: torch.Tensor) -> Extras:
         """Compute the MSE and the NMSE of what the caller gets, against the mean that it gave."""

@@ -8,9 +8,11 @@ from functools import cached_property
 import torch
 
 from otaflsim.core.errors import Diverged
+from otaflsim.core.norms import norms
 from otaflsim.core.transfer import to_device_of
 from otaflsim.learning.algorithms import Upload
 from otaflsim.learning.cohort import State, Task
+from otaflsim.learning.dense.gradients import Uploads
 from otaflsim.links import LinkState, Reception, costs
 from otaflsim.links.open_round import OpenRound
 from otaflsim.links.transport import MAIN_STREAM
@@ -52,18 +54,26 @@ class Collector:
         """The clients whom the scheduler chose. Read it only after all candidates have reported."""
         return self._opened.senders
 
-    def report(self, chunk: Sequence[int], upload: Upload) -> None:
+    def report(self, chunk: Sequence[int], upload: Upload | Uploads) -> None:
         """Show the scheduler what these candidates would send. Their logs are the round's."""
-        update, task = upload.update, self._task
-        if upload.by_size:
-            shares = [len(task.train[client]) / task.mean_size for client in chunk]
-            update = update * to_device_of(update, shares)[:, None]
-        self._opened.report(chunk, update)
+        if isinstance(upload, Uploads):
+            require_finite("a client's update", [lengths := upload.norms])
+        else:
+            task = self._task
+            shares = [len(task.train[c]) / task.mean_size if upload.by_size else 1 for c in chunk]
+            lengths = norms(upload.update.detach()) * to_device_of(upload.update, shares)
+        self._opened.report(chunk, lengths)
         self._add(self._logs, upload.logs, [1 / len(self._opened.candidates)] * len(chunk))
 
-    def send(self, chunk: Sequence[int], upload: Upload) -> None:
+    def send(self, chunk: Sequence[int], upload: Upload | Uploads) -> None:
         """Transmit the update, the further streams and the side values of these senders."""
         opened = self._opened
+        if not opened.needs_reports:
+            self._add(self._logs, upload.logs, [1 / len(self.senders)] * len(chunk))
+        if isinstance(upload, Uploads):
+            require_finite("a client's update", [upload.norms])
+            opened.add(chunk, upload)
+            return
         if upload.update.numel():
             sizes = self._sizes if upload.by_size else None
             opened.add(chunk, upload.update, separate=self._separate, weights=sizes)
@@ -71,8 +81,6 @@ class Collector:
             if values.numel():
                 opened.add(chunk, values, stream)
         self._add(self._side, upload.side, opened.weights(chunk))
-        if not opened.needs_reports:
-            self._add(self._logs, upload.logs, [1 / len(self.senders)] * len(chunk))
         self._with_private += chunk if upload.private else []
 
     def close(self) -> Delivery:

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from otaflsim.core.keys import Key
 from otaflsim.learning.algorithms import Algorithm, Received, Upload
 from otaflsim.learning.algorithms.scheduled import in_round
 from otaflsim.learning.cohort import Cohort, State, Task
+from otaflsim.learning.dense.gradients import Uploads
 from otaflsim.links import Link, LinkState
 from otaflsim.links.open_round import OpenRound
 from otaflsim.links.transport import MAIN_STREAM
 from otaflsim.protocols.collector import Collector, Delivery, require_finite
 from otaflsim.protocols.state import ClientStore, RunState, StoredClients, visited
 
-Computed = tuple[Sequence[int], Upload]
+Computed = tuple[Sequence[int], Upload | Uploads]
 """A chunk of clients, and their upload."""
 
 
@@ -44,6 +47,8 @@ class Parties:
     link_private: ClientStore
     in_chunks: Callable[[Callable[[Sequence[int]], Computed], Sequence[int]], Iterable[Computed]]
     """Applies a function to chunks of the clients, and gives the results in order."""
+    dense: Callable[[torch.Tensor, int, Sequence[int]], Iterable[Computed]] | None = None
+    """Does the clients' work for some weights and a round, if the dense route covers this run."""
 
     @property
     def key(self) -> Key:
@@ -65,6 +70,8 @@ class Parties:
         They start from their private tensors of ``state``, and store the new ones if they ``keep``.
         """
         server, round = dict(broadcast.server), broadcast.round
+        if self.dense:
+            return self.dense(server["weights"], round, clients)
         algorithm, key = in_round(self.algorithm, round), self.key.child("training")
 
         def work(chunk: Sequence[int]) -> Computed:

@@ -1,6 +1,6 @@
 """Executes jobs on a Dask cluster whose workers share no disk with this machine.
 
-A job travels with its data, its plug-in files and its folder so far, and its folder comes back.
+A team of jobs travels with its data, its plug-in files and its folders, which then come back.
 """
 
 import io
@@ -22,13 +22,14 @@ from otaflsim import data
 from otaflsim.core.errors import InputError
 from otaflsim.core.files import replacing
 from otaflsim.core.formats import CONFIG, MANIFEST
+from otaflsim.core.settings import Table
 from otaflsim.data.encoding import Encoding
 from otaflsim.experiments import tables
 from otaflsim.experiments.hardware import cores, place
 from otaflsim.experiments.store.checkpoint import CHECKPOINT
 from otaflsim.experiments.store.folder import PRIVATE, Folder
-from otaflsim.experiments.sweeps.jobs import Job, Monitor, data_of, execute
-from otaflsim.experiments.sweeps.portable import PortableJob
+from otaflsim.experiments.sweeps.jobs import Job, Monitor, data_of, execute_quietly, teams
+from otaflsim.experiments.sweeps.portable import PortableTeam
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -44,39 +45,45 @@ def on_cluster(jobs: list[Job], monitor: Monitor, address: str) -> None:
     with _connect(address) as client:
         from distributed import KilledWorker, wait
 
-        courier, waiting = _Courier(client), deque(jobs)
+        courier, waiting = _Courier(client), deque([job] for job in jobs)
         attempts: Counter[Path] = Counter()
-        busy: dict[Future, tuple[Job, str]] = {}
+        busy: dict[Future, tuple[list[Job], str]] = {}
         ranks: dict[str, int] = {}
         while waiting or busy:
             if not busy:
                 client.wait_for_workers(1)
             # Dask itself would fill one worker's threads with points, which then take turns.
-            ranks = _ranked(client.nthreads(), ranks)
+            ranks, before = _ranked(client.nthreads(), ranks), len(ranks)
+            if len(ranks) > before:  # smaller teams leave work for the newcomers
+                waiting = deque(teams([job for team in waiting for job in team], len(ranks)))
             taken = {worker for _, worker in busy.values()}
             for worker in [worker for worker in ranks if worker not in taken][: len(waiting)]:
-                job = waiting.popleft()
-                with job.folder.locked(wait=True):
-                    job.record("running")
-                    busy[courier.send(job, worker, ranks[worker])] = job, worker
+                team = waiting.popleft()
+                busy[courier.send(team, worker, ranks[worker])] = team, worker
             with suppress(TimeoutError, CancelledError):
                 wait(list(busy), timeout=1, return_when="FIRST_COMPLETED")
             for future in [future for future in busy if future.done()]:
-                job, _ = busy.pop(future)
+                team, _ = busy.pop(future)
                 try:
-                    files, warned = future.result()
+                    results = future.result()
                 except (CancelledError, KilledWorker):
-                    attempts[job.folder.path] += 1
-                    if attempts[job.folder.path] < ATTEMPTS:
-                        waiting.appendleft(job)
+                    attempts.update(job.folder.path for job in team)
+                    if attempts[team[0].folder.path] < ATTEMPTS:
+                        # Each goes on alone, which also needs less memory.
+                        waiting.extendleft([replace(job, kinship=None)] for job in team)
                         continue
-                    files, warned = {}, []
-                with job.folder.locked(wait=True):
-                    if not files:
-                        job.record("failed", "its workers kept dying, perhaps for lack of memory")
-                    _unpack(files, job.folder)
-                    job.folder.write_config(job.point.work.table)
-                monitor.finished(job, warned)
+                    results = [({}, []) for _ in team]
+                for job, (files, warned) in zip(team, results, strict=True):
+                    _receive(job, files)
+                    monitor.finished(job, warned)
+
+
+def _receive(job: Job, files: Files) -> None:
+    with job.folder.locked(wait=True):
+        if not files:
+            job.record("failed", "its workers kept dying, perhaps for lack of memory")
+        _unpack(files, job.folder)
+        job.folder.write_config(job.point.work.table)
 
 
 def _ranked(workers: Collection[str], before: Mapping[str, int]) -> dict[str, int]:
@@ -108,11 +115,16 @@ class _Courier:
         self._client = client
         self._sent: dict[str, Future] = {}
 
-    def send(self, job: Job, worker: str, rank: int) -> "Future":
-        portable = PortableJob.of(job)
-        referred = {key: tables.file_of(key, value) for key, value in portable.flat.items()}
-        inputs = {k: path.read_bytes() for k, path in referred.items() if path and k != "data.path"}
-        arguments = portable, inputs, _pack(job.folder), self._federation(job, worker)
+    def send(self, team: list[Job], worker: str, rank: int) -> "Future":
+        portable, so_far = PortableTeam.of(team), []
+        for job in team:
+            with job.folder.locked(wait=True):
+                job.record("running")
+                so_far.append(_pack(job.folder))
+        inputs = {
+            str(path): path.read_bytes() for f in portable.flats for path in _files(f).values()
+        }
+        arguments = portable, inputs, so_far, self._federation(team[0], worker)
         return self._submit(worker, _work, *arguments, rank)
 
     def _submit(self, worker: str, *call: Any) -> "Future":
@@ -126,7 +138,8 @@ class _Courier:
     def _federation(self, job: Job, worker: str) -> "Future | None":
         name = data_of(job.point)
         if name not in self._sent:
-            if (federation := job.point.work.read_data()) is None:
+            work = job.point.work
+            if work.given.clients is not None or (federation := work.read_data()) is None:
                 return None
             # As a task, the data outlives any worker. Scattered, it would die with its holders.
             self._sent = {name: self._submit(worker, bytes, _packed(federation))}
@@ -141,26 +154,33 @@ def _packed(federation: data.Federation) -> bytes:
 
 
 def _work(
-    portable: PortableJob, inputs: Files, so_far: Files, packed: bytes | None, rank: int
-) -> tuple[Files, list[str]]:
+    portable: PortableTeam, inputs: Files, so_far: list[Files], packed: bytes | None, rank: int
+) -> list[tuple[Files, list[str]]]:
     from distributed import get_worker
 
     with _one_at_a_time, tempfile.TemporaryDirectory() as scratch:
         with torch.serialization.safe_globals([data.Federation, data.Samples, Encoding]):
             federation = packed and torch.load(io.BytesIO(packed), weights_only=True)
-        flat = dict(portable.flat)
-        for key, content in inputs.items():
-            source = tables.file_of(key, flat[key])
-            assert source is not None
-            local = Path(scratch, key + source.suffix)
-            local.write_bytes(content)
-            flat[key] = tables.with_file(key, flat[key], local)
-        folder = Folder(Path(scratch, "run"))
-        _unpack(so_far, folder)
+        flats, copies = [dict(flat) for flat in portable.flats], {}
+        for number, (source, content) in enumerate(inputs.items()):
+            copies[source] = Path(scratch, f"input{number}{Path(source).suffix}")
+            copies[source].write_bytes(content)
+        for flat in flats:
+            for key, path in _files(flat).items():
+                flat[key] = tables.with_file(key, flat[key], copies[str(path)])
+        folders = [Folder(Path(scratch, f"run{number}")) for number in range(len(flats))]
+        for files, folder in zip(so_far, folders, strict=True):
+            _unpack(files, folder)
         placement = place(rank, min(get_worker().state.nthreads, cores()))
-        job = replace(portable, flat=flat).unpack(folder)
-        warned = execute(job, placement, federation=federation or None)
-        return _pack(folder), warned
+        team = replace(portable, flats=flats).unpack(folders)
+        warned = execute_quietly(team, placement, federation or None)
+        return list(zip(map(_pack, folders), warned, strict=True))
+
+
+def _files(flat: Table) -> dict[str, Path]:
+    """Return the files that a config names, by key. The data travels apart from them."""
+    named = {key: tables.file_of(key, value) for key, value in flat.items() if key != "data.path"}
+    return {key: path for key, path in named.items() if path}
 
 
 def _pack(folder: Folder) -> Files:

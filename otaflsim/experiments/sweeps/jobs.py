@@ -1,18 +1,24 @@
 """A point with its folder: checked, executed, and read back."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import groupby
+from pathlib import Path
 from typing import Protocol
 
 from otaflsim.core.errors import InputError, SimulationWarning
 from otaflsim.core.settings import Table
 from otaflsim.data import Federation
 from otaflsim.experiments.experiment import Experiment
+from otaflsim.experiments.lockstep import Turns, in_lockstep
 from otaflsim.experiments.record import check_rounds
 from otaflsim.experiments.store.folder import METRICS, Folder
 from otaflsim.experiments.store.names import Store
+from otaflsim.experiments.sweeps.kinship import Kinship, kinship
 from otaflsim.experiments.sweeps.points import Point, at_point
 from otaflsim.experiments.sweeps.work import Site
 
@@ -24,6 +30,7 @@ class Job:
     point: Point
     identity: Table
     folder: Folder
+    kinship: Kinship | None = None
 
     @property
     def rounds(self) -> int:
@@ -65,7 +72,7 @@ Inspector = Callable[[Point, Table, Experiment | None], None]
 
 def plan(points: list[Point], store: Store, inspect: Inspector) -> list[Job]:
     """The job of each point, in their order. ``inspect`` sees each while its data is loaded."""
-    claims = {}
+    claims, kinships = {}, {}
     for _, group in groupby(sorted(points, key=data_of), key=data_of):
         experiment = None
         for point in group:
@@ -74,12 +81,13 @@ def plan(points: list[Point], store: Store, inspect: Inspector) -> list[Job]:
                     experiment.federation if experiment else None
                 )
                 claims[id(point)] = store.claim(identity, point.config, experiment)
+                kinships[id(point)] = kinship(experiment) if experiment else None
                 inspect(point, identity, experiment)
             except InputError as error:
                 raise at_point(error, point) from None
     ordered, jobs = [claims[id(point)] for point in points], []
     for point, claim, path in zip(points, ordered, store.folders(ordered), strict=True):
-        job = Job(point, claim.identity, Folder(path))
+        job = Job(point, claim.identity, Folder(path), kinships[id(point)])
         if path not in claim.found:
             job.folder.check(job.identity)
         check_rounds(job.folder, job.rounds_done(), job.rounds)
@@ -87,22 +95,74 @@ def plan(points: list[Point], store: Store, inspect: Inspector) -> list[Job]:
     return jobs
 
 
+def teams(jobs: Sequence[Job], workers: int = 1) -> list[list[Job]]:
+    """Gather the jobs that train in lockstep, in teams that leave work for all the ``workers``."""
+    kin: dict[object, list[Job]] = {}
+    for job in jobs:
+        kin.setdefault(job.kinship or job.folder.path, []).append(job)
+    found = []
+    for own in kin.values():
+        most = own[0].kinship.most if own[0].kinship else 1
+        count = max(math.ceil(len(own) / most), math.ceil(workers * len(own) / len(jobs)))
+        found += [own[first::count] for first in range(min(count, len(own)))]
+    # Processes that lock their folders in one order cannot wait for each other.
+    return [sorted(team, key=lambda job: job.folder.path) for team in found]
+
+
 def execute(
-    job: Job,
+    team: Sequence[Job],
     placement: Table,
-    *,
+    monitor: Monitor,
     federation: Federation | None = None,
-    advanced: Callable[[int], None] = lambda _: None,
-) -> list[str]:
-    """Run a job to its end, record a failure in its folder, and return the warnings.
+) -> None:
+    """Run a team of jobs to their ends, and record any failure in that job's folder.
 
     ``placement`` holds the ``threads`` and the ``device`` for a config that leaves them open.
     """
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", SimulationWarning)
-        try:
-            site = Site(job.folder, job.identity, placement, federation, advanced, job.record)
-            job.point.work.execute(site)
-        except Exception as error:  # a plug-in can raise anything, and the other points go on
-            job.record("failed", f"{type(error).__name__}: {error}")
-    return list(dict.fromkeys(str(warning.message) for warning in caught))
+    data = cache(lambda: federation or team[0].point.work.read_data())
+
+    def turns(job: Job) -> Turns:
+        advanced = partial(monitor.advanced, job)
+        site = Site(job.folder, job.identity, placement, data(), advanced, job.record)
+        yield from job.point.work.execute(site)
+
+    in_lockstep([_guarded(job, turns(job), monitor) for job in team])
+
+
+def execute_quietly(
+    team: Sequence[Job], placement: Table, federation: Federation | None = None
+) -> list[list[str]]:
+    """Do as `execute` in a worker, and return each job's warnings."""
+    monitor = _Quiet()
+    execute(team, placement, monitor, federation)
+    return [monitor.warned[job.folder.path] for job in team]
+
+
+class _Quiet:
+    def __init__(self) -> None:
+        self.warned: dict[Path, list[str]] = {}
+
+    def advanced(self, job: Job, rounds: int) -> None:
+        pass
+
+    def finished(self, job: Job, warned: Iterable[str]) -> None:
+        self.warned[job.folder.path] = list(warned)
+
+
+def _guarded(job: Job, turns: Turns, monitor: Monitor) -> Turns:
+    """Keep a job's errors and warnings apart from those of its team."""
+    warned: dict[str, None] = {}
+    with closing(turns):
+        while True:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", SimulationWarning)
+                try:
+                    turn = next(turns, None)
+                except Exception as error:  # a plug-in can raise anything, and the others go on
+                    turn = None
+                    job.record("failed", f"{type(error).__name__}: {error}")
+            warned |= dict.fromkeys(str(warning.message) for warning in caught)
+            if turn is None:
+                break
+            yield turn
+    monitor.finished(job, warned)

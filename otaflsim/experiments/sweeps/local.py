@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
-from functools import partial
 from multiprocessing.connection import Connection
 
 import torch
@@ -18,9 +17,11 @@ from otaflsim.core.errors import InputError
 from otaflsim.core.settings import Table
 from otaflsim.experiments.hardware import choose_device, choose_threads, cores, place
 from otaflsim.experiments.store.folder import Folder
-from otaflsim.experiments.sweeps.jobs import Job, Monitor, execute
+from otaflsim.experiments.sweeps.jobs import Job, Monitor, execute, execute_quietly, teams
 from otaflsim.experiments.sweeps.points import at_point
-from otaflsim.experiments.sweeps.portable import PortableJob
+from otaflsim.experiments.sweeps.portable import PortableTeam
+
+_DIED = "the worker process died; it may have run out of memory"
 
 
 def check_machine(jobs: list[Job], workers: int) -> None:
@@ -41,25 +42,35 @@ def check_machine(jobs: list[Job], workers: int) -> None:
 
 
 def in_this_process(jobs: list[Job], monitor: Monitor) -> None:
-    for job in jobs:
-        monitor.finished(job, execute(job, {}, advanced=partial(monitor.advanced, job)))
+    for team in teams(jobs):
+        execute(team, {}, monitor)
 
 
 def in_processes(jobs: list[Job], monitor: Monitor, workers: int) -> None:
     """Each worker has its share of the cores, and the GPUs are dealt to them in turn."""
     everyone = [_Worker(place(rank, cores() // workers)) for rank in range(min(workers, len(jobs)))]
-    idle, waiting = list(everyone), deque(jobs)
-    busy: dict[Future[list[str]], tuple[_Worker, Job]] = {}
+    idle, waiting = list(everyone), deque(teams(jobs, workers))
+    busy: dict[Future[list[list[str]]], tuple[_Worker, list[Job]]] = {}
     try:
         while waiting or busy:
             while waiting and idle:
-                worker, job = idle.pop(), waiting.popleft()
-                busy[worker.submit(job)] = worker, job
+                worker, team = idle.pop(), waiting.popleft()
+                busy[worker.submit(team)] = worker, team
             for future in wait(busy, timeout=1, return_when=FIRST_COMPLETED).done:
-                worker, job = busy.pop(future)
-                monitor.finished(job, worker.collect(future, job))
+                worker, team = busy.pop(future)
                 idle.append(worker)
-            for _, job in busy.values():
+                try:
+                    warned = future.result()
+                except BrokenProcessPool:
+                    worker.restart()
+                    if len(team) > 1:  # each goes on alone, which also needs less memory
+                        waiting.extendleft([job] for job in team)
+                        continue
+                    team[0].record("failed", _DIED)
+                    warned = [[]]
+                for job, own in zip(team, warned, strict=True):
+                    monitor.finished(job, own)
+            for job in (job for _, team in busy.values() for job in team):
                 monitor.advanced(job, job.rounds_done())
     finally:
         for worker in everyone:
@@ -67,24 +78,20 @@ def in_processes(jobs: list[Job], monitor: Monitor, workers: int) -> None:
 
 
 class _Worker:
-    """One process with a pool of its own, so that a crash costs only the point it was running."""
+    """One process with a pool of its own, so that a crash costs only the point that caused it."""
 
     def __init__(self, placement: Table) -> None:
         self._placement = placement
         self._start()
 
-    def submit(self, job: Job) -> Future[list[str]]:
+    def submit(self, team: list[Job]) -> Future[list[list[str]]]:
+        folders = [job.folder for job in team]
         with _ctrl_c_held():
-            return self._pool.submit(_work, PortableJob.of(job), job.folder, self._placement)
+            return self._pool.submit(_work, PortableTeam.of(team), folders, self._placement)
 
-    def collect(self, future: Future[list[str]], job: Job) -> list[str]:
-        try:
-            return future.result()
-        except BrokenProcessPool:
-            job.record("failed", "the worker process died; it may have run out of memory")
-            self.stop()
-            self._start()
-            return []
+    def restart(self) -> None:
+        self.stop()
+        self._start()
 
     def stop(self) -> None:
         self._lifeline.close()
@@ -120,10 +127,10 @@ def _end_with_parent(lifeline: Connection) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _work(portable: PortableJob, folder: Folder, placement: Table) -> list[str]:
+def _work(portable: PortableTeam, folders: list[Folder], placement: Table) -> list[list[str]]:
     torch.set_num_threads(placement["threads"])
     try:
-        job = portable.unpack(folder)
+        team = portable.unpack(folders)
     except InputError as error:
         raise InputError(f"a worker cannot rebuild the config: {error}") from None
-    return execute(job, placement)
+    return execute_quietly(team, placement)

@@ -1,5 +1,6 @@
-"""A job as plain data, for a process that has imported none of the sweep's plug-ins."""
+"""A team of jobs as plain data, for a process that has imported none of the sweep's plug-ins."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from otaflsim.core.settings import Table
@@ -12,17 +13,18 @@ from otaflsim.experiments.sweeps.work import Work
 
 
 @dataclass(frozen=True)
-class PortableJob:
+class PortableTeam:
     kind: type[Work]
-    flat: Table
-    identity: Table
+    flats: list[Table]
+    identities: list[Table]
     given: bytes
 
     @classmethod
-    def of(cls, job: Job) -> "PortableJob":
-        work = job.point.work
-        return cls(type(work), tables.read(work.config), job.identity, work.given.packed)
+    def of(cls, team: Sequence[Job]) -> "PortableTeam":
+        flats, first = [tables.read(job.point.work.config) for job in team], team[0].point.work
+        return cls(type(first), flats, [job.identity for job in team], first.given.packed)
 
-    def unpack(self, folder: Folder) -> Job:
-        work = self.kind.parse(tables.nest(self.flat), Given.unpack(self.given))
-        return Job(Point("", {}, work), self.identity, folder)
+    def unpack(self, folders: Sequence[Folder]) -> list[Job]:
+        given = Given.unpack(self.given)
+        points = (Point("", {}, self.kind.parse(tables.nest(flat), given)) for flat in self.flats)
+        return list(map(Job, points, self.identities, folders))

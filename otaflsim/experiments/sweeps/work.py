@@ -16,7 +16,8 @@ from otaflsim.experiments.config import Config
 from otaflsim.experiments.experiment import Experiment, load_data, table_in_force
 from otaflsim.experiments.hardware import Workers
 from otaflsim.experiments.link_study import LinkStudy
-from otaflsim.experiments.running import train
+from otaflsim.experiments.lockstep import Turns
+from otaflsim.experiments.running import training
 from otaflsim.experiments.store.folder import METRICS, Folder
 from otaflsim.experiments.store.identity import changed_files, identify
 from otaflsim.experiments.sweeps.given import Given
@@ -31,7 +32,7 @@ class Site:
     placement: Table
     """The ``threads`` and the ``device`` for a config that leaves them open."""
     federation: Federation | None
-    """The point's data, if that is loaded already."""
+    """The point's data."""
     advanced: Callable[[int], None]
     """Told the number of rounds done."""
     record: Callable[..., None]
@@ -53,11 +54,10 @@ class Work(ABC):
         """The identity and any experiment, once nothing is found that would stop the work."""
 
     @abstractmethod
-    def execute(self, site: Site) -> None:
-        """Work to the end, and record that in the folder."""
+    def execute(self, site: Site) -> Turns:
+        """Work to the end, and record that in the folder. Training pauses between its rounds."""
 
     def read_data(self) -> Federation | None:
-        """The data of the config, which a worker elsewhere could not read."""
         return None
 
     @property
@@ -98,7 +98,7 @@ class Training(Work):
         )
         return experiment.identity, experiment
 
-    def execute(self, site: Site) -> None:
+    def execute(self, site: Site) -> Turns:
         threads = self.config.threads or site.placement.get("threads")
         is_open = self.device in ("auto", "cuda")
         device = site.placement.get("device", self.device) if is_open else self.device
@@ -108,7 +108,7 @@ class Training(Work):
         )
         if changed_files(site.identity, experiment.identity):
             raise InputError("a file of this point changed during the sweep; run it again")
-        train(
+        yield from training(
             experiment,
             site.folder.path,
             lambda past: site.advanced(past.round),
@@ -117,7 +117,7 @@ class Training(Work):
         )
 
     def read_data(self) -> Federation | None:
-        return load_data(self.config) if self.given.clients is None else None
+        return load_data(self.config, self.given.clients)
 
     @property
     def data(self) -> str:
@@ -157,7 +157,8 @@ class LinkOnly(Work):
         identity = identify(study, study.to_table(), study.link, clients)
         return identity | {"rounds": study.rounds}, None
 
-    def execute(self, site: Site) -> None:
+    def execute(self, site: Site) -> Turns:
+        yield from ()
         with site.folder.locked(wait=True), Workers(1, side_by_side=False).torch_configured():
             site.record("running", "")
             site.folder.write_config(self.config.to_table())

@@ -8,6 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from otaflsim.core.lazy import torch
 from otaflsim.learning.algorithms.base import Algorithm
+from otaflsim.learning.batches import first_rows
 from otaflsim.learning.cohort import Batch, Cohort, Task
 
 
@@ -39,7 +40,5 @@ def adapted_on(algorithm: Adapting, task: Task, usual: int | Literal["full"]) ->
 
 
 def _first(cohort: Cohort, count: int) -> Batch:
-    """The first of a fixed order, so that a larger ``count`` only adds samples."""
-    keys = (cohort.task.key.child("adaptation", client) for client in cohort.clients)
-    pairs = zip(cohort.train, keys, strict=True)
-    return Batch.of([data.take(key.numpy().permutation(len(data))[:count]) for data, key in pairs])
+    key, pairs = cohort.task.key, zip(cohort.clients, cohort.train, strict=True)
+    return Batch.of([own.take(first_rows(key, client, len(own), count)) for client, own in pairs])

@@ -50,6 +50,13 @@ class Batched:
             raise Unbatchable("it drops out in tests too")
         return cls(training, testing)
 
+    @property
+    def chain(self) -> list[nn.Module]:
+        """The modules that follow one another, if training and tests run just those."""
+        training, testing = (program.chain for program in self.programs.values())
+        forms = [[(repr(m), *map(id, m.parameters())) for m in run] for run in (training, testing)]
+        return training if forms[0] == forms[1] else []
+
     def kernel_use(self) -> set[bool]:
         """Whether the kernel computed it, for each fused layer that has run."""
         layers = (layer for program in self.programs.values() for layer in program.layers)

@@ -98,6 +98,16 @@ class Engine:
         return list(dict.fromkeys(map(layer_of, self.layout)))
 
     @property
+    def chain(self) -> list[nn.Module]:
+        """The model as modules that follow one another, and own all its weights in their order.
+
+        It is empty if the model is anything else, or has frozen or tied weights.
+        """
+        modules = self._run.chain if isinstance(self._run, Batched) else []
+        owned = [p for module in modules for p in module.parameters() if p.requires_grad]
+        return modules if list(map(id, owned)) == list(map(id, self._module.parameters())) else []
+
+    @property
     def convolution(self) -> Literal["compiled", "torch"] | None:
         """What computed the layers that the kernel covers, here or in a `part`.
 

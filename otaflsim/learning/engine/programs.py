@@ -37,6 +37,7 @@ class Layers:
                 kind = PooledConvolution
                 del modules[0]
             self.layers.append(kind(module, names, len(modules)))
+        self.chain: list[nn.Module] = [layer.module for layer in self.layers]
 
     def __call__(self, x: Tensor, clients: Clients) -> Tensor:
         for layer in self.layers:
@@ -68,6 +69,9 @@ class Graph:
                 self._steps.append((node, run, (runs[node][0], self._output), {}))
             elif _module_of(node, model) is None:
                 self._steps.append((node, *self._call(node)))
+        first = self._steps[0] if len(self._steps) == 1 else None
+        is_one_run = first and first[0] in runs and first[0] is self._output.args[0]
+        self.chain = [layer.module for layer in self.layers] if is_one_run else []
         last_use = {used: step[0] for step in self._steps for used in _nodes_in(step[2:])}
         self._spent = {node: [n for n, last in last_use.items() if last is node] for node in calls}
 

@@ -64,7 +64,7 @@ class Filter:
         return 1 / (self.eigenvalues + self.is_lmmse * noise / power[:, None])
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=32)
 def design(window: Window, pilot: Frame, *, is_lmmse: bool) -> Filter:
     """LS is G⁺z. For taps of covariance R, LMMSE is R·(G·R + σ²I)⁻¹z."""
     from scipy.linalg import toeplitz

@@ -1,0 +1,24 @@
+"""Uploads that are held as the factors of a product, which are far smaller than the uploads."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from otaflsim.core.lazy import torch
+
+
+class Factored(ABC):
+    """Stands for the rows x_n of a matrix [n, d]. A linear link needs only their sums and norms."""
+
+    shape: tuple[int, int]
+    norms: torch.Tensor
+    """‖x_n‖ [n], with the device and the type of the rows."""
+
+    @abstractmethod
+    def sums(self, weights: torch.Tensor) -> torch.Tensor:
+        """Compute Σ_n weights[i, n]·x_n for each row i of ``weights``, as [m, d]."""
+
+    @abstractmethod
+    def formed(self) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Form the rows themselves, a few at a time, and give each part with its place."""

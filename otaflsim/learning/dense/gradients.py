@@ -1,0 +1,133 @@
+"""The gradients of n clients in S runs. A large layer's stays a sum of products δᵀx."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations_with_replacement
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from otaflsim.core.factored import Factored
+from otaflsim.core.norms import norms
+from otaflsim.learning.engine.gradients import Gradient, Outer
+
+_FORMED_ENTRIES = 2**22
+# A squared norm that is so small a share of its terms has lost too many digits.
+_LEAST_SHARE = 1e-2
+
+
+class Term(NamedTuple):
+    """A layer's ``inputs``, which are `Rows` or `Hidden`, and δ [S·n, r, O] at its outputs.
+
+    The weight's gradient is δᵀx, and the bias's is the sum of the rows of δ.
+    """
+
+    inputs: Any
+    delta: Tensor
+
+
+class Formed(NamedTuple):
+    """A layer's weight [S·n, O, I] and bias [S·n, 1, O] for each client, or their gradients."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+@dataclass(frozen=True)
+class Gradients:
+    layers: list[Formed | list[Term]]
+    shapes: list[tuple[int, int]]
+    """Each layer's (O, I)."""
+    runs: int
+
+    @cached_property
+    @torch.no_grad()
+    def norms(self) -> Tensor:
+        """‖g‖ [S, n]. For products it follows from ‖δᵀx‖² = Σ δδᵀ ⊙ xxᵀ."""
+        squares, terms = [], []
+        for layer in self.layers:
+            if isinstance(layer, Formed):
+                squares += [torch.linalg.vector_norm(part, dim=(1, 2)).square() for part in layer]
+                continue
+            for one, other in combinations_with_replacement(layer, 2):
+                products = one.delta.bmm(other.delta.mT)
+                products *= one.inputs.gram(other.inputs, self.runs)
+                squares.append(products.sum((1, 2)) * (1 if one is other else 2))
+                terms += [products.diagonal(0, 1, 2).sum(1)] if one is other else []
+        total = torch.stack(squares, 1).sum(1)
+        least = sum(terms) * _LEAST_SHARE + torch.finfo(total.dtype).tiny ** 0.5
+        is_sure = ((total > least) & total.isfinite()).view(self.runs, -1).all(1)
+        found = total.sqrt().view(self.runs, -1)
+        for run in (run for run, sure in enumerate(is_sure.tolist()) if not sure):
+            found[run] = torch.cat([norms(rows) for _, rows in self.formed(run)])
+        return found
+
+    @torch.no_grad()
+    def sums(self, run: int, weights: Tensor) -> Tensor:
+        """Compute Σ_n weights[i, n]·g_n as [m, d], with one product for each term."""
+        parts = []
+        for layer in self.layers:
+            if isinstance(layer, Formed):
+                parts += [weights @ self._of(run, part).flatten(1) for part in layer]
+                continue
+            deltas = [weights[:, :, None, None] * self._of(run, term.delta) for term in layer]
+            pairs = zip(layer, deltas, strict=True)
+            parts.append(_added([term.inputs.summed(d, run) for term, d in pairs]).flatten(1))
+            parts.append(_added([delta.sum((1, 2)) for delta in deltas]))
+        return torch.cat(parts, 1)
+
+    def formed(self, run: int) -> Iterator[tuple[slice, Tensor]]:
+        """Form one run's gradients [few, d], and give each part with its place."""
+        parts: list[Tensor | list[Outer]] = []
+        for layer in self.layers:
+            if isinstance(layer, Formed):
+                parts += [self._of(run, part) for part in layer]
+            else:
+                outers = [Outer(self._of(run, t.delta), t.inputs.of_run(run)) for t in layer]
+                parts += [outers, _added([outer.delta.sum(1, keepdim=True) for outer in outers])]
+        bias = parts[1]
+        assert isinstance(bias, Tensor)
+        shapes = [shape for o, i in self.shapes for shape in ((o, i), (1, o))]
+        step = max(1, _FORMED_ENTRIES // self.size)
+        for place in (slice(first, first + step) for first in range(0, len(bias), step)):
+            corner = bias[place, :, :1]
+            like = {str(i): corner.expand(-1, *shape) for i, shape in enumerate(shapes)}
+            own = {str(i): _rows_at(part, place) for i, part in enumerate(parts)}
+            yield place, Gradient(like, own).flat()
+
+    @property
+    def size(self) -> int:
+        """d."""
+        return sum(outputs * (inputs + 1) for outputs, inputs in self.shapes)
+
+    def _of(self, run: int, values: Tensor) -> Tensor:
+        count = len(values) // self.runs
+        return values.detach()[run * count : (run + 1) * count]
+
+
+class Uploads(Factored):
+    """The gradients of one run's clients, as a link takes them."""
+
+    def __init__(self, gradients: Gradients, run: int, logs: dict[str, Tensor]) -> None:
+        """``logs`` holds values [S, n] for the metrics."""
+        self._gradients, self._run, self.norms = gradients, run, gradients.norms[run]
+        self.shape = len(self.norms), gradients.size
+        self.logs = {name: values[run] for name, values in logs.items()}
+
+    def sums(self, weights: Tensor) -> Tensor:
+        return self._gradients.sums(self._run, weights)
+
+    def formed(self) -> Iterator[tuple[slice, Tensor]]:
+        return self._gradients.formed(self._run)
+
+
+def _added(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0])
+
+
+def _rows_at(part: Tensor | list[Outer], place: slice) -> Tensor | list[tuple[int, Outer]]:
+    if isinstance(part, Tensor):
+        return part[place]
+    return [(0, Outer(outer.delta[place], outer.x[place])) for outer in part]
