@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ LARGE = 2**16
 _WORDS_IN_A_BLOCK = 4  # of 64 bits, for each value of Philox's counter
 # Clients with consecutive ids share a stream, as long as a round of it stays short.
 _MOST_SHARING, _SHARED_WORDS = 32, 512
+_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -122,10 +124,19 @@ def _stream(key: Key, rounds: range, count: int, part: range) -> np.ndarray:
     blocks = -(-count // _WORDS_IN_A_BLOCK)
     skipped, first = divmod(part.start, _WORDS_IN_A_BLOCK)
     # Each length has a stream of its own, since rounds of different lengths would overlap in one.
-    address = key.integer() + (blocks << 64)
-    generator = np.random.Philox(key=address, counter=rounds[0] * blocks + skipped)
+    generator = _philox((key.integer(), blocks), int(rounds[0]) * blocks + skipped)
     length = blocks * _WORDS_IN_A_BLOCK if len(rounds) > 1 else first + len(part)
     return generator.random_raw((len(rounds), length)).view(np.int64)[:, first : first + len(part)]
+
+
+def _philox(key: tuple[int, int], counter: int) -> np.random.Philox:
+    """Point this thread's generator at a place. Making a new one takes ten times as long."""
+    if not hasattr(_thread, "philox"):
+        _thread.philox = np.random.Philox(0)
+        _thread.unused = _thread.philox.state
+    words = [counter >> shift & (2**64 - 1) for shift in (0, 64, 128, 192)]
+    _thread.philox.state = _thread.unused | {"state": {"counter": words, "key": key}}
+    return _thread.philox
 
 
 def is_drawn_on(device: torch.device, count: int) -> bool:

@@ -9,16 +9,16 @@ from otaflsim.core.lazy import torch
 
 
 class Factored(ABC):
-    """Stands for the rows x_n of a matrix [n, d]. A linear link needs only their sums and norms."""
+    """Stands for uploads x [batch, n, d]. A linear link needs only their sums and their norms."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, int, int]
     norms: torch.Tensor
-    """‖x_n‖ [n], with the device and the type of the rows."""
+    """‖x_n‖ [batch, n], with the device and the type of the uploads."""
 
     @abstractmethod
     def sums(self, weights: torch.Tensor) -> torch.Tensor:
-        """Compute Σ_n weights[i, n]·x_n for each row i of ``weights``, as [m, d]."""
+        """Compute Σ_n weights[i, n]·x_n for each row i of ``weights``, as [batch, m, d]."""
 
     @abstractmethod
     def formed(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Form the rows themselves, a few at a time, and give each part with its place."""
+        """Form the uploads of a batch of one, a few at a time, each part with its place."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,12 +10,16 @@ import torch
 from otaflsim.data import Federation
 from otaflsim.experiments.chunks import Chunks
 from otaflsim.learning.algorithms import Algorithm
-from otaflsim.learning.cohort import Task
+from otaflsim.learning.cohort import State, Task
 from otaflsim.learning.dense.gradients import Uploads
-from otaflsim.learning.dense.work import DenseWork, Run
-from otaflsim.links import DataAttack, Link
+from otaflsim.learning.dense.work import Computed, DenseWork, Run
+from otaflsim.links import DataAttack, Link, Reception
+from otaflsim.links.together import kind_of, send_together
+from otaflsim.links.transport import Slot
+from otaflsim.protocols.collector import DenseUpload
 
 T = TypeVar("T")
+ByChunk = Iterable[tuple[Sequence[int], T]]
 
 
 def dense_work(algorithm: Algorithm, link: Link, task: Task, data: Federation) -> DenseWork | None:
@@ -26,60 +30,103 @@ def dense_work(algorithm: Algorithm, link: Link, task: Task, data: Federation) -
 
 
 @dataclass
-class Company:
-    """Runs that are at the same round. The first to need a result computes it for all of them."""
+class _Team:
+    """Runs that are at the same round. The first computes a result for all, who look it up."""
 
     runs: dict["DenseRoute", Run]
-    results: dict[Hashable, list[tuple[Sequence[int], list[Any]]]] = field(default_factory=dict)
+    results: dict[Hashable, dict["DenseRoute", Any]] = field(default_factory=dict)
 
 
 class DenseRoute:
     """Computes a run's uploads and predictions, a chunk of clients at a time."""
 
-    def __init__(self, work: DenseWork, in_rounds: Chunks, in_tests: Chunks) -> None:
-        self.work, self._in_rounds, self._in_tests = work, in_rounds, in_tests
-        self._alpha = work.algorithm.alpha
-        self._company: Company | None = None
+    def __init__(self, work: DenseWork, link: Link, in_rounds: Chunks, in_tests: Chunks) -> None:
+        self._work, self._link, self._alpha = work, link, work.algorithm.alpha
+        self._in_rounds, self._in_tests = in_rounds, in_tests
+        self._team: _Team | None = None
 
     @staticmethod
     def unite(members: Sequence[tuple["DenseRoute", torch.Tensor]]) -> None:
         """Let these runs, each with its present weights, share the work of their next round."""
-        work = members[0][0].work
-        company = Company({route: Run(weights, route._alpha) for route, weights in members})
-        for route in company.runs:
-            route.work, route._company = work, company if len(members) > 1 else None
+        team = _Team({route: Run(weights, route._alpha) for route, weights in members})
+        for route in team.runs:
+            route._work, route._team = members[0][0]._work, team if len(members) > 1 else None
 
     def uploads(
         self, weights: torch.Tensor, round: int, clients: Sequence[int]
-    ) -> Iterable[tuple[Sequence[int], Uploads]]:
+    ) -> ByChunk[DenseUpload]:
         """Return each chunk of ``clients`` with its uploads, for the server's ``weights`` [d]."""
-        chunks = self.work.chunks_of_round(clients, self._in_rounds.size)
-        compute = partial(self.work.uploads, round=round)
-        return self._results((round, *clients), weights, compute, chunks)
+        work = self._work
 
-    def predictions(
-        self, weights: torch.Tensor
-    ) -> Iterable[tuple[Sequence[int], dict[str, torch.Tensor]]]:
+        def of(runs: Sequence[Run]) -> ByChunk[Computed]:
+            chunks = work.chunks_of_round(clients, self._in_rounds.size)
+            return self._by_chunk(partial(work.uploads, runs, round), chunks)
+
+        def of_team(runs: dict[DenseRoute, Run]) -> dict[DenseRoute, ByChunk[DenseUpload]]:
+            computed = list(of(list(runs.values())))
+            slot = Slot(work.key, range(round, round + 1), tuple(clients), work.population, work.d)
+            receptions = _receptions(list(runs), slot, computed)
+            return {
+                route: [
+                    (c, DenseUpload(*each.of_run(i), receptions.get(i))) for c, each in computed
+                ]
+                for i, route in enumerate(runs)
+            }
+
+        if shared := self._shared((round, *clients), weights, of_team):
+            return shared
+        alone = of([Run(weights, self._alpha)])
+        return ((chunk, DenseUpload(*each.of_run(0))) for chunk, each in alone)
+
+    def predictions(self, weights: torch.Tensor) -> ByChunk[State]:
         """Return each chunk of all clients with its outputs, by metric."""
-        chunks = self.work.chunks_of_tests(self._in_tests.size)
-        return self._results("predictions", weights, self.work.predictions, chunks)
 
-    def _results(
+        def of(runs: Sequence[Run]) -> ByChunk[list[State]]:
+            chunks = self._work.chunks_of_tests(self._in_tests.size)
+            return self._by_chunk(partial(self._work.predictions, runs), chunks)
+
+        def of_team(runs: dict[DenseRoute, Run]) -> dict[DenseRoute, ByChunk[State]]:
+            computed = list(of(list(runs.values())))
+            return {route: [(c, each[i]) for c, each in computed] for i, route in enumerate(runs)}
+
+        if shared := self._shared("predictions", weights, of_team):
+            return shared
+        return ((chunk, own) for chunk, [own] in of([Run(weights, self._alpha)]))
+
+    @cached_property
+    def _kind_of_link(self) -> str | None:
+        return kind_of(self._link)
+
+    def _by_chunk(self, work: Callable[[list[int]], T], chunks: Iterable[list[int]]) -> ByChunk[T]:
+        return self._in_rounds.workers.map(lambda chunk: (chunk, work(chunk)), chunks)
+
+    def _shared(
         self,
         name: Hashable,
         weights: torch.Tensor,
-        compute: Callable[..., list[T]],
-        chunks: Iterable[list[int]],
-    ) -> Iterable[tuple[Sequence[int], T]]:
-        def of(runs: list[Run]) -> Iterable[tuple[Sequence[int], list[T]]]:
-            return self._in_rounds.workers.map(lambda c: (c, compute(runs, clients=c)), chunks)
+        of_team: Callable[[dict["DenseRoute", Run]], dict["DenseRoute", T]],
+    ) -> T | None:
+        """Return this run's part of the team's result, or None if it must compute alone."""
+        team = self._team
+        if team is None or team.runs[self].weights is not weights:
+            return None
+        # Otherwise each run whose scheduler picks other clients would compute them for all.
+        if name not in team.results and self is next(iter(team.runs)):
+            team.results[name] = of_team(team.runs)
+        return team.results.get(name, {}).pop(self, None)
 
-        company = self._company
-        if company and company.runs[self].weights is weights:
-            place = list(company.runs).index(self)
-            # A later run that asks for other clients computes alone, or each might for all.
-            if name not in company.results and place == 0:
-                company.results[name] = list(of(list(company.runs.values())))
-            if name in company.results:
-                return [(chunk, each[place]) for chunk, each in company.results[name]]
-        return ((chunk, own) for chunk, [own] in of([Run(weights, self._alpha)]))
+
+def _receptions(
+    routes: Sequence[DenseRoute], slot: Slot, computed: ByChunk[Computed]
+) -> dict[int, Reception | None]:
+    """Send the uploads of the runs whose links are of one kind together, by their places."""
+    kinds: dict[str, list[int]] = {}
+    for place, route in enumerate(routes):
+        if kind := route._kind_of_link:
+            kinds.setdefault(kind, []).append(place)
+    receptions: dict[int, Reception | None] = {}
+    for places in (places for places in kinds.values() if len(places) > 1):
+        links = [routes[place]._link for place in places]
+        chunks = ((chunk, Uploads(each.gradients, places)) for chunk, each in computed)
+        receptions.update(zip(places, send_together(links, slot, chunks), strict=True))
+    return receptions

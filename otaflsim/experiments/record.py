@@ -17,6 +17,8 @@ from otaflsim.protocols.base import Step
 from otaflsim.protocols.state import RunState
 
 CHECKPOINT_SECONDS = 60
+LEAST_SECONDS = 1.0
+"""Between two saves. A small model would otherwise spend a tenth of its time on them."""
 # A save writes the whole history. These space the saves out as it grows, so a run stays linear.
 _ROWS_PER_UNSAVED_ROW, _WORK_PER_SAVE = 32, 20
 
@@ -36,6 +38,7 @@ class Record:
         self._device = self.trainer.start.server["weights"].device
         self._convolution: str | None = None
         self._saved_round = self._saved_rows = 0
+        self._may_save = 0.0
         self._save_due = time.monotonic() + CHECKPOINT_SECONDS
 
     def locked(self, *, wait: bool) -> AbstractContextManager[None]:
@@ -88,9 +91,9 @@ class Record:
             self._write_manifest("running", "")
 
     def save_if_due(self) -> None:
-        rows = len(self.checkpoint.history.rows)
+        rows, now = len(self.checkpoint.history.rows), time.monotonic()
         has_enough_rows = _ROWS_PER_UNSAVED_ROW * (rows - self._saved_rows) >= rows
-        if has_enough_rows or time.monotonic() > self._save_due:
+        if (has_enough_rows and now >= self._may_save) or now > self._save_due:
             self.save()
 
     def save(self, status: str = "running", message: str = "") -> None:
@@ -108,6 +111,7 @@ class Record:
         self.trainer.prune_files(checkpoint.state)
         now = time.monotonic()
         self._saved_rows = len(checkpoint.history.rows)
+        self._may_save = now + LEAST_SECONDS
         self._save_due = now + max(CHECKPOINT_SECONDS, _WORK_PER_SAVE * (now - started))
 
     def draw_curve(self) -> None:

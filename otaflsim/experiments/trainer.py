@@ -101,7 +101,7 @@ class Trainer:
     def _choose_route(self) -> None:
         parties, (in_rounds, in_tests, _) = self.parties, self._chunks
         work = dense_work(parties.algorithm, parties.link, parties.task, self._data)
-        self.dense = DenseRoute(work, in_rounds, in_tests) if work else None
+        self.dense = DenseRoute(work, parties.link, in_rounds, in_tests) if work else None
         self.parties = replace(parties, dense=self.dense.uploads if self.dense else None)
         self.evaluator = replace(self.evaluator, dense=self.dense)
 

@@ -18,6 +18,7 @@ _CURVES = {
     "_new": "New clients",
     "_worst_decile": "Worst decile",
 }
+_MARGINS = {"left": 0.17, "right": 0.96, "bottom": 0.16, "top": 0.94}
 
 
 def run_summary(metrics: pd.DataFrame, path: Path) -> None:
@@ -31,6 +32,9 @@ def run_summary(metrics: pd.DataFrame, path: Path) -> None:
     table = metrics.reindex(columns=["round", *curves, "runaway"]).astype(float)
     table = table.mask(table.abs() > 1e200, np.inf)  # an axis's margin would overflow
     with style.canvas() as (figure, ax):
+        # Every run draws this, and a fitted layout would draw it twice.
+        figure.set_layout_engine(None)
+        figure.subplots_adjust(**_MARGINS)
         entries = []
         for index, (column, label) in enumerate(curves.items()):
             rows = table[["round", column]].dropna()

@@ -28,11 +28,14 @@ def through_noise(
     step = frame.period * -(-blocks // (pieces * frame.period))
     received, total = empty(bins, *bins.shape), frame.duration(blocks) * factor
     together, rms = max(1, _SAMPLES // total), rms.expand(len(bins))[:, None, None]
+    is_of_rounds = len(draws.rounds) > 1  # else the members are runs, which share their draws
     for member, first in product(range(0, len(bins), together), range(0, blocks, step)):
         rounds, start = slice(member, member + together), frame.duration(first) * factor
         samples = frame.modulate(bins[rounds, first : first + step])
         part = range(start, start + samples.shape[1])
-        noise = _noise(Draws(draws.key, draws.rounds[rounds]), total, part)
+        noise = _noise(
+            Draws(draws.key, draws.rounds[rounds]) if is_of_rounds else draws, total, part
+        )
         torch.view_as_real(samples).addcmul_(torch.view_as_real(noise.to(bins)), rms[rounds])
         received[rounds, first : first + step] = frame.demodulate(samples)
     return received

@@ -115,8 +115,10 @@ class _ExactMean(Transmission):
             self._individual.add(rows, values.clone())
         return values
 
-    def add_factored(self, rows: Rows, uploads: Factored, total: torch.Tensor) -> None:
+    def add_factored(self, rows: Rows, uploads: Factored) -> torch.Tensor:
+        total = uploads.sums(torch.ones_like(uploads.norms[:1]))[:, 0]
         self._sum.add(total.clone())
+        return total
 
     def close(self, side_values: int) -> BatchReception:
         count, uses = len(self.slot.senders), math.ceil((self.slot.size + side_values) / 2)

@@ -15,6 +15,7 @@ from functools import cached_property
 from otaflsim.channels.superposition import mix, through_static, through_varying
 from otaflsim.core.factored import Factored
 from otaflsim.core.lazy import torch
+from otaflsim.core.transfer import to_device_of
 from otaflsim.links.batch import ByClient, Rows, RunningSum, stacked, take
 from otaflsim.links.plan import BlockWeights, pack
 from otaflsim.links.radio.fading import Fading
@@ -77,19 +78,25 @@ class FlatMixer(BinMixer):
 
     def add(self, rows: Rows, symbols: torch.Tensor, payload: Emission) -> torch.Tensor:
         self._sum.add_product(take(self._gains, rows, 2).to(symbols), symbols)
-        return self._radiated(rows, root_energy(symbols))
+        return self.radiated(rows, root_energy(symbols))
 
-    def add_packed(
-        self, rows: Rows, uploads: torch.Tensor | Factored, rms: torch.Tensor
-    ) -> torch.Tensor:
+    def add_packed(self, rows: Rows, uploads: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
         """Do as `add` for ``pack(uploads)``, in one real product. ``rms`` is each row's."""
+        self._sum.add_product(self._real_gains(rows).to(uploads), uploads)
+        return self.radiated(rows, rms.detach().double() * math.sqrt(uploads.shape[-1]))
+
+    def add_factored(self, rows: Rows, uploads: Factored) -> torch.Tensor:
+        """Add them as `add_packed` does, and return their plain sum [batch, size]."""
+        [gains] = self._real_gains(rows)
+        sums = uploads.sums(
+            to_device_of(uploads.norms, torch.cat([gains, torch.ones_like(gains[:1])]))
+        )
+        self._sum.add(sums[:, :-1])
+        return sums[:, -1]
+
+    def _real_gains(self, rows: Rows) -> torch.Tensor:
         gains = take(self._gains, rows, 2)
-        gains = gains.real if self._is_real else torch.cat([gains.real, gains.imag], 1)
-        if isinstance(uploads, Factored):
-            self._sum.add(uploads.sums(gains[0].to(rms))[None])
-        else:
-            self._sum.add_product(gains.to(uploads), uploads)
-        return self._radiated(rows, rms.detach().double() * math.sqrt(uploads.shape[-1]))
+        return gains.real if self._is_real else torch.cat([gains.real, gains.imag], 1)
 
     def bins(self, antenna: int) -> torch.Tensor:
         if (total := self._sum.value).is_complex():
@@ -101,7 +108,8 @@ class FlatMixer(BinMixer):
             return self._frame.spread(symbols[:, 0])
         return self._frame.spread(torch.add(*symbols.unbind(1), alpha=1j))
 
-    def _radiated(self, rows: Rows, lengths: torch.Tensor) -> torch.Tensor:
+    def radiated(self, rows: Rows, lengths: torch.Tensor) -> torch.Tensor:
+        """Return the root of the energy that clients radiate for symbols of these ``lengths``."""
         return take(self._amplitudes, rows).to(lengths) * lengths
 
 

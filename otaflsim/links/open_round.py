@@ -51,6 +51,7 @@ class OpenRound:
         self.needs_reports = schedule.needs_reports
         self._norms: dict[int, torch.Tensor] = {}
         self._uplinks: dict[str, Uplink] = {}
+        self._adopted: dict[str, Reception] = {}
 
     @property
     def state(self) -> LinkState:
@@ -78,13 +79,17 @@ class OpenRound:
     ) -> None:
         """Send ``upload`` [n, d] on a stream. ``options`` are those of `Link.open`."""
         if stream not in self._uplinks:
-            arguments = self.senders, upload.shape[1]
+            arguments = self.senders, upload.shape[-1]
             self._uplinks[stream] = self._open(*arguments, stream=stream, **options)
         uplink = self._uplinks[stream]
         if isinstance(upload, Factored):
             uplink.add_factored(clients, upload)
         else:
             uplink.add(clients, upload)
+
+    def adopt(self, reception: Reception) -> None:
+        """Take this for the main stream, which the senders have sent in a batch of several runs."""
+        self._adopted[MAIN_STREAM] = reception
 
     def weights(self, clients: Sequence[int]) -> list[float]:
         """What each of ``clients`` counts in a mean of values that travel with the main stream."""
@@ -95,7 +100,7 @@ class OpenRound:
     def close(self, side_values: int = 0) -> dict[str, Reception]:
         """Each stream's reception. The main one's costs include those of scheduling."""
         carrier = MAIN_STREAM if MAIN_STREAM in self._uplinks else next(iter(self._uplinks), None)
-        receptions = {
+        receptions = self._adopted | {
             stream: uplink.close(side_values if stream == carrier else 0)
             for stream, uplink in self._uplinks.items()
         }

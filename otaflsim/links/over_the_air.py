@@ -25,7 +25,7 @@ from otaflsim.links.awgn import through_noise
 from otaflsim.links.batch import ByClient, Rows, RunningSum, take
 from otaflsim.links.costs import Charge
 from otaflsim.links.held import Held
-from otaflsim.links.mixers import SampleMixer
+from otaflsim.links.mixers import FlatMixer, SampleMixer
 from otaflsim.links.planning import Planner
 from otaflsim.links.radio.hardware import root_energy
 from otaflsim.links.radio.radio import Radio
@@ -86,10 +86,12 @@ class OverTheAir(Transmission):
         else:
             self._radiate(rows, values, levels, self._coder.scale(self._scaling_levels(levels)))
 
-    def add_factored(self, rows: Rows, uploads: Factored, total: torch.Tensor) -> None:
-        levels = uploads.norms[None] / math.sqrt(self.slot.size)
-        self._levels.add(rows, levels)
-        self._own.send_plainly(rows, uploads, levels)
+    def add_factored(self, rows: Rows, uploads: Factored) -> torch.Tensor:
+        mixer = self._own.mixer
+        assert isinstance(mixer, FlatMixer)
+        self._levels.add(rows, uploads.norms / math.sqrt(self.slot.size))
+        self._own.radiated.add(rows, mixer.radiated(rows, uploads.norms.double()))
+        return mixer.add_factored(rows, uploads)
 
     def close(self, side_values: int) -> BatchReception:
         """Eq. 13: the matched filters turn the combined signal into the estimate."""
@@ -184,9 +186,7 @@ class OverTheAir(Transmission):
             return frame.demodulate(signal) if self._on_samples else signal
 
         signal = arriving(self._own)
-        noise = radio.noise.draw(draws, frame, signal).mul_(
-            sigma.view(-1, *[1] * (signal.ndim - 1))
-        )
+        noise = radio.noise.draw(draws, frame, signal) * sigma.view(-1, *[1] * (signal.ndim - 1))
         if self._others:
             foreign = torch.stack([arriving(senders) for senders, _ in self._others]).sum(0)
             self._interference.append(root_energy(on_bins(foreign).flatten(1)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from otaflsim.core.factored import Factored
 from otaflsim.core.lazy import torch
 from otaflsim.links.batch import ByClient, Rows, in_parts
 from otaflsim.links.chosen_gain import gain_of
@@ -52,7 +51,8 @@ class Senders:
         """Encode ``values`` [batch, n, size] of these ``levels``, and add them to the sum."""
         slot, coder = self.radio.slot, self._planner.coder
         if self.adds_plainly:
-            self.send_plainly(rows, values, levels)
+            assert isinstance(self.mixer, FlatMixer)
+            self.radiated.add(rows, self.mixer.add_packed(rows, values, levels))
             return
         payload, each = self.payload(scale), 2 * self.mixer.working_size(self.uses)
         for part, own in in_parts(rows, values, len(slot.rounds) * each):
@@ -63,12 +63,6 @@ class Senders:
     def adds_plainly(self) -> bool:
         """Whether the antennas receive a weighted sum of the uploads as they are."""
         return self._planner.coder.packs_plainly and isinstance(self.mixer, FlatMixer)
-
-    def send_plainly(
-        self, rows: Rows, values: torch.Tensor | Factored, levels: torch.Tensor
-    ) -> None:
-        assert isinstance(self.mixer, FlatMixer)
-        self.radiated.add(rows, self.mixer.add_packed(rows, values, levels))
 
     def payload(self, scale: torch.Tensor) -> Emission:
         draws, amplitude = self.radio.slot.draws("payload"), budget_amplitude(scale, self.frame)

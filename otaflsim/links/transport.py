@@ -1,7 +1,7 @@
 """The one interface of the link: a slot, a transport, a transmission and its receptions.
 
 Three transports carry values: `over_the_air`, `digital` and `ideal`. A stage is a transport around
-another. Every tensor has a leading batch axis, over the slot's rounds.
+another. Every tensor has a leading batch axis, over the slot's rounds, or over runs in one round.
 """
 
 from __future__ import annotations
@@ -135,8 +135,8 @@ class Transmission(ABC):
     def add(self, rows: Rows, values: torch.Tensor) -> torch.Tensor | None:
         """Send ``values`` [batch, n, size]. A separable transport returns them as decoded."""
 
-    def add_factored(self, rows: Rows, uploads: Factored, total: torch.Tensor) -> None:
-        """Do as `add` in a batch of one round. ``total`` [1, size] is the uploads' plain sum."""
+    def add_factored(self, rows: Rows, uploads: Factored) -> torch.Tensor:
+        """Do as `add`, and return the uploads' plain sum [batch, size] from the same product."""
         raise NotImplementedError
 
     @abstractmethod

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from otaflsim.core.devices import as_typed
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.factored import Factored
-from otaflsim.core.lazy import torch
+from otaflsim.core.lazy import np, torch
 from otaflsim.core.norms import norms
 from otaflsim.links.batch import Rows, RunningSum, compact, take
 from otaflsim.links.reception import Reception
@@ -71,9 +71,7 @@ class Uplink:
                 self.add(clients[place], formed)
             return
         self._dtype, rows = uploads.norms.dtype, self._take_turn(list(clients))
-        total = uploads.sums(torch.ones_like(uploads.norms[None]))
-        self._transmission.add_factored(rows, uploads, total)
-        self._exact.add(total)
+        self._exact.add(self._transmission.add_factored(rows, uploads))
 
     def weights(self, clients: Sequence[int]) -> list[float]:
         """Return what each of ``clients`` counts in a mean of the side values."""
@@ -90,26 +88,45 @@ class Uplink:
 
     def close(self, side_values: int = 0) -> Reception:
         """Receive, charging for ``side_values`` exact real numbers from each client as well."""
+        [reception] = self.close_each(side_values)
+        return reception
+
+    def close_each(self, side_values: int = 0) -> list[Reception]:
+        """Do as `close`, for each run of a batch that is of one round."""
         measured = self.measure(side_values)
-        received, [joules] = measured.received, measured.joules
-        numbers = {name: float(value) for name, value in measured.metrics.items()}
-        extras = {name: float(value) for name, value in received.extras.items()}
-        return Reception(
-            measured.estimate[0],
-            **numbers | {"channel_uses": int(numbers["channel_uses"])},  # type: ignore[arg-type]
-            extras={name: value for name, value in extras.items() if not math.isnan(value)},
-            signals=received.signals,
-            individual=None
-            if received.individual is None
-            else received.individual[0].to(self._dtype),
-            per_client={
-                "energy": joules,
-                "snr_db": numbers["snr_db"] + 10 * received.gain[0].log10(),
-                "sent": received.sent[0],
-                "chosen": torch.ones_like(joules, dtype=torch.bool),
-            },
-            state=self._memory.state(self.slot.rounds.stop),
+        received, count = measured.received, len(measured.estimate)
+        numbers, extras = (
+            _by_member(named, count) for named in (measured.metrics, received.extras)
         )
+        gain_db, chosen = (
+            10 * received.gain[0].log10(),
+            torch.ones(len(self._rows), dtype=torch.bool),
+        )
+        individual = None if received.individual is None else received.individual[0].to(self._dtype)
+        state, sent = self._memory.state(self.slot.rounds.stop), received.sent[0]
+        return [
+            Reception(
+                estimate,
+                **own | {"channel_uses": int(own["channel_uses"])},  # type: ignore[arg-type]
+                extras={name: value for name, value in more.items() if not math.isnan(value)},
+                signals=received.signals,
+                individual=individual,
+                per_client={
+                    "energy": joules,
+                    "snr_db": gain_db + own["snr_db"],
+                    "sent": sent,
+                    "chosen": chosen,
+                },
+                state=state,
+            )
+            for estimate, joules, own, more in zip(
+                (measured.estimate[i] for i in range(count)),
+                measured.joules,
+                numbers,
+                extras,
+                strict=True,
+            )
+        ]
 
     @as_typed()
     def measure(self, side_values: int = 0) -> Measured:
@@ -136,16 +153,23 @@ class Uplink:
 
     def _errors(self, estimate: torch.Tensor) -> Extras:
         """Compute the MSE and the NMSE of what the caller gets, against the mean that it gave."""
-        mean = self._exact.value.view(1, -1) / len(self._rows)
+        mean = self._exact.value.reshape(-1, self.slot.size) / len(self._rows)
         lengths = torch.cat([_exact_norms(estimate.detach() - mean), _exact_norms(mean)]).cpu()
-        error, length = lengths[:-1], float(lengths[-1])
-        if math.isfinite(length) and not math.isfinite(error.max()):
+        error, length = np.split(lengths.numpy(), [len(estimate)])
+        if np.isfinite(length).all() and not np.isfinite(error).all():
             warn(
                 f"link: the estimate is not finite in {self._dtype}, although the updates are; "
                 "use a wider type, or check the scheme's plan in deep fades"
             )
-        ratio = error / length if length else error.where(error == 0, math.inf)
-        return {"mse": error.square() / self.slot.size, "nmse": ratio.square()}
+        with np.errstate(all="ignore"):
+            mse, nmse = error**2 / self.slot.size, np.where(error == 0, 0, error / length) ** 2
+        return {"mse": torch.from_numpy(mse), "nmse": torch.from_numpy(nmse)}
+
+
+def _by_member(named: Extras, count: int) -> list[dict[str, float]]:
+    """Split values that are [batch], or one number for all."""
+    columns = {k: v.flatten().tolist() if torch.is_tensor(v) else [v] for k, v in named.items()}
+    return [{k: float(v[i % len(v)]) for k, v in columns.items()} for i in range(count)]
 
 
 def _exact_norms(rows: torch.Tensor) -> torch.Tensor:

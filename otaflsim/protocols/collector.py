@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
 from otaflsim.core.errors import Diverged
+from otaflsim.core.factored import Factored
 from otaflsim.core.norms import norms
 from otaflsim.core.transfer import to_device_of
 from otaflsim.learning.algorithms import Upload
 from otaflsim.learning.cohort import State, Task
-from otaflsim.learning.dense.gradients import Uploads
 from otaflsim.links import LinkState, Reception, costs
 from otaflsim.links.open_round import OpenRound
 from otaflsim.links.transport import MAIN_STREAM
@@ -39,6 +40,15 @@ class Delivery:
     """The senders who have new private tensors."""
 
 
+class DenseUpload(NamedTuple):
+    """What a chunk of clients sends on the dense route."""
+
+    update: Factored
+    logs: State
+    reception: Reception | None = None
+    """The round's, if all its uploads have gone already, together with those of other runs."""
+
+
 class Collector:
     """Adds each chunk of uploads to the link's running sum, so that memory follows the chunk."""
 
@@ -54,10 +64,10 @@ class Collector:
         """The clients whom the scheduler chose. Read it only after all candidates have reported."""
         return self._opened.senders
 
-    def report(self, chunk: Sequence[int], upload: Upload | Uploads) -> None:
+    def report(self, chunk: Sequence[int], upload: Upload | DenseUpload) -> None:
         """Show the scheduler what these candidates would send. Their logs are the round's."""
-        if isinstance(upload, Uploads):
-            require_finite("a client's update", [lengths := upload.norms])
+        if isinstance(upload, DenseUpload):
+            require_finite("a client's update", [lengths := upload.update.norms[0]])
         else:
             task = self._task
             shares = [len(task.train[c]) / task.mean_size if upload.by_size else 1 for c in chunk]
@@ -65,14 +75,17 @@ class Collector:
         self._opened.report(chunk, lengths)
         self._add(self._logs, upload.logs, [1 / len(self._opened.candidates)] * len(chunk))
 
-    def send(self, chunk: Sequence[int], upload: Upload | Uploads) -> None:
+    def send(self, chunk: Sequence[int], upload: Upload | DenseUpload) -> None:
         """Transmit the update, the further streams and the side values of these senders."""
         opened = self._opened
         if not opened.needs_reports:
             self._add(self._logs, upload.logs, [1 / len(self.senders)] * len(chunk))
-        if isinstance(upload, Uploads):
-            require_finite("a client's update", [upload.norms])
-            opened.add(chunk, upload)
+        if isinstance(upload, DenseUpload):
+            if upload.reception:
+                opened.adopt(upload.reception)
+            else:
+                require_finite("a client's update", [upload.update.norms])
+                opened.add(chunk, upload.update)
             return
         if upload.update.numel():
             sizes = self._sizes if upload.by_size else None
@@ -110,13 +123,15 @@ class Collector:
         """Add each of ``entries`` [n, ...], weighted by ``shares`` [n], to its running mean."""
         weights = to_device_of(self._like, shares)
         for name, values in entries.items():
-            means[name] = means.get(name, 0) + torch.tensordot(weights, values.to(weights.dtype), 1)
+            values = values.to(weights.dtype)
+            part = weights @ values if values.ndim < 3 else torch.tensordot(weights, values, 1)
+            means[name] = means[name] + part if name in means else part
 
 
 def require_finite(what: str, tensors: Iterable[torch.Tensor], remedy: str = "") -> None:
     """Raise `Diverged` if any entry of ``tensors`` is NaN or infinite."""
     # A sum is finite only if every term is, and costs one pass with no temporary.
-    if not math.isfinite(sum(tensor.sum() for tensor in tensors)):
+    if not math.isfinite(sum(tensor.sum() for tensor in tensors if tensor.numel())):
         raise Diverged(f"{what} is not finite", remedy)
 
 

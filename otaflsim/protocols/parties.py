@@ -9,14 +9,13 @@ from otaflsim.core.keys import Key
 from otaflsim.learning.algorithms import Algorithm, Received, Upload
 from otaflsim.learning.algorithms.scheduled import in_round
 from otaflsim.learning.cohort import Cohort, State, Task
-from otaflsim.learning.dense.gradients import Uploads
 from otaflsim.links import Link, LinkState
 from otaflsim.links.open_round import OpenRound
 from otaflsim.links.transport import MAIN_STREAM
-from otaflsim.protocols.collector import Collector, Delivery, require_finite
+from otaflsim.protocols.collector import Collector, Delivery, DenseUpload, require_finite
 from otaflsim.protocols.state import ClientStore, RunState, StoredClients, visited
 
-Computed = tuple[Sequence[int], Upload | Uploads]
+Computed = tuple[Sequence[int], Upload | DenseUpload]
 """A chunk of clients, and their upload."""
 
 

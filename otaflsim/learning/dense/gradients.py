@@ -1,16 +1,18 @@
 """The gradients of n clients in S runs. A large layer's stays a sum of products δᵀx."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from otaflsim.core.factored import Factored
 from otaflsim.core.norms import norms
+from otaflsim.learning.dense.inputs import of_runs
 from otaflsim.learning.engine.gradients import Gradient, Outer
 
 _FORMED_ENTRIES = 2**22
@@ -46,37 +48,39 @@ class Gradients:
     @torch.no_grad()
     def norms(self) -> Tensor:
         """‖g‖ [S, n]. For products it follows from ‖δᵀx‖² = Σ δδᵀ ⊙ xxᵀ."""
-        squares, terms = [], []
+        squares, lengths, terms = [], [], []
         for layer in self.layers:
             if isinstance(layer, Formed):
-                squares += [torch.linalg.vector_norm(part, dim=(1, 2)).square() for part in layer]
+                lengths += [torch.linalg.vector_norm(part, dim=(1, 2)) for part in layer]
                 continue
             for one, other in combinations_with_replacement(layer, 2):
                 products = one.delta.bmm(other.delta.mT)
                 products *= one.inputs.gram(other.inputs, self.runs)
-                squares.append(products.sum((1, 2)) * (1 if one is other else 2))
+                total = products.sum((1, 2))
+                squares.append(total if one is other else 2 * total)
                 terms += [products.diagonal(0, 1, 2).sum(1)] if one is other else []
-        total = torch.stack(squares, 1).sum(1)
-        least = sum(terms) * _LEAST_SHARE + torch.finfo(total.dtype).tiny ** 0.5
-        is_sure = ((total > least) & total.isfinite()).view(self.runs, -1).all(1)
-        found = total.sqrt().view(self.runs, -1)
-        for run in (run for run, sure in enumerate(is_sure.tolist()) if not sure):
+        squares += [torch.stack(lengths, 1).square().sum(1)] if lengths else []
+        total = _added(squares).view(self.runs, -1)
+        seen = total.cpu().numpy()
+        least = _added(terms).cpu().numpy().reshape(seen.shape) * _LEAST_SHARE if terms else 0
+        is_sure = (least + np.finfo(seen.dtype).tiny ** 0.5 < seen) & (seen < np.inf)
+        found = total.sqrt()
+        for run in np.flatnonzero(~is_sure.all(1)).tolist():
             found[run] = torch.cat([norms(rows) for _, rows in self.formed(run)])
         return found
 
-    @torch.no_grad()
-    def sums(self, run: int, weights: Tensor) -> Tensor:
-        """Compute Σ_n weights[i, n]·g_n as [m, d], with one product for each term."""
-        parts = []
+    def sums(self, runs: Sequence[int], weights: Tensor) -> Tensor:
+        """Compute Σ_n weights[i, n]·g_n as [runs, m, d], with one product for each term."""
+        parts, shares = [], weights[:, :, None, None]
         for layer in self.layers:
             if isinstance(layer, Formed):
-                parts += [weights @ self._of(run, part).flatten(1) for part in layer]
+                parts += [weights @ self._of_runs(runs, part).flatten(2) for part in layer]
                 continue
-            deltas = [weights[:, :, None, None] * self._of(run, term.delta) for term in layer]
+            deltas = [self._of_runs(runs, term.delta)[:, None] * shares for term in layer]
             pairs = zip(layer, deltas, strict=True)
-            parts.append(_added([term.inputs.summed(d, run) for term, d in pairs]).flatten(1))
-            parts.append(_added([delta.sum((1, 2)) for delta in deltas]))
-        return torch.cat(parts, 1)
+            parts.append(_added([term.inputs.summed(d, runs) for term, d in pairs]).flatten(2))
+            parts.append(_added([delta.flatten(2, 3).sum(2) for delta in deltas]))
+        return torch.cat(parts, 2)
 
     def formed(self, run: int) -> Iterator[tuple[slice, Tensor]]:
         """Form one run's gradients [few, d], and give each part with its place."""
@@ -97,30 +101,31 @@ class Gradients:
             own = {str(i): _rows_at(part, place) for i, part in enumerate(parts)}
             yield place, Gradient(like, own).flat()
 
-    @property
+    @cached_property
     def size(self) -> int:
         """d."""
         return sum(outputs * (inputs + 1) for outputs, inputs in self.shapes)
 
     def _of(self, run: int, values: Tensor) -> Tensor:
-        count = len(values) // self.runs
-        return values.detach()[run * count : (run + 1) * count]
+        return self._of_runs([run], values)[0]
+
+    def _of_runs(self, runs: Sequence[int], values: Tensor) -> Tensor:
+        return of_runs(values.detach().unflatten(0, (self.runs, -1)), runs)
 
 
 class Uploads(Factored):
-    """The gradients of one run's clients, as a link takes them."""
+    """The gradients of some of the ``runs``, as a link takes them."""
 
-    def __init__(self, gradients: Gradients, run: int, logs: dict[str, Tensor]) -> None:
-        """``logs`` holds values [S, n] for the metrics."""
-        self._gradients, self._run, self.norms = gradients, run, gradients.norms[run]
-        self.shape = len(self.norms), gradients.size
-        self.logs = {name: values[run] for name, values in logs.items()}
+    def __init__(self, gradients: Gradients, runs: Sequence[int]) -> None:
+        self._gradients, self._runs, self.norms = gradients, runs, of_runs(gradients.norms, runs)
+        self.shape = len(runs), self.norms.shape[1], gradients.size
 
     def sums(self, weights: Tensor) -> Tensor:
-        return self._gradients.sums(self._run, weights)
+        return self._gradients.sums(self._runs, weights)
 
     def formed(self) -> Iterator[tuple[slice, Tensor]]:
-        return self._gradients.formed(self._run)
+        [run] = self._runs
+        return self._gradients.formed(run)
 
 
 def _added(terms: list[Tensor]) -> Tensor:

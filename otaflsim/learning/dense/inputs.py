@@ -89,10 +89,10 @@ class Rows:
             self._grams[key] = self._gram(other)
         return _repeated(self._grams[key], runs)
 
-    def summed(self, delta: Tensor, run: int) -> Tensor:
-        """Compute Σ_n δ_nᵀx_n as [m, O, I], for each of m versions of ``delta`` [m, n, r, O]."""
+    def summed(self, delta: Tensor, runs: Sequence[int]) -> Tensor:
+        """Compute Σ_n δ_nᵀx_n as [runs, m, O, I], for ``delta`` [runs, m, n, r, O]."""
         outputs = self.unpadded(delta).transpose(0, 1).flatten(1)
-        return times_transposed(outputs.T, self.x.T).unflatten(0, (len(delta), -1))
+        return times_transposed(outputs.T, self.x.T).unflatten(0, (*delta.shape[:2], -1))
 
     def of_run(self, run: int) -> Tensor:
         """Return [n, r, I]."""
@@ -129,11 +129,21 @@ class Hidden:
     def gram(self, other: Self, runs: int) -> Tensor:
         return self._values.bmm(other._values.detach().mT) + 1
 
-    def summed(self, delta: Tensor, run: int) -> Tensor:
-        return delta.flatten(1, 2).mT @ self.of_run(run).flatten(0, 1)
+    def summed(self, delta: Tensor, runs: Sequence[int]) -> Tensor:
+        x = of_runs(self._values.detach().reshape(self._runs, -1, self._values.shape[2]), runs)
+        outputs = delta.flatten(2, 3).mT
+        return outputs.flatten(1, 2).bmm(x).unflatten(1, outputs.shape[1:3])
 
     def of_run(self, run: int) -> Tensor:
         return self._values.detach().chunk(self._runs)[run]
+
+
+def of_runs(values: Tensor, runs: Sequence[int]) -> Tensor:
+    """Select ``runs``, which are in ascending order, from ``values`` [S, ...]."""
+    if len(runs) == len(values):
+        return values
+    is_range = runs[-1] - runs[0] < len(runs)
+    return values[runs[0] : runs[-1] + 1] if is_range else _taken(values, np.array(runs))
 
 
 def _starts(lengths: np.ndarray, order: Sequence[int]) -> np.ndarray:

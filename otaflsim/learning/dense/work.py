@@ -18,7 +18,7 @@ from otaflsim.learning.algorithms.fomaml import Fomaml
 from otaflsim.learning.algorithms.maml import Maml
 from otaflsim.learning.batches import draw_rows, first_rows
 from otaflsim.learning.cohort import Task
-from otaflsim.learning.dense.gradients import Uploads
+from otaflsim.learning.dense.gradients import Gradients, Uploads
 from otaflsim.learning.dense.inputs import Pool, Rows
 from otaflsim.learning.dense.network import Architecture, Network, Shared
 from otaflsim.learning.evaluation import PERSONALISED
@@ -37,6 +37,17 @@ class Run(NamedTuple):
     alpha: float
 
 
+class Computed(NamedTuple):
+    """What a chunk of clients has computed in all the runs."""
+
+    gradients: Gradients
+    logs: dict[str, Tensor]
+    """Values [S, n] for the metrics."""
+
+    def of_run(self, run: int) -> tuple[Uploads, dict[str, Tensor]]:
+        return Uploads(self.gradients, [run]), {name: v[run] for name, v in self.logs.items()}
+
+
 class DenseWork:
     """Does as `Algorithm.local` and `Algorithm.predict` do, with the same batches."""
 
@@ -51,6 +62,7 @@ class DenseWork:
         self._data, self._sizes = data, [len(own) for own in data.train]
         self._order = sorted(range(len(self._sizes)), key=lambda client: -self._sizes[client])
         self._is_maml, self._is_on_cpu = isinstance(algorithm, Maml), data.train[0].x.is_cpu
+        self.key, self.population, self.d = task.key, len(self._sizes), task.engine.size
         self._tests: dict[tuple[int, ...], tuple[Rows, Rows]] = {}
 
     @classmethod
@@ -88,7 +100,7 @@ class DenseWork:
         ranks = dict(enumerate(np.maximum(adapted_on, self._held_out.sizes).tolist()))
         return self._chunks(self._order, ranks, most)
 
-    def uploads(self, runs: Sequence[Run], round: int, clients: Sequence[int]) -> list[Uploads]:
+    def uploads(self, runs: Sequence[Run], round: int, clients: Sequence[int]) -> Computed:
         """Compute what ``clients`` upload in the zero-based ``round``, in each of the ``runs``."""
         (start, alpha), losses = self._start(runs), self._task.losses
         key, held = self._task.key.child("training"), [self._sizes[c] for c in clients]
@@ -108,7 +120,7 @@ class DenseWork:
         loss = network.loss(outer, done, losses)
         sent = start.meta_gradient(passes, loss) if self._is_maml else network.gradient(done, loss)
         logs = {"loss": loss.detach(), "grad_norm": sent.norms if norms is None else norms}
-        return [Uploads(sent, run, logs) for run in range(len(runs))]
+        return Computed(sent, logs)
 
     def predictions(self, runs: Sequence[Run], clients: Sequence[int]) -> list[dict[str, Tensor]]:
         """Compute each run's outputs for the clients' test and validation samples, by metric."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, TypeAlias
 
@@ -72,6 +73,24 @@ class FixedNoise:
 NoiseLevel: TypeAlias = RelativeNoise | FixedNoise
 
 
+@dataclass(frozen=True)
+class NoiseOfEach:
+    """A level for each member of a batch, under a scheme that does not plan for the noise."""
+
+    follows_scale: ClassVar[bool] = True
+    power: ClassVar[float] = math.nan
+
+    levels: Sequence[NoiseLevel]
+
+    def rms(self, scale: torch.Tensor, clients: int, channel_rms: float) -> torch.Tensor:
+        each = zip(self.levels, scale, strict=True)
+        return torch.stack([level.rms(own, clients, channel_rms) for level, own in each])
+
+    def achieved_snr_db(self, scale: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
+        each = zip(self.levels, scale, rms, strict=True)
+        return torch.stack([level.achieved_snr_db(*own) for level, *own in each])
+
+
 class Interference(Settings):
     """Impulsive interference that fills the band, added to the noise."""
 
@@ -85,7 +104,7 @@ class Interference(Settings):
 class Noise:
     """The noise of one link."""
 
-    level: NoiseLevel
+    level: NoiseLevel | NoiseOfEach
     interference: Interference | None
 
     def draw(self, draws: Draws, frame: Frame, like: torch.Tensor) -> torch.Tensor:
