@@ -43,7 +43,9 @@ def kind_of(link: Link) -> str | None:
         return None
     if not isinstance(link.channel, FlatChannel) or link.channel.path_loss:
         return None
-    return repr({key: value for key, value in link.to_table().items() if key not in _NOISE_KEYS})
+    # Under ``snr_db`` the clients report their levels, and are charged for that.
+    table = {key: value for key, value in link.to_table().items() if key not in _NOISE_KEYS}
+    return repr((table, type(link.antenna_noise)))
 
 
 def send_together(

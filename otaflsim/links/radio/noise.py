@@ -77,10 +77,13 @@ NoiseLevel: TypeAlias = RelativeNoise | FixedNoise
 class NoiseOfEach:
     """A level for each member of a batch, under a scheme that does not plan for the noise."""
 
-    follows_scale: ClassVar[bool] = True
     power: ClassVar[float] = math.nan
 
     levels: Sequence[NoiseLevel]
+
+    @property
+    def follows_scale(self) -> bool:
+        return self.levels[0].follows_scale
 
     def rms(self, scale: torch.Tensor, clients: int, channel_rms: float) -> torch.Tensor:
         each = zip(self.levels, scale, strict=True)

@@ -24,6 +24,7 @@ from otaflsim.links.radio.budget import LinkBudget
 from otaflsim.links.radio.estimators import Estimator
 from otaflsim.links.radio.fading import CompositeFading, Fading
 from otaflsim.links.radio.phase_search import max_min_phases
+from otaflsim.links.radio.noise import NoiseOfEach
 from otaflsim.links.radio.radio import Radio
 
 _CLIENT_DRAWS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2**14, 16, 2048
@@ -66,6 +67,7 @@ class Reflection:
         fading.rms, fading.law = math.sqrt(measured.power) / measured.mean, measured.law
         fading.reflected_share = max(1 - 1 / measured.power, 0)
 
+        assert not isinstance(noise, NoiseOfEach)
         level = noise.after_gain(measured.power, measured.mean * direct.rms)
         control = radio.control
         if control.snr_db is not None:

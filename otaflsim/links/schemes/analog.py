@@ -21,7 +21,7 @@ class Analog(Scheme):
 
     takes_batches: ClassVar[bool] = True
 
-    sigma_g: float | None = Field(None, ge=0)
+    sigma_g: float | None = Field(None, ge=0, le=1e30)
     """The standard deviation of each entry of ξ. It sets the noise in place of ``snr_db``."""
     debias: bool = False
     """Divide the estimate, ξ included, by μ_h."""
