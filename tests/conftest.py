@@ -1,12 +1,21 @@
+import re
 import sys
 import warnings
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import settings
+
+try:
+    from hypothesis import settings
+except ModuleNotFoundError:
+    # A GPU host may lack it, and some CUDA tests share a module with property tests.
+    stand_in = MagicMock(given=lambda *_, **__: pytest.mark.skip(reason="needs hypothesis"))
+    stand_in.settings.return_value = lambda test: test
+    sys.modules["hypothesis"], settings = stand_in, stand_in.settings
 
 # Test processes run side by side, one to a core.
 torch.set_num_threads(1)
@@ -21,6 +30,13 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the genuine data files are not beside this checkout")
     return folder
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Under ``-m cuda``, import no module without CUDA tests, as it may need a missing package."""
+    if config.option.markexpr == "cuda" and collection_path.match("test_*.py"):
+        return not re.search(r"\bcuda\b", collection_path.read_text(encoding="utf-8")) or None
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)
