@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +23,6 @@ from otaflsim.data import Federation, Samples
 from otaflsim.data.episodes import draw_episode
 from otaflsim.experiments.experiment import Experiment
 from otaflsim.learning import prototypes
-from otaflsim.protocols.parties import Broadcast
 
 
 def synthetic(
@@ -36,9 +34,9 @@ def synthetic(
     return Federation(held, held, classes, "synthetic")
 
 
-def ours(table: dict, data: Federation, module: nn.Module | None = None) -> Work:
+def ours(table: dict, data: Federation) -> Work:
     """A call is a round, counted from after MetaVers's warm-up."""
-    trainer = Experiment.prepare(Config.parse(table), module, federation=data).trainer()
+    trainer = Experiment.prepare(Config.parse(table), federation=data).trainer()
     state = replace(trainer.start, round=100)
 
     def step() -> None:
@@ -50,18 +48,10 @@ def ours(table: dict, data: Federation, module: nn.Module | None = None) -> Work
 
 
 class Contest:
-    def __init__(
-        self,
-        table: dict,
-        data: Federation,
-        device: str,
-        repeats: int,
-        module: nn.Module | None = None,
-    ) -> None:
-        self.module = module
+    def __init__(self, table: dict, data: Federation, device: str, repeats: int) -> None:
         self.table, self.data = table | {"device": device}, data
         self.device, self.repeats = device, repeats
-        self.experiment = Experiment.prepare(Config.parse(self.table), module, federation=data)
+        self.experiment = Experiment.prepare(Config.parse(self.table), federation=data)
         self.clients = data.to(torch.device(device), torch.float32).train
         self.pairs = [(client.x, client.y) for client in self.clients]
 
@@ -74,8 +64,8 @@ class Contest:
         contenders = {
             against: rival(model),
             f"{against}, channels-last": rival(plain.channels_last(model)),
-            "ours": ours(self.table, self.data, self.module),
-            "uncompiled": ours(self.table | {"compiled": False}, self.data, self.module),
+            "ours": ours(self.table, self.data),
+            "uncompiled": ours(self.table | {"compiled": False}, self.data),
         }
         with repeatable():
             times = race(contenders, self.repeats, self.device)
@@ -87,8 +77,8 @@ class Contest:
 def meta(device: str, repeats: int) -> Iterator[Row]:
     for name in ("fomaml", "maml"):
         contest = Contest({"algorithm": name}, _letters(), device, repeats)
-        loop = partial(plain.meta_round, clients=contest.pairs, second_order=name == "maml")
-        yield contest.row(f"{name.upper()} round", "Plain loop", partial(partial, loop))
+        loop = partial(_meta_loop, contest.pairs, name == "maml")
+        yield contest.row(f"{name.upper()} round", "Plain loop", loop)
 
 
 def fedsgd(device: str, repeats: int, python: str) -> Row:
@@ -130,32 +120,12 @@ def metavers(device: str, repeats: int) -> Iterator[Row]:
             yield contest.row(f"MetaVers round, CIFAR-{classes} size{note}", "Plain loop", loop)
 
 
-def link_share(device: str, repeats: int) -> Row:
-    """The link alone, fed the chunks that a round would feed it."""
-    contest = Contest({}, _letters(), device, repeats)
-    trainer = contest.experiment.trainer()
-    parties, state, rounds = trainer.parties, trainer.start, count()
-    broadcast = Broadcast(state.server, 0)
-    with trainer.workers.torch_configured():
-        clients = trainer.protocol.choose(parties, state, broadcast).senders
-        uploads = list(parties.compute(broadcast, clients, state))
-
-    def link() -> None:
-        size = parties.upload_size
-        with trainer.workers.torch_configured():
-            uplink = parties.link.open(
-                parties.key, clients, size, round=next(rounds), population=50
-            )
-            for chunk, upload in uploads:
-                uplink.add(chunk, upload.update)
-            uplink.close()
-
-    times = race({"round": ours(contest.table, contest.data), "link": link}, repeats, device)
-    return Row("The default link", "Our FOMAML round", *times.values(), is_share=True)
-
-
 def _letters() -> Federation:
     return synthetic((1, 28, 28), 47, 47)
+
+
+def _meta_loop(clients: list[plain.Client], second_order: bool, model: nn.Module) -> Work:
+    return plain.Loop(model, clients, second_order=second_order, fading=False).step
 
 
 def _episode_loop(clients: list[Samples], sizes: dict[str, int], model: nn.Module) -> Work:
