@@ -1,6 +1,7 @@
-"""Runs the CUDA tests, the default experiment and the GPU benchmark, and writes one report.
+"""Runs the CUDA tests, the default experiment, two sweeps and a benchmark, and writes one report.
 
-It needs no network and no installed otaflsim. `--device cpu` rehearses it without a GPU.
+It needs pytest and otaflsim's own requirements, but no network and no installed otaflsim.
+`--device cpu` rehearses it without a GPU, at a tiny size.
 """
 
 import argparse
@@ -22,14 +23,20 @@ _LINES_KEPT = 60
 
 def steps(device: str, scratch: str) -> dict[str, tuple[float, list[str]]]:
     """Each step's module and arguments, and the share of the time by which it must have ended."""
-    parts = ["meta", "metavers", "link", *(["models"] if device == "cuda" else [])]
+    run = ["otaflsim", "run", "--set", f"device={device}", "--out", f"{scratch}/run"]
+    sweeps = ["benchmarks.gpu_sweeps", "--device", device, "--out", f"{scratch}/sweeps"]
+    benchmark = ["benchmarks", "--device", device, "--no-release", "--repeats", "1", "--rows"]
+    if device == "cpu":
+        run += ["--set", "rounds=1", "--set", "model.channels=[2,2]", "--set", "data.clients=4"]
+        sweeps += ["--rounds", "2"]
+        benchmark += ["dense", "--rounds", "1"]
+    else:
+        benchmark += ["dense", "cnn", "transformer", "conv4", "resnet18", "beamforming", "nr"]
     return {
-        "CUDA tests": (0.35, ["pytest", "-q", "--tb=line", "-m", "cuda"]),
-        "Default experiment": (
-            0.6,
-            ["otaflsim", "run", "--set", f"device={device}", "--out", scratch],
-        ),
-        "Benchmark": (1, ["benchmarks", "--device", device, "--repeats", "5", "--only", *parts]),
+        "CUDA tests": (0.3, ["pytest", "-q", "--tb=line", "-p", "no:cacheprovider", "-m", "cuda"]),
+        "Default experiment": (0.5, run),
+        "Lockstep sweep and link-only sweep": (0.7, sweeps),
+        "Benchmark": (1, benchmark),
     }
 
 
