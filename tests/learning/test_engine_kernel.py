@@ -4,7 +4,6 @@ import os
 import platform
 import re
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
@@ -13,8 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 import otaflsim
+from otaflsim.core import native
 from otaflsim.core.keys import Key
-from otaflsim.learning.engine import Engine, native
+from otaflsim.learning.engine import Engine
 from otaflsim.learning.engine.conv_pool import kernel_for
 from otaflsim.learning.parts import Features
 
@@ -28,7 +28,7 @@ needs_compiler = pytest.mark.skipif(
 def unbuilt(tmp_path, monkeypatch):
     """An empty cache folder, and no kernel loaded."""
     monkeypatch.setattr(native, "user_cache_path", lambda name: tmp_path)
-    monkeypatch.setattr(native, "_reported", threading.Event())
+    monkeypatch.setattr(native, "_reported", set())
     kernel_for.cache_clear()
     native._load.cache_clear()
     yield tmp_path / "kernels"

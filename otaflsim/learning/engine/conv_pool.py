@@ -7,12 +7,13 @@ routines give all its derivatives.
 import ctypes
 import functools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from otaflsim.learning.engine import native
+from otaflsim.core import native
 from otaflsim.learning.engine.trilinear import Partial
 
 
@@ -81,7 +82,7 @@ def kernel_for(
     if channels != inputs or min(pooled) < 1:
         return None
     library = native.load(
-        "conv_pool.c",
+        Path(__file__).with_name("conv_pool.c"),
         **{"H": height, "W": width, "C": channels, "PAD_H": padding[0], "PAD_W": padding[1]},
         **{"O": outputs, "KH": rows, "KW": columns},
     )

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from otaflsim.core.native import Unavailable
 from otaflsim.learning.engine.clients import Clients, Tap
 from otaflsim.learning.engine.conv_pool import Kernel, kernel_for
 from otaflsim.learning.engine.convolution import Grouped
 from otaflsim.learning.engine.functions import Affine, Standardise
-from otaflsim.learning.engine.native import Unavailable
 
 _PER_SAMPLE = {
     *(nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus),
@@ -107,7 +107,7 @@ class PooledConvolution(Layer):
         self.used_kernel = isinstance(kernel, Kernel)
         # The checks before a run evaluate on this CPU, even if it will train on a GPU or a cluster.
         if isinstance(kernel, Unavailable) and clients.training:
-            kernel.report()
+            kernel.report("convolution", ", or set compiled = false")
         if not isinstance(kernel, Kernel):
             y = functional.max_pool2d(_convolve(self, x, clients), 2)
             return _from_groups(y, len(clients))

@@ -19,7 +19,7 @@ from otaflsim.core.files import replacing, sha256
 # The sources are vectorised by hand. GCC's own attempts on top made them three times slower.
 _FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-fPIC")
 _building = threading.Lock()
-_reported = threading.Event()
+_reported: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,15 @@ class Unavailable:
     reason: str
     remedy: str
 
-    def report(self) -> None:
-        """Print a note, once in a process. It is no warning, as the results are the same."""
+    def report(self, work: str, alternative: str = "") -> None:
+        """Print a note, once for each ``work``. It is no warning, as only rounding differs."""
         with _building:
-            if _reported.is_set():
+            if work in _reported:
                 return
-            _reported.set()
+            _reported.add(work)
         print(
-            f"note: the convolution kernel is unavailable ({self.reason}), so torch computes it, "
-            f"which is slower; {self.remedy}, or set compiled = false",
+            f"note: the {work} kernel is unavailable ({self.reason}), so torch computes it, "
+            f"which is slower; {self.remedy}{alternative}",
             file=sys.stderr,
         )
 
@@ -46,17 +46,17 @@ class _CompilerError(Exception):
     pass
 
 
-def load(name: str, **macros: int) -> ctypes.CDLL | Unavailable:
-    """The library built from the file ``name`` beside this one."""
+def load(source: Path, **macros: int) -> ctypes.CDLL | Unavailable:
+    """Return the library that is built from the C file ``source``."""
     with _building:
-        return _load(name, tuple(f"-D{macro}={value}" for macro, value in macros.items()))
+        return _load(source, tuple(f"-D{macro}={value}" for macro, value in macros.items()))
 
 
 @functools.cache
-def _load(name: str, definitions: tuple[str, ...]) -> ctypes.CDLL | Unavailable:
+def _load(source: Path, definitions: tuple[str, ...]) -> ctypes.CDLL | Unavailable:
     cache = user_cache_path("otaflsim") / "kernels"
     try:
-        library = _built(Path(__file__).with_name(name), [*_FLAGS, *definitions], cache)
+        library = _built(source, [*_FLAGS, *definitions], cache)
         return ctypes.CDLL(str(library))
     except _CompilerError as error:
         return Unavailable(str(error), "install a C compiler or name one in CC")
