@@ -16,7 +16,7 @@ from platformdirs import user_cache_path
 
 from otaflsim.core.files import replacing, sha256
 
-# The sources are vectorised by hand. GCC's own attempts on top made them three times slower.
+# Where a source is vectorised by hand, GCC's own attempts on top made it three times slower.
 _FLAGS = ("-O2", "-fno-tree-vectorize", "-march=native", "-ffp-contract=fast", "-fPIC")
 _building = threading.Lock()
 _reported: set[str] = set()
@@ -46,17 +46,17 @@ class _CompilerError(Exception):
     pass
 
 
-def load(source: Path, **macros: int) -> ctypes.CDLL | Unavailable:
-    """Return the library that is built from the C file ``source``."""
+def load(source: Path, *flags: str, **macros: int) -> ctypes.CDLL | Unavailable:
+    """Return the library that is built from the C file ``source``, with any further ``flags``."""
     with _building:
-        return _load(source, tuple(f"-D{macro}={value}" for macro, value in macros.items()))
+        return _load(source, (*flags, *(f"-D{macro}={value}" for macro, value in macros.items())))
 
 
 @functools.cache
-def _load(source: Path, definitions: tuple[str, ...]) -> ctypes.CDLL | Unavailable:
+def _load(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | Unavailable:
     cache = user_cache_path("otaflsim") / "kernels"
     try:
-        library = _built(source, [*_FLAGS, *definitions], cache)
+        library = _built(source, [*_FLAGS, *flags], cache)
         return ctypes.CDLL(str(library))
     except _CompilerError as error:
         return Unavailable(str(error), "install a C compiler or name one in CC")
