@@ -81,6 +81,14 @@ class RunningSum:
         else:
             self._value += term
 
+    def add_times(self, values: torch.Tensor, factors: torch.Tensor) -> None:
+        """Add ``values`` times ``factors``, entry by entry, with no temporary."""
+        total = self._value
+        if total is None or total.requires_grad or len(total) < max(len(values), len(factors)):
+            self.add(values * factors)
+        else:
+            total.addcmul_(values, factors)
+
     def add_rows(self, values: torch.Tensor) -> None:
         """Add the sum over the clients of ``values`` [batch, n, d], with no temporary."""
         total = self._value
