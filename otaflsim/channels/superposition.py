@@ -9,20 +9,44 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
-from otaflsim.core.lazy import torch
+from otaflsim.core.lazy import np, torch
 
 _SHORTEST_SEGMENT = 1024
+_LARGEST_MATRIX = 2**16  # up to here, one product is quicker than an FFT with its copies
 
 
 def frequency_response(gains: torch.Tensor, first_lag: int, bins: int) -> torch.Tensor:
     """Taps [..., L] to H [..., bins], lowest frequency first; [..., 1] where H is flat."""
     if gains.shape[-1] == 1 and first_lag == 0:
         return gains
+    if gains.is_cpu and gains.shape[-1] * bins <= _LARGEST_MATRIX:
+        return gains @ torch.from_numpy(_dft(gains.shape[-1], first_lag, bins)).to(gains)
     # Taps a whole block apart turn every bin alike.
     padded = torch.nn.functional.pad(gains, (0, -gains.shape[-1] % bins))
     circular = padded.unflatten(-1, (-1, bins)).sum(-2).roll(first_lag, -1)
     return torch.fft.fftshift(torch.fft.fft(circular), dim=-1)
+
+
+@lru_cache(maxsize=16)
+def _dft(taps: int, first_lag: int, bins: int) -> np.ndarray:
+    turns = np.outer(first_lag + np.arange(taps), np.arange(bins) - bins // 2) % bins
+    return np.exp(-2j * np.pi / bins * turns)
+
+
+def combine(response: torch.Tensor, combiner: torch.Tensor) -> torch.Tensor:
+    """Add H [..., n, antennas, K] over the antennas, weighted by ``combiner`` [..., antennas, K].
+
+    Either last axis may be 1. The result is [..., n, K].
+    """
+    if response.shape[-1] == 1:
+        return response[..., 0] @ combiner
+    (first, weight), *rest = zip(response.unbind(-2), combiner.split(1, -2), strict=True)
+    total = first * weight
+    for own, weight in rest:
+        total.addcmul_(own, weight)
+    return total
 
 
 def mix(spectra: torch.Tensor, response: torch.Tensor) -> torch.Tensor:
@@ -53,23 +77,47 @@ def superpose(
     signals: torch.Tensor, gains: torch.Tensor, first_lag: int = 0, spacing: int = 1
 ) -> torch.Tensor:
     """Signals [n, T] through taps [n, antennas, L], summed to [antennas, T]."""
-    return through_static(signals, gains, first_lag, spacing).samples()
+    layout = OverlapSave(gains.shape[-1], first_lag, spacing, signals.shape[-1])
+    return layout.finish(mix(*layout.spectra(layout.cut(signals), gains)))
 
 
-def through_static(
-    signals: torch.Tensor, gains: torch.Tensor, first_lag: int, spacing: int
-) -> Superposed:
-    """`superpose`, unfinished."""
-    taps, length = gains.shape[-1], signals.shape[-1]
-    if taps == 1 and first_lag == 0:
-        return Superposed(gains[..., 0].T @ signals, lambda samples: samples)
-    size = _power_of_two(max(4 * taps, _SHORTEST_SEGMENT))
-    step = size - taps + 1
-    spectra = _segment_spectra(signals, taps, first_lag, spacing, step)
-    mixed = mix(spectra, torch.fft.fft(gains, size).tile(spacing))
-    return Superposed(
-        mixed, lambda sum_: _outputs(sum_, taps, spacing, step).flatten(-2)[:, :length]
-    )
+class OverlapSave:
+    """How signals of ``length`` samples pass through static taps, in segments that overlap.
+
+    The taps never mix two phases of the oversampling. So each phase passes by itself, through FFTs
+    that fit the cache. A single tap needs no FFT, and a phase is then one segment.
+    """
+
+    def __init__(self, taps: int, first_lag: int, spacing: int, length: int) -> None:
+        self._taps, self._spacing, self._length = taps, spacing, length
+        self._is_flat, each = taps == 1 and first_lag == 0, -(-length // spacing)
+        self.width = each if self._is_flat else _power_of_two(max(4 * taps, _SHORTEST_SEGMENT))
+        self.step, self.before = self.width - taps + 1, taps - 1 + first_lag
+        """Segment s starts at the sample s·step − before of its phase."""
+        self.count = -(-each // self.step)
+
+    def cut(self, signals: torch.Tensor) -> torch.Tensor:
+        """Cut ``signals`` [..., T] into segments [..., spacing, count, width]."""
+        if not self._is_flat or self._length % self._spacing:
+            whole = ((self.count - 1) * self.step + self.width) * self._spacing
+            before = self.before * self._spacing
+            signals = torch.nn.functional.pad(signals, (before, whole - before - self._length))
+        return signals.unflatten(-1, (-1, self._spacing)).mT.unfold(-1, self.width, self.step)
+
+    def spectra(
+        self, segments: torch.Tensor, gains: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Turn n clients' ``segments`` and taps [..., n, antennas, L] into what `mix` takes."""
+        if self._is_flat:
+            return segments[..., 0, :].mT, gains
+        return torch.fft.fft(segments.flatten(-3, -2)), torch.fft.fft(gains, self.width)
+
+    def finish(self, terms: torch.Tensor) -> torch.Tensor:
+        """Turn what `mix` made of the `spectra` into the samples [..., antennas, T]."""
+        if not self._is_flat:
+            outputs = _outputs(terms, self._taps, 1, self.step)
+            terms = outputs.unflatten(-2, (self._spacing, -1)).flatten(-2).mT
+        return terms.flatten(-2)[..., : self._length]
 
 
 def convolve_circularly(
@@ -86,7 +134,7 @@ def convolve_circularly(
 def through_varying(
     signals: torch.Tensor, gains: torch.Tensor, first_lag: int, spacing: int, step: int
 ) -> Superposed:
-    """As `through_static`, for taps [instants, n, antennas, L] that move linearly in between.
+    """As `superpose`, for taps [instants, n, antennas, L] that move linearly in between.
 
     The instants start at the first sample, lie ``step · spacing`` samples apart, and number
     one more than the steps that cover the signals.

@@ -1,8 +1,9 @@
-"""From the clients' symbols to what reaches the antennas, by three routes that agree.
+"""From the clients' symbols to what reaches the antennas, by four routes that agree.
 
 `SampleMixer` is the physical one: each client's waveform through its own taps. Where the channel
 is one gain per bin, `BinMixer` adds the clients first and synthesises their sum; where that gain
-is the same on every bin, `FlatMixer` adds them even before the bank.
+is the same on every bin, `FlatMixer` adds them even before the bank. `CombiningMixer` applies the
+combiner to the gains, and so adds the clients once for all the antennas.
 
 Each `add` returns the root of the energy [batch, n] that its clients radiated, the prefix aside.
 """
@@ -12,12 +13,13 @@ from __future__ import annotations
 import math
 from functools import cached_property
 
-from otaflsim.channels.superposition import mix, through_static, through_varying
+from otaflsim.channels.superposition import OverlapSave, combine, mix, through_varying
 from otaflsim.core.lazy import torch
 from otaflsim.links.batch import ByClient, Rows, RunningSum, stacked, take
 from otaflsim.links.plan import BlockWeights, pack
 from otaflsim.links.radio.fading import Fading
 from otaflsim.links.radio.hardware import Devices, Emission, delay_response, root_energy
+from otaflsim.links.radio.transmit import in_one_pass
 from otaflsim.waveforms import Frame
 
 
@@ -91,6 +93,36 @@ class FlatMixer(BinMixer):
         return take(self._amplitudes, rows).to(lengths) * lengths
 
 
+class CombiningMixer(BinMixer):
+    """The same sum after the combiner, so that many antennas cost what one does.
+
+    An antenna gets only the part of its signal that the combiner passes, and all of its noise.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        response: torch.Tensor,
+        precoder: BlockWeights,
+        delay: torch.Tensor | None,
+        combiner: BlockWeights,
+    ) -> None:
+        super().__init__(frame, response, precoder, delay)
+        weights = combiner.values
+        gains = [combine(response, each) for each in weights.unbind(-2)]
+        self._gains = BlockWeights(torch.stack(gains, -2), combiner.every)
+        total = (weights * weights.conj()).real.sum(1, keepdim=True)
+        self._shares = BlockWeights(weights.conj() / total.where(total > 0, 1), combiner.every)
+
+    def add(self, rows: Rows, symbols: torch.Tensor, payload: Emission) -> torch.Tensor:
+        bins = self._precoded(rows, symbols)
+        self._sum.add(self._gains.of(rows).apply(bins).sum(1, keepdim=True))
+        return root_energy(bins.flatten(-2))
+
+    def bins(self, antenna: int) -> torch.Tensor:
+        return self._shares.of(range(antenna, antenna + 1)).apply(self._sum.value)[:, 0]
+
+
 class SampleMixer(BinMixer):
     """y[a, t] = Σ_n Σ_l taps[n, a, l]·x[n, t − l], where x is what each transmitter puts out."""
 
@@ -113,22 +145,39 @@ class SampleMixer(BinMixer):
         return self._frame.duration(self._frame.blocks(symbols)) * self._frame.bank.oversampling
 
     def add(self, rows: Rows, symbols: torch.Tensor, payload: Emission) -> torch.Tensor:
-        samples, radiated = self._devices.radiate(self._precoded(rows, symbols), rows, payload)
+        bins, taps, motion = self._precoded(rows, symbols), self._path.taps, self._motion
+        lags = taps.first_lag, self._frame.bank.oversampling
+        if motion is not None:
+            samples, radiated = self._radiate(bins, rows, payload)
+            moving = self._path.taps_at(motion, rows).to(samples).unbind(1)
+            pairs = zip(samples, moving, strict=True)
+            arriving = [through_varying(*pair, *lags, motion.step) for pair in pairs]
+            self._sum.add(stacked([each.terms for each in arriving]))
+            self._finish = arriving[0].finish
+            return radiated
+
+        layout = OverlapSave(self._path.length, *lags, self.working_size(symbols.shape[-1]))
+        sent = None if self.captured else in_one_pass(self._devices, bins, rows, payload, layout)
+        if sent is None:
+            samples, radiated = self._radiate(bins, rows, payload)
+            sent = layout.cut(samples), radiated
+        self._mix(*layout.spectra(sent[0], take(taps.gains, rows).to(bins)))
+        self._finish = layout.finish
+        return sent[1]
+
+    def _mix(self, spectra: torch.Tensor, response: torch.Tensor) -> None:
+        if spectra.shape[1] == 1:  # a long waveform comes alone, and a temporary would be large
+            self._sum.add_times(spectra, response[:, 0, :, None])
+        else:
+            self._sum.add(mix(spectra, response))
+
+    def _radiate(
+        self, bins: torch.Tensor, rows: Rows, payload: Emission
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        samples, radiated = self._devices.radiate(bins, rows, payload)
         if self.captured:
             self.captured.add(rows, samples)
-
-        lags, motion = (self._path.taps.first_lag, self._frame.bank.oversampling), self._motion
-        if motion is None:
-            pairs = zip(samples, take(self._path.taps.gains, rows).to(samples), strict=True)
-            arriving = [through_static(*pair, *lags) for pair in pairs]
-        else:
-            pairs = zip(
-                samples, self._path.taps_at(motion, rows).to(samples).unbind(1), strict=True
-            )
-            arriving = [through_varying(*pair, *lags, motion.step) for pair in pairs]
-        self._sum.add(stacked([each.terms for each in arriving]))
-        self._finish = arriving[0].finish
-        return radiated
+        return samples, radiated
 
     def samples(self, antenna: int) -> torch.Tensor:
         return self._arrived[:, antenna]

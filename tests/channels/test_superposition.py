@@ -61,7 +61,7 @@ def test_superposition_equals_sionnas():
     np.testing.assert_allclose(superpose(signals, gains, -6), theirs[0, 0, :, 6:2506], atol=1e-10)
 
 
-@pytest.mark.parametrize("bins", [4, 15, 64])
+@pytest.mark.parametrize("bins", [4, 15, 64, 8191, 8192])
 def test_the_response_is_the_transform_of_the_taps(bins):
     gains = normal(2, 9)
     turns = np.outer(np.arange(9) - 3, np.arange(bins) - bins // 2) / bins

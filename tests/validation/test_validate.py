@@ -127,10 +127,8 @@ def test_noise_of_the_wrong_kind_fails(results, spoil_noise, check, fault):
 
 
 def test_taps_applied_late_fail(results, monkeypatch):
-    true = mixers.through_static
-    monkeypatch.setattr(
-        mixers, "through_static", lambda x, h, lag, spacing: true(x, h, lag + 1, spacing)
-    )
+    true = mixers.OverlapSave
+    monkeypatch.setattr(mixers, "OverlapSave", lambda taps, lag, *rest: true(taps, lag + 1, *rest))
     found = results(chain.check_chain, {})
     assert all(
         found[name] == "FAIL" for name in ("Superposition", "Matched-filter output", "Fast path")

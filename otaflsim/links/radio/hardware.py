@@ -19,6 +19,7 @@ from otaflsim.frontends.clock import Delay
 from otaflsim.frontends.limiter import Limiter
 from otaflsim.frontends.oscillator import CarrierOffset
 from otaflsim.frontends.phase_noise import PhaseNoise
+from otaflsim.frontends.rapp import Rapp
 from otaflsim.frontends.stage import Stage
 from otaflsim.links.batch import Rows, stacked, take, unbatch
 from otaflsim.links.radio.impairments import Impairments
@@ -51,6 +52,11 @@ class Hardware:
         """Whether no client can send before the shared scale is known."""
         return any(stage.reads_amplitude for stage in self.transmitter.values())
 
+    @property
+    def is_memoryless(self) -> bool:
+        """Whether the transmitter's front ends only scale each sample, by its own magnitude."""
+        return all(type(stage) is Rapp for stage in self.transmitter.values())
+
     def _front_ends(self) -> Iterator[tuple[str, FrontEnd]]:
         yield from ((f"transmitter.{key}", stage) for key, stage in self.transmitter.items())
         yield from ((f"receiver.{key}", stage) for key, stage in self.receiver.items())
@@ -77,7 +83,7 @@ class Devices:
 
     def __init__(self, hardware: Hardware, slot: Slot, bandwidth_hz: float, size: int) -> None:
         """``size`` is a full block's `Frame.size`, whose bin spacing is the unit of ``cfo``."""
-        self._hardware, self._slot, self._bandwidth_hz = hardware, slot, bandwidth_hz
+        self.hardware, self._slot, self._bandwidth_hz = hardware, slot, bandwidth_hz
         draws = Draws(slot.key.child("offsets"), slot.rounds, slot.senders)
         delay, offset, phase = hardware.impairments.offsets(draws)
         self.rotation = None if phase is None else torch.exp(1j * phase)
@@ -86,13 +92,19 @@ class Devices:
         """[batch, N], in samples at the bandwidth."""
         self._cycles = None if offset is None else offset / size
 
+    def turn(self, rows: Rows, samples: float) -> torch.Tensor:
+        """Compute the factor [batch, n] by which the carriers turn in so many ``samples``."""
+        if self._cycles is None:
+            return torch.ones(1, len(rows), dtype=torch.complex128)
+        return torch.exp(2j * math.pi * samples * take(self._cycles, rows))
+
     def radiate(
         self, bins: torch.Tensor, rows: Rows, emission: Emission
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Turn precoded ``bins`` [batch, n, blocks, K] into samples, with their root energy."""
         frame, factor = emission.frame, emission.frame.bank.oversampling
         bins = bins.expand(len(self._slot.rounds), -1, -1, -1)
-        impairments, radiated = self._hardware.impairments, root_energy(bins.flatten(2)).flatten()
+        impairments, radiated = self.hardware.impairments, root_energy(bins.flatten(2)).flatten()
         stages: list[Stage] = []
         if impairments.clip_db is not None:
             # The limiter measures all samples, whose mean power the padding has lowered.
@@ -124,7 +136,7 @@ class Devices:
         return samples
 
     def _placed(self, side: Side, emission: Emission, ids: Sequence[int]) -> list[_Placed]:
-        table = self._hardware.transmitter if side == "transmitter" else self._hardware.receiver
+        table = self.hardware.transmitter if side == "transmitter" else self.hardware.receiver
         rate, seed = self._bandwidth_hz * emission.frame.bank.oversampling, self._slot.key
         return [
             _Placed(stage, side, key, emission, rate, seed, ids) for key, stage in table.items()
