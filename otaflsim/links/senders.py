@@ -5,7 +5,7 @@ from __future__ import annotations
 from otaflsim.core.lazy import torch
 from otaflsim.links.batch import ByClient, Rows, in_parts
 from otaflsim.links.chosen_gain import gain_of
-from otaflsim.links.mixers import BinMixer, FlatMixer, SampleMixer
+from otaflsim.links.mixers import BinMixer, CombiningMixer, FlatMixer, SampleMixer
 from otaflsim.links.plan import BlockWeights
 from otaflsim.links.planning import Planner, mean_extras
 from otaflsim.links.radio.fading import Fading
@@ -83,4 +83,6 @@ class Senders:
         is_flat = self._response.shape[-1] == precoder.values.shape[-2:].numel() == 1
         if is_flat and devices.delay is None:
             return FlatMixer(frame, self._response, precoder)
+        if self._response.shape[-2] > 1 and self._path is radio.fading:
+            return CombiningMixer(frame, self._response, precoder, devices.delay, self.combiner)
         return BinMixer(frame, self._response, precoder, devices.delay)
