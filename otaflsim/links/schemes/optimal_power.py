@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from otaflsim.core.lazy import torch
+from otaflsim.core.lazy import np, torch
 from otaflsim.links.plan import Csi, Plan, align, share_of
 from otaflsim.links.scheme import Scheme
 
@@ -20,9 +20,16 @@ class OptimalPower(Scheme):
     def plan(self, csi: Csi) -> Plan:
         response = csi.response[..., 0, :]
         gain = response.abs()
-        ordered = gain.sort(dim=-2).values
+        ordered = _sorted(gain)
         # Were the k weakest at full power, this amplitude would be best; the least over k holds.
         amplitude = ((csi.noise + ordered.square().cumsum(-2)) / ordered.cumsum(-2)).amin(-2, True)
         precoder = align(response) * torch.where(gain > amplitude, amplitude / gain, 1)
         full_power = share_of(gain <= amplitude)
         return Plan(precoder, 1 / (gain.shape[-2] * amplitude), {"full_power": full_power})
+
+
+def _sorted(gain: torch.Tensor) -> torch.Tensor:
+    """Sort [..., N, K] over the clients. numpy is several times quicker, but has no gradient."""
+    if gain.requires_grad or not gain.is_cpu:
+        return gain.sort(dim=-2).values
+    return torch.from_numpy(np.sort(gain.numpy(), axis=-2))

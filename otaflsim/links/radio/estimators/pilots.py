@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from pydantic import PositiveInt
 
@@ -18,13 +18,16 @@ from otaflsim.core.settings import Settings
 from otaflsim.links.batch import Rows, take
 from otaflsim.links.radio.estimators import filters
 from otaflsim.links.radio.estimators.base import Estimate, Estimator, Sounding
-from otaflsim.links.radio.hardware import Emission, budget_amplitude
+from otaflsim.links.radio.hardware import Devices, Emission, budget_amplitude
 from otaflsim.waveforms import Frame
 from otaflsim.waveforms.ofdm import Ofdm
 
 MAX_PILOT_TAPS = 2048
 MAX_PILOT_SAMPLES = 2**22
 _BATCH = 2**19  # complex numbers at once
+_KEPT = 2**21  # complex numbers from one sounding to the next
+
+_Parts: TypeAlias = "Iterable[tuple[Rows, torch.Tensor]]"
 
 
 class Pilots(Settings):
@@ -81,14 +84,24 @@ class PilotEstimator(Estimator):
         error = float(chosen.powers(typical, noise)[1])
         is_shrunk = self.pilots.estimator == "lmmse"
         slope = mean_power / power.clamp_min(1e-300) if is_shrunk else torch.ones_like(power)
+        amplitude = budget_amplitude(power.new_ones(1), pilot) * symbols[0].abs()
+        samples = fading.taps.gains.shape[:-1].numel() * pilot.length * self.oversampling
+        # Then each pilot arrives as the first did, but for the turn of the carrier offset.
+        repeats = sounding.devices.hardware.is_memoryless and not fading.channel.varies
+        repeats = repeats and len(instants) > 1 and samples <= _KEPT
         for index, taps in enumerate(fading.taps_at(instants, range(len(power)))):
             draws = Draws(fading.key.child("pilots", index), fading.rounds)
             # The first sounding of each client is the one that a scheduler has seen.
             if sounding.slot.group is not None and (index or is_joint):
                 draws = draws.child("slot", sounding.slot.group)
-            amplitude = budget_amplitude(power.new_ones(1), pilot) * symbols[0].abs()
             emission = Emission(pilot, draws, amplitude, instants[index] - pilot.length)
-            received = _received(sounding, symbols, taps, emission)
+            if repeats and not index:
+                first = list(_arriving(sounding, symbols, taps, emission))
+            if repeats:
+                signals = _turned(first, sounding.devices, instants[index] - instants[0])
+            else:
+                signals = _arriving(sounding, symbols, taps, emission)
+            received = _received(sounding, signals, emission)
             matched = [
                 filters.matched(y / symbols, pilot, first_lag, window.length) for y in received
             ]
@@ -131,11 +144,8 @@ def _chirp(bins: int) -> torch.Tensor:
     return torch.exp(-1j * math.pi * (k * (k + bins % 2) % (2 * bins)).double() / bins)
 
 
-def _received(
-    sounding: Sounding, symbols: torch.Tensor, taps: torch.Tensor, emission: Emission
-) -> Iterator[torch.Tensor]:
+def _received(sounding: Sounding, arriving: _Parts, emission: Emission) -> Iterator[torch.Tensor]:
     """Yield the bins [batch, n, antennas, K] of a few clients' pilots, or only of their sum."""
-    arriving = _arriving(sounding, symbols, taps, emission)
     if sounding.needed == "sum":
         total = sum((signals.sum(1, keepdim=True) for _, signals in arriving), torch.zeros(()))
         yield _demodulated(sounding, total, emission, emission.draws.child("sum").for_clients([0]))
@@ -147,11 +157,11 @@ def _received(
 
 def _arriving(
     sounding: Sounding, symbols: torch.Tensor, taps: torch.Tensor, emission: Emission
-) -> Iterator[tuple[Rows, torch.Tensor]]:
-    """Yield the rows of a few clients, and their pilots at the antennas [batch, n, antennas, T]."""
-    devices, factor = sounding.devices, emission.frame.bank.oversampling
+) -> _Parts:
+    """Yield the rows of a few clients, and their pilots [batch, n, antennas, T or K]."""
+    devices, frame, factor = sounding.devices, emission.frame, emission.frame.bank.oversampling
     (batch, count, antennas, _), first_lag = taps.shape, sounding.fading.taps.first_lag
-    step = max(1, _BATCH // (batch * antennas * emission.frame.length * factor))
+    step = max(1, _BATCH // (batch * antennas * frame.length * factor))
     for start in range(0, count, step):
         rows = range(count)[start : start + step]
         bins = symbols.expand(1, len(rows), 1, -1)
@@ -159,16 +169,30 @@ def _arriving(
             bins = bins * take(devices.rotation, rows)[..., None, None]
         samples, _ = devices.radiate(bins, rows, emission)
         # The prefix covers the taps, so the receiver's window cannot tell this from the linear sum.
-        yield rows, convolve_circularly(samples, take(taps, rows), first_lag, factor)
+        signals = convolve_circularly(samples, take(taps, rows), first_lag, factor)
+        yield rows, frame.demodulate(signals)[..., 0, :] if _stays_on_bins(sounding) else signals
+
+
+def _turned(arriving: _Parts, devices: Devices, samples: int) -> _Parts:
+    """Yield what `_arriving` would, so many ``samples`` later."""
+    for rows, signals in arriving:
+        yield rows, signals * devices.turn(rows, samples)[..., None, None]
 
 
 def _demodulated(
     sounding: Sounding, signals: torch.Tensor, emission: Emission, draws: Draws
 ) -> torch.Tensor:
-    """Add the noise to ``signals`` [batch, n, antennas, T], and receive them one after another."""
+    """Add the noise to ``signals`` [batch, n, antennas, T or K], and receive them in turn."""
     frame, noise, antennas = emission.frame, sounding.noise, range(signals.shape[2])
     received = signals + math.sqrt(noise.level.power) * noise.draw(draws, frame, signals)
+    if _stays_on_bins(sounding):
+        return received
     turns = [replace(emission, draws=draws.child(client)) for client in draws.clients or ()]
     pairs = zip(received.unbind(1), turns, strict=True)
     outputs = [sounding.devices.convert(own, antennas, turn) for own, turn in pairs]
     return frame.demodulate(torch.stack(outputs, 1))[..., 0, :]
+
+
+def _stays_on_bins(sounding: Sounding) -> bool:
+    """Whether the noise may be added after the matched filters, where it is just as white."""
+    return not (sounding.devices.hardware.receiver or sounding.noise.interference)
