@@ -61,6 +61,13 @@ def test_a_beam_does_not_depend_on_what_is_searched_with_it():
     assert torch.equal(alone, max_min_beam(response, 100)[2, :, 5:7])
 
 
+def test_the_beams_do_not_depend_on_the_order_of_the_clients(updates):
+    link = make_link({"scheme": "beamforming", "channel": ECHOES, "snr_db": 0})
+    rows, order = updates(8, 301), [5, 2, 7, 0, 1, 6, 3, 4]
+    shuffled = link.aggregate(rows[order], clients=order)
+    torch.testing.assert_close(shuffled.estimate, link.aggregate(rows).estimate, rtol=0, atol=1e-9)
+
+
 @pytest.mark.parametrize(
     "keys",
     [

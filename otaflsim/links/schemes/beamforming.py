@@ -8,6 +8,7 @@ from pydantic import Field
 
 from otaflsim.channels.superposition import combine
 from otaflsim.core.lazy import torch
+from otaflsim.links.batch import compact, take
 from otaflsim.links.plan import Csi, Plan
 from otaflsim.links.scheme import ArrayScheme
 from otaflsim.links.schemes.beam_search import BLOCKED, max_min_beam, power
@@ -27,7 +28,9 @@ class Beamforming(ArrayScheme):
     """Steps of the search for the beam on each bin. The problem is not convex."""
 
     def plan(self, csi: Csi) -> Plan:
-        beam = max_min_beam(csi.response, self.iterations)
+        # The search magnifies the rounding of its sums, so the clients always enter in one order.
+        rows = range(csi.response.shape[-3]) if csi.ids is None else csi.ids.argsort().tolist()
+        beam = max_min_beam(take(csi.response, compact(list(rows)), -3), self.iterations)
         gain = combine(csi.response, beam)
         received = power(gain)
         active = received > BLOCKED
