@@ -91,7 +91,8 @@ class OverlapSave:
     def __init__(self, taps: int, first_lag: int, spacing: int, length: int) -> None:
         self._taps, self._spacing, self._length = taps, spacing, length
         self._is_flat, each = taps == 1 and first_lag == 0, -(-length // spacing)
-        self.width = each if self._is_flat else _power_of_two(max(4 * taps, _SHORTEST_SEGMENT))
+        width = min(max(4 * taps, _SHORTEST_SEGMENT), each + taps - 1)
+        self.width = each if self._is_flat else _power_of_two(width)
         self.step, self.before = self.width - taps + 1, taps - 1 + first_lag
         """Segment s starts at the sample s·step − before of its phase."""
         self.count = -(-each // self.step)
