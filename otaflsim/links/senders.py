@@ -83,6 +83,6 @@ class Senders:
         is_flat = self._response.shape[-1] == precoder.values.shape[-2:].numel() == 1
         if is_flat and devices.delay is None:
             return FlatMixer(frame, self._response, precoder)
-        if self._response.shape[-2] > 1 and self._path is radio.fading:
+        if self._response.shape[-2] > 1 and self.blocks > 1 and self._path is radio.fading:
             return CombiningMixer(frame, self._response, precoder, devices.delay, self.combiner)
         return BinMixer(frame, self._response, precoder, devices.delay)
