@@ -23,8 +23,8 @@ from otaflsim.core.lazy import np, torch
 from otaflsim.links.radio.budget import LinkBudget
 from otaflsim.links.radio.estimators import Estimator
 from otaflsim.links.radio.fading import CompositeFading, Fading
-from otaflsim.links.radio.phase_search import max_min_phases
 from otaflsim.links.radio.noise import NoiseOfEach
+from otaflsim.links.radio.phase_search import max_min_phases
 from otaflsim.links.radio.radio import Radio
 
 _CLIENT_DRAWS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2**14, 16, 2048
