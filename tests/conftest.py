@@ -52,6 +52,12 @@ def only_version_of_tr_38_901(monkeypatch):
     monkeypatch.setattr("otaflsim.channels.backend.specification", lambda model, version: {})
 
 
+@pytest.fixture(autouse=True)
+def saving_at_every_evaluation(monkeypatch):
+    """These runs end within the second that two saves are apart."""
+    monkeypatch.setattr("otaflsim.experiments.record.LEAST_SECONDS", 0)
+
+
 @pytest.fixture
 def host_draws():
     """Every draw is the CPU's, however large, so that a device's values can be compared."""

@@ -124,7 +124,12 @@ class Collector:
         weights = to_device_of(self._like, shares)
         for name, values in entries.items():
             values = values.to(weights.dtype)
-            part = weights @ values if values.ndim < 3 else torch.tensordot(weights, values, 1)
+            # A dot product's rounding would depend on where a run's logs lie among its team's.
+            part = (
+                (weights * values).sum()
+                if values.ndim == 1
+                else torch.tensordot(weights, values, 1)
+            )
             means[name] = means[name] + part if name in means else part
 
 

@@ -8,11 +8,13 @@ from otaflsim.core import draws
 from otaflsim.core.keys import Key
 from otaflsim.data import Federation, Samples
 from otaflsim.experiments import chunks
+from otaflsim.experiments.dense_route import DenseRoute
 from otaflsim.experiments.experiment import Experiment
 from otaflsim.experiments.hardware import Workers
 from otaflsim.experiments.running import train
 from otaflsim.learning.algorithms import ALGORITHMS
 from otaflsim.learning.algorithms.fomaml import Fomaml
+from otaflsim.learning.dense.work import DenseWork
 from otaflsim.learning.engine import Engine
 from otaflsim.links import SCHEMES
 
@@ -94,6 +96,49 @@ def test_a_link_with_state_gives_the_cpus_result_on_a_device(gpu, link):
     assert waits(gpu, "fedsgd", 4, **keys) > 0
 
 
+DENSE = [
+    (name, {"model": {"name": "mlp", "hidden": hidden}})
+    for name, hidden in (("fedsgd", []), ("fomaml", [40, 50]), ("maml", [7]))
+]
+
+
+@pytest.mark.parametrize(("name", "keys"), DENSE)
+def test_the_dense_route_waits_for_no_single_client(gpu, name, keys):
+    assert trainer(name, **keys).dense
+    assert waits(gpu, name, 2, **keys) == waits(gpu, name, 4, **keys)
+
+
+@pytest.mark.parametrize(("name", "keys"), DENSE)
+def test_the_dense_route_on_cuda_equals_the_cpu(name, keys, cuda):
+    on_each = (two_rounds(trainer(name, 4, device, **keys)) for device in (cuda, "cpu"))
+    torch.testing.assert_close(*on_each)
+
+
+def test_runs_in_lockstep_on_a_device_equal_their_separate_runs(gpu):
+    def runs(device):
+        return [trainer(model="mlp", device=device, link={"snr_db": snr}) for snr in (0, 10, 20)]
+
+    with gpu:
+        team = runs("meta")
+        DenseRoute.unite([(run.dense, run.start.server["weights"]) for run in team])
+        found = [two_rounds(run) for run in team]
+    torch.testing.assert_close(found, [two_rounds(run) for run in runs("cpu")])
+
+
+def test_the_dense_routes_chunks_shrink_when_memory_runs_out(monkeypatch):
+    expected, sizes, uploads = two_rounds(trainer(model="mlp")), [], DenseWork.uploads
+
+    def limited(self, runs, round, clients):
+        sizes.append(len(clients))
+        if len(clients) > 2:
+            raise torch.OutOfMemoryError
+        return uploads(self, runs, round, clients)
+
+    monkeypatch.setattr(DenseWork, "uploads", limited)
+    torch.testing.assert_close(two_rounds(trainer(model="mlp")), expected)
+    assert sizes == [4, 2, 2, 2, 2]
+
+
 def test_the_pretend_gpu_notices_reads_copies_and_host_tensors(gpu):
     with gpu:
         x = torch.ones(3).to("meta")
@@ -156,9 +201,9 @@ def test_memory_that_no_chunk_can_mend_is_named(count, keys, key, monkeypatch):
 
 def test_a_resumed_run_keeps_the_chunks_that_had_shrunk(monkeypatch, tmp_path):
     sizes = holding_at_most(2, monkeypatch)
-    train(prepared(rounds=1, device="cpu"), tmp_path, in_sweep=True)
+    train(prepared(rounds=1, device="cpu"), tmp_path)
     sizes.clear()
-    train(prepared(rounds=2, device="cpu"), tmp_path, in_sweep=True)
+    train(prepared(rounds=2, device="cpu"), tmp_path)
     assert sizes == [2, 2, 2, 2]  # a round and an evaluation
 
 

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -21,6 +22,7 @@ import torch
 import otaflsim
 from otaflsim import InputError, SimulationWarning
 from otaflsim.core.files import write_text
+from otaflsim.experiments import record
 from otaflsim.experiments.hardware import cores
 from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint, load_tensors
 from otaflsim.experiments.store.folder import MANIFEST, METRICS, RESULTS, Folder
@@ -43,6 +45,12 @@ REMEMBERING = {
     "clients_per_round": 3,
 }
 SEEDS = {"sweep": {"seed": [0, 1]}}
+# As text, since the other process cannot import this module.
+SAVING_OFTEN = """
+from otaflsim.experiments import record
+record.LEAST_SECONDS = 0
+function(*arguments)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +67,8 @@ def start():
     context.set_forkserver_preload([*heavy, "otaflsim.figures.summary"])
 
     def call(function, *arguments):
-        started.append(context.Process(target=function, args=arguments))
+        scope = {"function": function, "arguments": arguments}
+        started.append(context.Process(target=exec, args=(SAVING_OFTEN, scope)))
         started[-1].start()
         return started[-1]
 
@@ -357,3 +366,30 @@ def test_two_processes_on_one_sweep_give_the_result_of_one(tiny, start, tmp_path
         process.join()
         assert process.exitcode == 0
     assert content(tmp_path / "both") == content(tmp_path / "one")
+
+
+def test_saves_are_a_second_apart_and_none_is_forgotten(tiny, tmp_path, monkeypatch):
+    clock, saved, step = [10.0], [], Trainer.step
+
+    def slow(*arguments):
+        clock[0] += 0.3
+        return step(*arguments)
+
+    monkeypatch.setattr(record, "LEAST_SECONDS", 1)
+    monkeypatch.setattr(record, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(Trainer, "step", slow)
+    monkeypatch.setattr(Checkpoint, "save", lambda self, _: saved.append(self.history.round))
+    otaflsim.run(tiny(rounds=10, eval_every=3), tmp_path)
+    assert saved == [0, 4, 8, 10]
+
+
+def test_a_killed_sweep_in_lockstep_resumes_to_the_unbroken_result(tiny, start, tmp_path):
+    axes = {"algorithm.beta": [0.03, 0.1], "link.snr_db": [0, 20]}
+    config, rng = tiny(rounds=30, eval_every=3, dtype="float64", sweep=axes), random.Random(1)
+    whole, out = otaflsim.sweep(config, tmp_path / "whole"), tmp_path / "killed"
+    for reached in (3, 9, 18):
+        point = out / "points" / rng.choice(list(whole["point"]))
+        kill_after(start(otaflsim.sweep, config, out), point, reached, rng)
+    assert Folder(point).manifest()["status"] == "running"
+    tables = (t.drop(columns="train_seconds") for t in (otaflsim.sweep(config, out), whole))
+    pd.testing.assert_frame_equal(*tables, rtol=1e-9, atol=0)

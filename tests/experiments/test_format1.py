@@ -38,7 +38,7 @@ def test_a_run_with_private_state_goes_on_from_its_stored_rows(old, steps):
 def test_a_sweep_keeps_its_finished_point_and_resumes_the_next(old, steps):
     stored = pd.read_csv(old / "sweep" / "results.csv").dropna(subset="round")
     resumed = otaflsim.sweep(old / "sweep" / "config.toml", old / "sweep")
-    assert steps == [2, 3, 4, 5, *range(6)] and set(resumed["status"]) == {"done"}
+    assert sorted(steps) == sorted([2, 3, 4, 5, *range(6)]) and set(resumed["status"]) == {"done"}
     kept = resumed.iloc[: len(stored)]
     assert kept["point"].tolist() == stored["point"].tolist()
     assert kept["accuracy"].tolist() == pytest.approx(stored["accuracy"].tolist())

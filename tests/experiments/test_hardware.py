@@ -98,14 +98,14 @@ def test_a_run_is_in_full_precision_and_the_users_choice_comes_back(users_choice
 
 @pytest.mark.parametrize("kind", ["run", "link-only sweep"])
 def test_a_links_sum_is_in_full_precision(kind, users_choice, tiny, tmp_path, monkeypatch):
-    chosen, seen, add = switches(), set(), Uplink.add
+    chosen, seen, add = switches(), set(), Uplink._take_turn
 
     def watched(uplink, clients, *arguments, **options):
         if len(clients) > 1:  # the check before a run sends from one client, and keeps nothing
             seen.update(precisions())
         return add(uplink, clients, *arguments, **options)
 
-    monkeypatch.setattr(Uplink, "add", watched)
+    monkeypatch.setattr(Uplink, "_take_turn", watched)
     if kind == "run":
         otaflsim.run(tiny(rounds=1))
     else:

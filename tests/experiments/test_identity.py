@@ -277,7 +277,7 @@ def test_none_survives_in_the_config_and_in_a_sweep(tiny):
     [
         ({"sweep.rounds": [2]}, {"sweep.rounds": [2, 3]}, [0, 1, 2]),
         ({"sweep.rounds": [3]}, {"sweep.rounds": [2, 3]}, [0, 1]),
-        ({"sweep.rounds": [1]}, {"sweep.rounds": [3, 2]}, [0, 1, 2, 1]),
+        ({"sweep.rounds": [1]}, {"sweep.rounds": [3, 2]}, [0, 1, 1, 2]),
         ({"sweep.rounds": [2, 3]}, {"sweep.rounds": [3]}, []),
         ({"sweep.rounds": [1, 2]}, {"sweep.rounds": [2, 3]}, [1, 2]),
         ({"rounds": 1, "sweep.chunk_size": [2]}, {"rounds": 1, "sweep.chunk_size": [1, 2]}, [0]),

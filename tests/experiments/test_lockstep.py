@@ -9,7 +9,7 @@ import pytest
 
 import otaflsim
 from otaflsim.core.errors import SimulationWarning
-from otaflsim.experiments import dense_route, record
+from otaflsim.experiments import dense_route
 from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.sweeps.jobs import teams
 from otaflsim.experiments.sweeps.sweeping import Sweep
@@ -117,7 +117,6 @@ def test_a_sweep_that_is_killed_anywhere_resumes_to_the_unbroken_result(
     tiny, tmp_path, monkeypatch
 ):
     table, step, write = config(tiny, AXES), Trainer.step, Folder.write_table
-    monkeypatch.setattr(record, "LEAST_SECONDS", 0)
     unbroken = otaflsim.sweep(table, tmp_path / "unbroken")
     # A copy of the folder at some instant is what a kill at that instant leaves.
     rng, copies = random.Random(0), []

@@ -66,14 +66,17 @@ def test_clients_smaller_than_a_batch_train_on_what_they_have():
     assert result.metrics["loss"][1] == pytest.approx(loss.item())
 
 
-def test_one_clients_nan_stops_the_run_even_under_a_vote_that_would_hide_it(monkeypatch):
-    model, data, step = nn.Linear(4, 3).double(), clients(), Trainer.step
+@pytest.mark.parametrize("bias", [True, False], ids=["dense route", "general route"])
+def test_one_clients_nan_stops_the_run_even_under_a_vote_that_would_hide_it(monkeypatch, bias):
+    model, data, step = nn.Linear(4, 3, bias).double(), clients(), Trainer.step
     config = EXACT | {"link": {"scheme": "obda"}, "eval_every": 1}
     before = otaflsim.run(config | {"rounds": 2}, model=model, clients=data)
 
     def poisoned(trainer, state):
         if state.round == 2:
             trainer.task.train[0].x[0, 0] = torch.nan
+            if trainer.dense:
+                trainer.dense._work._train.x[0, 0] = torch.nan
         return step(trainer, state)
 
     monkeypatch.setattr(Trainer, "step", poisoned)

@@ -178,7 +178,7 @@ def test_dask_with_a_worker_killed_and_no_shared_files_equals_one_worker(config,
     assert_same(results, otaflsim.sweep(config, out))
 
 
-def test_dask_workers_with_many_threads_get_a_point_and_a_gpu_each(tiny, tmp_path, monkeypatch):
+def test_dask_workers_with_many_threads_get_a_team_and_a_gpu_each(tiny, tmp_path, monkeypatch):
     distributed = pytest.importorskip("distributed")
     both_busy, given, work = threading.Barrier(2, timeout=60), [], cluster._work
 
@@ -199,7 +199,7 @@ def test_dask_workers_with_many_threads_get_a_point_and_a_gpu_each(tiny, tmp_pat
         n_workers=2, threads_per_worker=8, processes=False, **options
     ) as local:
         first, second = sorted(worker.address for worker in local.workers.values())
-        config = tiny(rounds=1, sweep={"link.snr_db": [0, 10, 20, 30]})
+        config = tiny(rounds=1, sweep={"seed": [0, 1, 2, 3], "link.snr_db": [0, 10]})
         results = otaflsim.sweep(config, tmp_path / "out", scheduler=local.scheduler_address)
     assert set(results["status"]) == {"done"}
     assert Counter(given) == {(first, 0): 2, (second, 1): 2}
