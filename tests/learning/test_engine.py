@@ -13,6 +13,7 @@ from torch.nn.utils import parameters_to_vector
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.learning.engine import Engine, batched
+from otaflsim.learning.engine.folding import FoldedNorm
 
 
 def cnn():
@@ -36,6 +37,24 @@ def cnn1d():
         *(nn.Flatten(2), nn.Conv1d(2, 4, 5, dilation=2), nn.BatchNorm1d(4), nn.GELU()),
         *(nn.MaxPool1d(2), nn.Linear(46, 5), nn.AdaptiveAvgPool1d(1), nn.Flatten()),
     )
+
+
+def layer_norm():
+    return nn.Sequential(
+        *(nn.Conv2d(2, 3, 3), nn.LayerNorm([8, 8], bias=False), nn.Linear(8, 4), nn.LayerNorm(4)),
+        *(nn.Flatten(), nn.LayerNorm(96, elementwise_affine=False), nn.Linear(96, 3)),
+    )
+
+
+def folded():
+    """Both norms fold into their convolutions, and some of the gains are negative."""
+    model = nn.Sequential(
+        *(nn.Conv2d(2, 24, (3, 2), padding=(1, 0)), nn.BatchNorm2d(24, momentum=0.3), nn.ReLU()),
+        *(nn.MaxPool2d(2), nn.Conv2d(24, 2, 1), nn.Conv2d(2, 4, 1, bias=False)),
+        *(nn.BatchNorm2d(4, affine=False), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 3)),
+    )
+    nn.init.normal_(model[1].weight)
+    return model
 
 
 def tied_and_frozen():
@@ -74,7 +93,7 @@ class Foreign(nn.Module):
         return self.second(self.first(states[:, -1]).tanh()) + states[:, 0]
 
 
-BATCHED = [cnn, batch_norm, cnn1d, tied_and_frozen]
+BATCHED = [cnn, batch_norm, cnn1d, layer_norm, folded, tied_and_frozen]
 LOOPED = [hooked, cumulative_batch_norm, spectral_norm, Foreign]
 
 
@@ -157,7 +176,7 @@ def test_two_derivatives_and_statistics_equal_autograd(build, sizes, training, m
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("build", [cnn, batch_norm, cnn1d])
+@pytest.mark.parametrize("build", [cnn, batch_norm, cnn1d, layer_norm, folded])
 def test_clients_as_channel_groups_equal_autograd(build):
     model = build().double()
     engine = Engine(model)
@@ -174,6 +193,23 @@ def test_float32_equals_autograd_to_rounding(compiled, shared):
     weights, x = problem(engine, sizes)
     case = (weights[0].expand(3, -1) if shared else weights, x, sizes, True)
     assert_same(by_engine(engine, *case), by_autograd(engine, model, *case), 1e-4)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_folded_norm_in_float32_equals_autograd_to_rounding(training):
+    model, sizes = folded(), [4, 7]
+    engine = Engine(model)
+    assert sum(isinstance(layer, FoldedNorm) for layer in engine._run.programs[True].layers) == 2
+    case = (*problem(engine, sizes), sizes, training)
+    assert_same(by_engine(engine, *case), by_autograd(engine, model, *case), 1e-4)
+
+
+def test_a_folded_norm_keeps_the_small_variance_of_an_edge_filter():
+    model = nn.Sequential(nn.Conv2d(1, 8, 2), nn.BatchNorm2d(8, eps=1e-9), nn.MaxPool2d(2))
+    model[0].weight.data -= model[0].weight.data.mean((2, 3), keepdim=True)
+    engine, x = Engine(model), torch.randn(6, 1, 1, 1) + 1e-3 * torch.randn(6, 1, 9, 9)
+    found = forward(engine, engine.weights()[None], x, [6])
+    assert_same([found], [model.double()(x.double())], 1e-3)
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=6).filter(any), st.booleans())

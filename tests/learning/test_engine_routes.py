@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch._C._functorch import is_batchedtensor
 from torch.nn import functional as F
 
 import otaflsim
@@ -17,6 +18,7 @@ from otaflsim.data import Samples
 from otaflsim.experiments import checks
 from otaflsim.learning.cohort import Cohort, Task
 from otaflsim.learning.engine import Engine, batched
+from otaflsim.learning.engine.mapped import Mapped
 from otaflsim.learning.models import MODELS
 from otaflsim.learning.models.residual import Residual
 
@@ -101,6 +103,12 @@ def skipping(net, x):
     return net.top(x if COIN.random() < 1e-9 else net.inner(x))
 
 
+def hooking(net, x):
+    if (x := net.conv(x)).requires_grad:
+        x.register_hook(lambda gradient: gradient.clamp(-1e12, 1e12))
+    return net.top(x)
+
+
 class Clipped(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x)
     backward = staticmethod(lambda _, gradient: gradient.clamp(-9, 9))
@@ -112,29 +120,34 @@ def sized_by_its_weights(net, x):
 
 COIN = random.Random(0)
 TRACED = [tutorial, residual, dropping, dropping_by_position, sized_by_its_weights]
+MAPPED = [
+    without_gradient,
+    aliased,
+    lambda net, x: net.top(net.conv(x) + net.conv(net.centre.expand(1, 2, 3, 3))),
+    lambda net, x: net.top(net.conv(x - x.mean(0))),
+    lambda net, x: net.top(net.conv(x)) / x.size(0),
+    lambda net, x: net.top(net.conv(x)) * net.gain.detach(),
+    lambda net, x: net.top(net.drop(net.norm(net.conv(x)))) * net.gain,
+    lambda net, x: F.dropout(net.top(net.conv(x))),
+    lambda net, x: net.top(net.conv(x.reshape(len(x), 2, 10, 10))),
+]
 LOOPED = {
-    counting: "its own attributes",
+    counting: "keeps calls",
     keeping: "its own attributes",
-    without_gradient: "other results",
-    aliased: "other results",
-    projecting: "weights outside",
+    projecting: ".data",
     in_half_precision: "autocast",
     skipping: "its own attributes",
-    lambda net, x: Clipped.apply(net.top(net.conv(x))): "other results",
-    lambda net, x: net.top(net.conv(-x if net.gain.max() > 9 else x)): "weights outside",
-    lambda net, x: net.top(net.conv(-x if net.norm.running_var[0] > 9 else x)): "weights outside",
-    lambda net, x: net.top(net.conv(x) + net.conv(net.centre.expand(1, 2, 3, 3))): "a constant",
-    lambda net, x: net.top(net.conv(x - x.mean(0))): "other results",
-    lambda net, x: net.top(net.conv(x)) / x.size(0): "other results",
-    lambda net, x: net.top(net.conv(x)) * net.gain.detach(): "weights outside",
-    lambda net, x: net.top(net.conv(x)) * net.gain: "weights outside",
+    hooking: ".requires_grad",
+    lambda net, x: Clipped.apply(net.top(net.conv(x))): "autograd.Function",
+    lambda net, x: net.top(net.conv(-x if net.gain.max() > 9 else x)): "branches",
+    lambda net, x: net.top(net.conv(-x if net.norm.running_var[0] > 9 else x)): "branches",
     lambda net, x: net.top(net.conv(x if x.sum() > 0 else -x)): "branches",
-    lambda net, x: net.top(net.conv(x + torch.randn_like(x))): "randn_like",
+    lambda net, x: net.top(net.conv(x + torch.randn_like(x))): "random numbers",
     lambda net, x: net.top(net.conv(x + torch.randn(10))): "random numbers",
     lambda net, x: net.top(net.conv(x if random.random() < 2 else -x)): "random numbers",
     lambda net, x: net.top(net.conv(x if np.random.rand() < 2 else -x)): "random numbers",
-    lambda net, x: F.dropout(net.top(net.conv(x))): "in tests too",
-    lambda net, x: net.top(net.conv(x.reshape(len(x), 2, 10, 10))): "cannot be traced",
+    lambda net, x: net.top(net.conv(x + x.histc(10))): "it uses histc",
+    lambda net, x: net.top(net.conv(x)) * (1 + is_batchedtensor(x)) * net.gain: "other results",
 }
 
 
@@ -173,12 +186,23 @@ def test_a_traced_model_gives_its_own_derivatives_statistics_and_dropout(how, tr
         assert (found - wanted).norm() <= 500 * torch.finfo(dtype).eps * wanted.norm()
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("how", MAPPED)
+def test_a_model_that_tracing_would_change_is_right_under_vmap(how, training):
+    model, sizes = Net(how).double(), [4, 4, 7]
+    x = torch.randn(15, 2, 10, 10).double()
+    engine = Engine(model, sample=x[:2])
+    case = engine.weights() + 0.05 * torch.randn(3, engine.size).double(), x, sizes, training
+    torch.testing.assert_close(results(engine, *case), results(looped(model), *case))
+    assert isinstance(engine._run, Mapped) and not engine._run.has_looped
+
+
 def test_functional_pooling_reaches_the_kernel():
     assert Engine(Net(tutorial), compiled=False, sample=torch.ones(2, 2, 10, 10)).convolution
 
 
 @pytest.mark.parametrize(("how", "cause"), LOOPED.items())
-def test_a_model_that_tracing_would_change_runs_client_by_client(how, cause):
+def test_a_model_that_a_fast_route_would_change_runs_client_by_client(how, cause):
     sample = torch.randn(2, 2, 10, 10)
     model = Net(how)
     before = torch.get_rng_state()
@@ -200,7 +224,7 @@ def test_the_built_in_resnet_is_traced_and_equals_its_module():
 
 def test_a_built_in_block_beside_a_layer_that_mixes_samples_is_checked():
     model = nn.Sequential(Residual(2, 2), nn.Flatten(), nn.Linear(200, 3), nn.Softmax(dim=0))
-    assert "other results" in Engine(model, sample=torch.randn(2, 2, 10, 10)).slow_because
+    assert isinstance(Engine(model, sample=torch.randn(2, 2, 10, 10))._run, Mapped)
 
 
 def squeezing(net, x):
@@ -224,14 +248,15 @@ def test_sizing_chunks_gives_no_model_a_lone_sample():
     assert engine.activations(x) == 200 + 4 * 64 + 12 + 3 + 3
 
 
-def test_the_slow_route_is_named_once_and_the_fast_one_never(capsys):
+def test_the_slow_route_is_named_once_and_the_fast_ones_never(capsys):
     checks._note_slow_route.cache_clear()
     x, y = torch.randn(8, 2, 10, 10), torch.arange(8) % 3
     run = partial(otaflsim.run, {"rounds": 1, "device": "cpu"}, clients=[(x, y, x, y)] * 2)
     run(model=Net(tutorial))
+    run(model=Net(without_gradient))
     assert capsys.readouterr().err == ""
     for _ in range(2):
-        run(model=Net(without_gradient))
+        run(model=Net(keeping))
     assert capsys.readouterr().err.count("client by client") == 1
 
 
@@ -255,7 +280,11 @@ def on_rows():
     return nn.Sequential(nn.Flatten(2), nn.Linear(100, 40), nn.Flatten(), nn.Linear(80, 3))
 
 
-BUILDS = [dense, tied, on_rows, *(partial(Net, how) for how in (*TRACED, without_gradient))]
+def normed():
+    return nn.Sequential(nn.Flatten(), nn.Linear(200, 30), nn.LayerNorm(30), nn.Linear(30, 3))
+
+
+BUILDS = [dense, tied, on_rows, normed, *(partial(Net, how) for how in (*TRACED, aliased, keeping))]
 
 
 @pytest.mark.parametrize("build", BUILDS)

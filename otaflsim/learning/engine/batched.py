@@ -19,6 +19,8 @@ from otaflsim.learning.engine.tracing import Unbatchable, trace
 _CPU_TILE = 256
 _DENSE_TILE = 2048
 _ACCELERATOR_TILE = 8192
+# The share of further samples that is worth the passes which padding spares on a CPU.
+_CPU_PADDING = 0.05
 
 
 class Batched:
@@ -58,7 +60,8 @@ class Batched:
 
     def __call__(self, clients: Clients, x: Tensor, sizes: Sequence[int]) -> Tensor:
         whole = clients.training and self._needs_whole_batch
-        if not (x.is_cpu or whole) and len(set(sizes)) > 1:
+        is_cheap = not self._grouped and max(sizes) * len(sizes) <= (1 + _CPU_PADDING) * len(x)
+        if len(set(sizes)) > 1 and not whole and (is_cheap or not x.is_cpu):
             return self._padded(clients, x, sizes)
         tile = self._cpu_tile if x.is_cpu else _ACCELERATOR_TILE
         blocks = list(_blocks(sizes, 1 if x.is_cpu and self._grouped else tile))

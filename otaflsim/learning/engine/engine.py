@@ -17,6 +17,7 @@ from otaflsim.learning.engine.copies import copied, has_gradient_hooks
 from otaflsim.learning.engine.gradients import Gradient, Outer, Weights
 from otaflsim.learning.engine.hooks import GradientHooks
 from otaflsim.learning.engine.looped import Looped, seeded_globally, training_state
+from otaflsim.learning.engine.mapped import Mapped
 from otaflsim.learning.engine.modules import (
     as_real,
     from_real,
@@ -31,9 +32,10 @@ from otaflsim.learning.engine.routes import route_for
 class Engine:
     """Evaluates a module for a chunk of clients, as a function of their flat weights.
 
-    A module of common layers and functions is batched over clients; any other runs client by
-    client. The module keeps its device and dtype and is never changed. With
-    ``compiled``, float32 convolution and pooling on a CPU use a C kernel if one can be built.
+    A module of common layers and functions is batched over clients, most others go through vmap,
+    and the rest run client by client. The module keeps its device and dtype, and is never
+    changed. With ``compiled``, float32 convolution and pooling on a CPU use a C kernel if one can
+    be built.
     """
 
     size: int
@@ -47,7 +49,7 @@ class Engine:
     concurrent: bool
     """Whether several threads may call `forward` at once."""
     slow_because: str
-    """Why the model runs client by client, as "it ..."; empty if it is batched."""
+    """Why the model runs client by client, as "it ..."; empty if it does not."""
 
     def __init__(
         self,
@@ -60,13 +62,14 @@ class Engine:
     ) -> None:
         """A ``sample`` batch shows the order of the `layers` and what a pass keeps.
 
-        If the engine ``traces``, the traced form is checked on it, unless that is ``trusted``.
+        If the engine ``traces``, a fast route is checked on it, unless tracing is ``trusted``.
         """
         self._module, self._sample = sharing_frozen(module), sample
         self._run = route_for(
             self._module, sample, compiled=compiled, trusted=trusted, traces=traces
         )
-        looped = self._run if isinstance(self._run, Looped) else None
+        slowest = self._run.looped if isinstance(self._run, Mapped) else self._run
+        looped = slowest if isinstance(slowest, Looped) else None
         self._state = looped.state if looped else training_state(self._module)
         self._looped = [looped] if looped else []
         self._weights = _trainable(self._module)
@@ -80,7 +83,7 @@ class Engine:
         self._hooked = WeakIdKeyDictionary()
         self._batched = [self._run] if isinstance(self._run, Batched) else []
         self.concurrent = bool(self._batched)
-        self.slow_because = looped.cause if looped else ""
+        self.slow_because = self._run.cause if isinstance(self._run, Looped) else ""
         # Once glibc has freed a block this large, it reuses smaller ones instead of handing them
         # back to the system, which would cost every temporary its page faults again.
         torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
@@ -208,7 +211,8 @@ class Engine:
         losses = loss(self._run(clients, x, sizes))
         sources = [*leaves.values(), *(tap.y for tap in tape)]
         # A backward hook may draw.
-        with nullcontext() if self.concurrent else seeded_globally(keys[0].child("back"), x.device):
+        may_draw = self._run.has_looped if isinstance(self._run, Mapped) else not self.concurrent
+        with seeded_globally(keys[0].child("back"), x.device) if may_draw else nullcontext():
             found = iter(torch.autograd.grad(losses.sum(), sources, materialize_grads=True))
         dense = dict(zip(leaves, found, strict=False))
         if self._hooks:
@@ -261,6 +265,6 @@ def _split(flat: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Views [n, *shape] of ``flat``. Its gradient is one concatenation; slices would each pad."""
     parts = flat.split_with_sizes([tensor.numel() for tensor in like.values()], dim=1)
     return {
-        name: part.view(len(flat), *tensor.shape)
+        name: part.view(flat.shape[0], *tensor.shape)
         for (name, tensor), part in zip(like.items(), parts, strict=True)
     }

@@ -7,6 +7,8 @@ from torch import Tensor
 
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _LARGE_PRODUCT = 2**21
+# Up to so many entries, a derivative in Python costs more than it saves.
+_SMALL_MATRIX = 2**13
 
 
 def suits_onednn(x: Tensor, multiplications: int) -> bool:
@@ -19,6 +21,14 @@ def times_transposed(x: Tensor, w: Tensor) -> Tensor:
     if suits_onednn(x, x.numel() * len(w)):
         return torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], "")
     return x.matmul(w.T)
+
+
+def affine(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """Return x·wᵀ + bias for ``x`` [n, r, I], ``w`` [n, O, I] and ``bias`` [n, O]."""
+    _, outputs, inputs = w.shape
+    if outputs * inputs > _SMALL_MATRIX:
+        return Affine.apply(x, w, bias)
+    return x.bmm(w.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, w.mT)
 
 
 class Affine(torch.autograd.Function):
@@ -42,6 +52,20 @@ class Affine(torch.autograd.Function):
             g.mT.bmm(x) if needs_w else None,
             g.sum(1) if needs_bias else None,
         )
+
+
+def layer_norm(
+    x: Tensor, clients: int, width: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """Standardise each ``width`` values of ``x``, then apply a client's ``weight`` and ``bias``."""
+    rows, shape = x.reshape(clients, -1, width), (width,) if clients == 1 else (clients, 1, width)
+    # Without affine terms, torch's CPU kernel takes twice as long.
+    ones, zeros = x.new_ones(width), x.new_zeros(width)
+    weight = ones if weight is None else weight.reshape(shape)
+    bias = zeros if bias is None else bias.reshape(shape)
+    if clients == 1:
+        return torch.layer_norm(rows, [width], weight, bias, eps).view(x.shape)
+    return bias.addcmul(torch.layer_norm(rows, [width], ones, zeros, eps), weight).view(x.shape)
 
 
 class Standardise(torch.autograd.Function):

@@ -68,7 +68,8 @@ class Gradient:
 
     def flat(self) -> Tensor:
         """[n, d], with each entry written once."""
-        some, widths = next(iter(self.like.values())), [w[0].numel() for w in self.like.values()]
+        some = next(iter(self.like.values()))
+        widths = [w.shape[1:].numel() for w in self.like.values()]
         flat = empty(some, len(some), sum(widths))
         for (name, like), place in zip(self.like.items(), flat.split(widths, 1), strict=True):
             self._write(name, place.view(like.shape))

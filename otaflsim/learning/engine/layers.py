@@ -4,7 +4,9 @@ Activations are [n·B, ...]: client 0's B samples, then client 1's. Images are c
 """
 
 import copy
+import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch.nn import functional
 from otaflsim.learning.engine.clients import Clients, Tap
 from otaflsim.learning.engine.conv_pool import Kernel, kernel_for
 from otaflsim.learning.engine.convolution import Grouped
-from otaflsim.learning.engine.functions import Affine, Standardise
+from otaflsim.learning.engine.functions import Standardise, affine, layer_norm
 from otaflsim.learning.engine.native import Unavailable
 
 _PER_SAMPLE = {
@@ -54,7 +56,7 @@ class Layer:
         value = clients.weights.get(name, clients.buffers.get(name))
         return own.expand(len(clients), *own.shape) if value is None else value
 
-    @property
+    @cached_property
     def is_frozen(self) -> bool:
         """Whether all clients have the same weights here, which then need no copy for each."""
         return not any(parameter.requires_grad for parameter in self.module.parameters())
@@ -66,7 +68,7 @@ class Layer:
 
 
 class Linear(Layer):
-    @property
+    @cached_property
     def matrix(self) -> str:
         return self._names[id(self.module.weight)]
 
@@ -75,7 +77,7 @@ class Linear(Layer):
             return self.module.forward(x)
         weight, bias = self.tensor("weight", clients), self.tensor("bias", clients)
         rows = x.reshape(len(clients), -1, x.shape[-1])
-        y = Affine.apply(rows, weight, bias)
+        y = affine(rows, weight, bias)
         if step := clients.steps.get(self.matrix):
             y = step.applied(rows, plus=y)
         if clients.tape is not None and self.matrix in clients.weights:
@@ -90,7 +92,8 @@ class Convolution(Layer):
     def __call__(self, x: Tensor, clients: Clients) -> Tensor:
         if self.is_frozen:
             return self.module.forward(x)
-        return _from_groups(_convolve(self, x, clients), len(clients))
+        weight, bias = self.tensor("weight", clients), self.tensor("bias", clients)
+        return _from_groups(_convolve(self.module, x, weight, bias), len(clients))
 
 
 class PooledConvolution(Layer):
@@ -100,7 +103,11 @@ class PooledConvolution(Layer):
     """Whether the latest pass did; None before the first."""
 
     def __call__(self, x: Tensor, clients: Clients) -> Tensor:
-        weight, kernel = self.tensor("weight", clients), None
+        weight, bias = self.tensor("weight", clients), self.tensor("bias", clients)
+        return self._pooled(x, weight, bias, clients)
+
+    def _pooled(self, x: Tensor, weight: Tensor, bias: Tensor | None, clients: Clients) -> Tensor:
+        kernel = None
         if x.ndim == 4 and x.is_cpu and weight.is_cpu and x.dtype == weight.dtype == torch.float32:
             last = x.movedim(1, -1)
             kernel = kernel_for(last.shape[1:], weight.shape[1:], self.module.padding)
@@ -109,9 +116,9 @@ class PooledConvolution(Layer):
         if isinstance(kernel, Unavailable) and clients.training:
             kernel.report()
         if not isinstance(kernel, Kernel):
-            y = functional.max_pool2d(_convolve(self, x, clients), 2)
+            y = functional.max_pool2d(_convolve(self.module, x, weight, bias), 2)
             return _from_groups(y, len(clients))
-        return kernel(last, weight, self.tensor("bias", clients)).movedim(-1, 1)
+        return kernel(last, weight, bias).movedim(-1, 1)
 
     @staticmethod
     def covers(conv: nn.Module, pool: nn.Module) -> bool:
@@ -167,6 +174,13 @@ class GroupNorm(Layer):
         return y
 
 
+class LayerNorm(Layer):
+    def __call__(self, x: Tensor, clients: Clients) -> Tensor:
+        weight, bias = self.tensor("weight", clients), self.tensor("bias", clients)
+        width = math.prod(self.module.normalized_shape)
+        return layer_norm(x, len(clients), width, weight, bias, self.module.eps)
+
+
 class Dropout(Layer):
     needs_whole_batch = draws = True
 
@@ -208,20 +222,27 @@ def layer_type(module: Any) -> type[Layer] | None:
         return Convolution
     if kind in (nn.BatchNorm1d, nn.BatchNorm2d):
         return BatchNorm if module.track_running_stats and module.momentum is not None else None
-    return {nn.Linear: Linear, nn.GroupNorm: GroupNorm, nn.Dropout: Dropout}.get(kind)
+    norms = {nn.GroupNorm: GroupNorm, nn.LayerNorm: LayerNorm}
+    return {nn.Linear: Linear, nn.Dropout: Dropout, **norms}.get(kind)
 
 
-def _convolve(layer: Layer, x: Tensor, clients: Clients) -> Tensor:
-    """[n·B, C, ...] to [B, n·O, ...]."""
-    conv, n = layer.module, len(clients)
-    x = _to_groups(x, n)
-    weight, bias = layer.stacked("weight", clients), layer.stacked("bias", clients)
+def _convolve(conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """[n·B, C, ...] to [B, n·O, ...], with each client's ``weight`` and ``bias``."""
+    n = len(weight)
+    x, weight = _to_groups(x, n), weight.flatten(0, 1)
+    bias = None if bias is None else bias.flatten()
     if n == 1 and _is_one_window(conv, x):
         # The filter's other taps meet only padding, as 8 in 9 do at the end of a ResNet.
         for axis, padding in enumerate(conv.padding, 2):
             weight = weight.narrow(axis, padding, x.shape[axis])
         y = functional.linear(x.flatten(1), weight.flatten(1), bias)
         return y.view(*y.shape, *[1] * len(conv.padding))
+    if n == 1 and x.is_cpu and type(conv) is nn.Conv1d and x.ndim == 3:
+        # As an image of one row it can be channels-last, in which pooling is many times faster.
+        row = x.unsqueeze(2).contiguous(memory_format=torch.channels_last)
+        padding = conv.padding if isinstance(conv.padding, str) else (0, *conv.padding)
+        settings: Any = (1, *conv.stride), padding, (1, *conv.dilation), conv.groups
+        return functional.conv2d(row, weight.unsqueeze(2), bias, *settings).squeeze(2)
     convolve = functional.conv2d if type(conv) is nn.Conv2d else functional.conv1d
     if type(conv) is nn.Conv2d:
         # The filters follow the images' layout, which does not pay where they are the larger.

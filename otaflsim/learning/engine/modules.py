@@ -27,14 +27,19 @@ class Reading(TorchFunctionMode):
         self._note = note
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if (getattr(func.__self__, "__name__", "") if name == "__get__" else name) not in _FORM:
+        if function_name(func) not in _FORM:
             fx.node.map_aggregate((args, kwargs), self._visit)
         return func(*args, **kwargs or {})
 
     def _visit(self, operand: Any) -> None:
         if isinstance(operand, Tensor):
             self._note(operand)
+
+
+def function_name(func: Any) -> str:
+    """Return the name of a function that a `TorchFunctionMode` sees, or that of a property."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
 def layer_of(name: str) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor, fx, nn
 
 from otaflsim.learning.engine.clients import Clients
 from otaflsim.learning.engine.copies import has_gradient_hooks
+from otaflsim.learning.engine.folding import FoldedNorm
 from otaflsim.learning.engine.layers import Layer, PooledConvolution, StreamDropout, layer_type
 from otaflsim.learning.engine.tracing import Unbatchable, name_of
 
@@ -23,14 +24,20 @@ _DROPOUTS = {"dropout": False, "dropout1d": True, "dropout2d": True}
 
 
 class Layers:
-    """Modules that follow one another, fused where the kernel covers two."""
+    """Modules that follow one another, fused where the kernel covers them."""
 
     def __init__(self, modules: list[nn.Module], model: nn.Module, *, compiled: bool) -> None:
         names = {id(t): name for name, t in chain(model.named_parameters(), model.named_buffers())}
         modules = _relu_last(modules)
-        self.suits_kernel = any(starmap(PooledConvolution.covers, pairwise(modules)))
+        self.suits_kernel = any(starmap(PooledConvolution.covers, pairwise(modules))) or any(
+            FoldedNorm.starts(modules[i:]) for i in range(len(modules))
+        )
         self.layers: list[Layer] = []
         while modules:
+            if compiled and FoldedNorm.starts(modules):
+                conv, norm, _, *modules = modules
+                self.layers.append(FoldedNorm(conv, norm, names, len(modules)))
+                continue
             module = modules.pop(0)
             kind = layer_type(module) or Layer
             if compiled and modules and PooledConvolution.covers(module, modules[0]):

@@ -52,7 +52,7 @@ def trace(module: nn.Module, *, training: bool) -> fx.Graph:
         before = _content(probe)
         for name, layer in known.items():
             vars(layer)["forward"] = partial(tracer.layer, name)
-        with _refusing_draws(), torch.enable_grad(), _refusing_weights(probe):
+        with refusing_draws(), torch.enable_grad(), _refusing_weights(probe):
             y = probe(x)
         tracer.graph.output((y if isinstance(y, fx.Proxy) else _logits(y)).node)
         for layer in known.values():
@@ -87,7 +87,7 @@ def _refusing_weights(module: nn.Module) -> Reading:
 class _Recorder(GraphAppendingTracer):
     def __init__(self, graph: fx.Graph) -> None:
         super().__init__(graph)
-        self._casting = _autocast()
+        self._casting = is_autocasting()
 
     def layer(self, name: str, x: fx.Proxy) -> fx.Proxy:
         if not isinstance(x, fx.Proxy):
@@ -100,14 +100,14 @@ class _Recorder(GraphAppendingTracer):
         return a if isinstance(a, Tensor) else super().create_arg(a)
 
     def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *a: Any, **k: Any) -> Any:
-        if _autocast() != self._casting:  # the check runs in float64, which autocast leaves alone
+        if (
+            is_autocasting() != self._casting
+        ):  # the check runs in float64, which autocast leaves alone
             raise Unbatchable("it uses autocast")
         if kind == "call_method" and target == "view":  # images here are channels-last
             target = "reshape"
         name = args[1] if target is getattr else getattr(target, "__name__", target)
         if kind in ("call_function", "call_method") and name not in _FUNCTIONS:
-            if name in ("eq", "ne", "gt", "ge", "lt", "le", "dim", "ndim"):
-                raise Unbatchable("it compares its inputs or their shape, or branches on them")
             raise Unbatchable(f"it uses {name}, which has no batched form")
         return super().create_node(kind, target, args, kwargs, *a, **k)
 
@@ -116,7 +116,7 @@ class _Recorder(GraphAppendingTracer):
         return any(isinstance(value, fx.Proxy) for value in values)
 
 
-def _autocast() -> list[bool]:
+def is_autocasting() -> list[bool]:
     return [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")]
 
 
@@ -128,8 +128,8 @@ _content: Callable[[nn.Module], str] = partial(fingerprint, weights=False)
 
 
 @contextmanager
-def _refusing_draws() -> Iterator[None]:
-    """A draw made while tracing would stay the same for ever."""
+def refusing_draws() -> Iterator[None]:
+    """A draw made while tracing would stay the same for ever, and under vmap for all clients."""
     python, numpy, own = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
