@@ -55,6 +55,10 @@ class Workers:
         self._inner = 1 if side_by_side else threads
         self._pool = ThreadPoolExecutor(self._width)
 
+    def take_turns(self) -> None:
+        """Run one chunk at a time from now on."""
+        self._width = 1
+
     @contextmanager
     def torch_configured(self) -> Iterator[None]:
         """Set torch up for repeatable work, and put its settings back afterwards."""

@@ -110,11 +110,6 @@ class ModelTracker:
                 "callbacks: one changed which weights train or what the model keeps; start a new "
                 "run from result.model for that"
             )
-        if new.concurrent != old.concurrent:
-            raise InputError(
-                "callbacks: one added or removed a hook, or another cause of running client by "
-                "client; give the model its hooks before the run, and switch them by an attribute"
-            )
         self._trainer.adopt(new)
         self._note_settings()
 

@@ -86,6 +86,8 @@ class Trainer:
 
     def adopt(self, engine: Engine) -> None:
         """Compute with ``engine`` from now on, since a callback has changed the run's model."""
+        if not engine.concurrent:
+            self.workers.take_turns()
         task, local = (replace(t, engine=engine) for t in (self.task, self.parties.local_task))
         self.parties = replace(self.parties, task=task, local_task=local)
         self.evaluator = replace(self.evaluator, task=task)
