@@ -12,7 +12,9 @@ from otaflsim.learning.engine import Engine
 T = TypeVar("T")
 
 # A chunk's samples, activations and gradient entries. On a CPU, more spill out of the cache.
-_CPU_SAMPLES, _CPU_ACTIVATIONS, _CPU_ENTRIES = 256, 2**21, 2**22
+_CPU_SAMPLES, _CPU_ACTIVATIONS, _CPU_ENTRIES = 256, 2**22, 2**22
+# Under vmap a pass has a high fixed cost, and the engine cuts the chunk to suit the cache.
+_MAPPED_ACTIVATIONS = 2**23
 _GPU_SAMPLES = 8192
 # A rough count of the copies that a client keeps of its activations, and of its weights.
 _ACTIVATION_COPIES, _WEIGHT_COPIES = 4, 16
@@ -56,7 +58,8 @@ class Chunks:
 
 def _fitting(engine: Engine, x: torch.Tensor, samples: int) -> int:
     if x.is_cpu:
-        most = _CPU_ACTIVATIONS // engine.activations(x) if engine.concurrent else 0
+        budget = _CPU_ACTIVATIONS if engine.concurrent else _MAPPED_ACTIVATIONS
+        most = 0 if engine.slow_because else budget // engine.activations(x)
         return min(max(most, _CPU_SAMPLES) // samples, _CPU_ENTRIES // max(1, engine.size))
     values = _ACTIVATION_COPIES * samples * engine.activations(x) + _WEIGHT_COPIES * engine.size
     clients = _memory_bytes(x.device) // 2 // (values * engine.weights().element_size())

@@ -14,6 +14,7 @@ from otaflsim.experiments.running import train
 from otaflsim.learning.algorithms import ALGORITHMS
 from otaflsim.learning.algorithms.fomaml import Fomaml
 from otaflsim.learning.engine import Engine
+from otaflsim.learning.models.base import seeded
 from otaflsim.links import SCHEMES
 
 SMALL = {"batch_size": 8, "warmup_rounds": 1, "pretraining_rounds": 1, "chains": 2}
@@ -116,7 +117,7 @@ def test_chunks_follow_the_batch_on_a_cpu_and_the_memory_elsewhere(monkeypatch):
         x = torch.empty(2, 1000, device=device)
         return chunks.Chunks(Workers(1, side_by_side=False), None, engine, x, samples).size
 
-    assert size("cpu", 8) > size("cpu", 400) > size("cpu", 10**6) == 1
+    assert size("cpu", 8) > size("cpu", 800) > size("cpu", 10**6) == 1
     assert size("meta", 32, 2**32) // 4 == size("meta", 32, 2**30) > size("meta", 32, 0) == 1
 
 
@@ -214,3 +215,40 @@ def test_a_large_upload_on_cuda_repeats_and_has_the_cpus_error(cuda, host_draws,
     assert torch.equal(first.estimate, again.estimate)
     # Each mean square has a relative standard error of at most √(2/d).
     assert first.mse == pytest.approx(link.aggregate(updates).mse, rel=8 / len(updates[0]) ** 0.5)
+
+
+class Attending(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(5, 4, padding_idx=0)
+        self.body = torch.nn.TransformerEncoderLayer(4, 2, 6, 0.0, batch_first=True)
+
+    def forward(self, x):
+        return self.body(self.table(x)).mean(1)
+
+
+def attending(clients):
+    x, y = torch.randint(5, (clients + 8, 6), generator=Key(0).torch()), torch.arange(12) % 3
+    samples = [Samples(x[n : n + 8 - (n == 0)], y[: 8 - (n == 0)]) for n in range(clients)]
+    config, data = Config.parse({"dtype": "float64"}), Federation(samples, samples, 3, "")
+    with seeded(Key(0)):
+        return Experiment.prepare(config, Attending().double(), federation=data)
+
+
+def test_a_model_under_vmap_stays_on_the_device_and_waits_for_no_single_client(gpu):
+    counts = []
+    for ready in map(attending, (3, 6)):
+        with gpu:
+            remote = ready.trainer_on(torch.device("meta"))
+            gpu.waits = 0
+            result = two_rounds(remote)
+        counts.append(gpu.waits)
+        assert not remote.task.engine._run.has_looped
+        torch.testing.assert_close(result, two_rounds(ready.trainer_on(torch.device("cpu"))))
+    assert counts[0] == counts[1]
+
+
+def test_a_model_under_vmap_on_cuda_equals_the_cpu(cuda, monkeypatch):
+    monkeypatch.undo()
+    on_gpu, on_cpu = map(attending(4).trainer_on, (cuda, torch.device("cpu")))
+    torch.testing.assert_close(two_rounds(on_gpu), two_rounds(on_cpu))
