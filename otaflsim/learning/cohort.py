@@ -87,7 +87,11 @@ class Batch:
         """The mean [n] of per-sample ``values`` [total] for each client."""
         if len(set(self.sizes)) == 1:
             return values.view(len(self.sizes), -1).mean(1)
-        return torch.stack([part.mean() for part in values.split(self.sizes)])
+        counts = np.array(self.sizes)
+        is_real = np.arange(counts.max()) < counts[:, None]
+        places = to_device_of(values, np.flatnonzero(is_real), torch.int64)
+        padded = values.new_zeros(is_real.size).index_copy(0, places, values)
+        return padded.view(is_real.shape).sum(1) / to_device_of(values, counts)
 
 
 class Inferred(list["torch.Tensor"]):
