@@ -229,7 +229,7 @@ class Attending(torch.nn.Module):
 
 def attending(clients):
     x, y = torch.randint(5, (clients + 8, 6), generator=Key(0).torch()), torch.arange(12) % 3
-    samples = [Samples(x[n : n + 8 - (n == 0)], y[: 8 - (n == 0)]) for n in range(clients)]
+    samples = [Samples(x[n : n + 8 - (n == 1)], y[: 8 - (n == 1)]) for n in range(clients)]
     config, data = Config.parse({"dtype": "float64"}), Federation(samples, samples, 3, "")
     with seeded(Key(0)):
         return Experiment.prepare(config, Attending().double(), federation=data)

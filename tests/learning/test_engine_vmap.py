@@ -16,7 +16,7 @@ from otaflsim.learning.engine.mapped import Mapped
 from otaflsim.learning.models import MODELS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-SIZES = [4, 4, 4, 1, 6, 6]
+SIZES = [4, 6, 4, 1, 6, 4]
 
 
 @pytest.fixture(autouse=True)

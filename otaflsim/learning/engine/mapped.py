@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from otaflsim.core.content import Reader
+from otaflsim.core.transfer import to_device_of
 from otaflsim.learning.engine.attributes import owner
 from otaflsim.learning.engine.borrowing import Borrowing
 from otaflsim.learning.engine.clients import Clients, join, split
@@ -29,7 +31,7 @@ from otaflsim.learning.engine.rules import Rules
 from otaflsim.learning.engine.tracing import Unbatchable, is_autocasting, refusing_draws
 
 # The most values that a pass may compute on a CPU. More spill out of the cache.
-_CPU_VALUES = 2**22
+_CPU_VALUES = 5 * 2**20
 # Under vmap a tensor claims to need no gradient, and a write through .data leaves no trace.
 _AUTOGRAD = {"requires_grad", "requires_grad_", "grad_fn", "is_leaf", "register_hook", "data"}
 
@@ -46,7 +48,7 @@ class Trial(NamedTuple):
 
 
 class Mapped:
-    """Runs neighbouring clients of equal size together. One thread may call it at a time."""
+    """Runs the clients of equal size together. One thread may call it at a time."""
 
     taped: frozenset[str] = frozenset()
 
@@ -65,6 +67,24 @@ class Mapped:
         self._trials: dict[tuple[object, ...], Trial] = {}
 
     def __call__(self, clients: Clients, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        if len(list(groupby(sizes))) == len(set(sizes)):
+            return self._in_runs(clients, x, sizes)
+        order = sorted(range(len(sizes)), key=sizes.__getitem__)
+        index, inputs = to_device_of(x, order, torch.int64), split(x, list(sizes))
+        weights, buffers = (
+            {name: rows.index_select(0, index) for name, rows in table.items()}
+            for table in (clients.weights, clients.buffers)
+        )
+        keys, sizes = [clients.keys[i] for i in order], sorted(sizes)
+        by_size = replace(clients, weights=weights, buffers=buffers, keys=keys)
+        outputs = self._in_runs(by_size, join([inputs[i] for i in order]), sizes)
+        for name, rows in buffers.items() if clients.training else ():
+            clients.buffers[name].index_copy_(0, index, rows)
+        own = dict(zip(order, split(outputs, sizes), strict=True))
+        return join([own[i] for i in range(len(order))])
+
+    def _in_runs(self, clients: Clients, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        """Pass each run of neighbours of equal size, in as few parts as suit the cache."""
         runs, start = list[tuple[int, int, Trial]](), 0
         for size, run in groupby(sizes):
             left = len(list(run))
