@@ -16,6 +16,8 @@ def to_device_of(like: torch.Tensor, values: Any, dtype: torch.dtype | None = No
     A plain copy would wait for all the work that is queued on a GPU. This one joins the queue.
     """
     values = torch.as_tensor(values, dtype=dtype or like.dtype)
+    if like.is_cpu and values.is_cpu:
+        return values
     staged = values.pin_memory() if like.is_cuda else values
     return staged.to(like.device, non_blocking=not like.is_cpu)
 

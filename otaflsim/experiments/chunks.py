@@ -28,12 +28,14 @@ class Chunks:
     ) -> None:
         """Each client passes ``samples`` like the rows of ``x``. ``wanted`` fixes the size."""
         self.workers, self._is_fixed = workers, wanted is not None
-        self.size = self.planned = wanted or max(1, _fitting(engine, x, max(1, samples)))
+        self._fitting = wanted or max(1, _fitting(engine, x, max(1, samples)))
+        self.size = self.planned = self._fitting
 
-    def leave_open(self, clients: int) -> None:
-        """Plan no limit below all the ``clients``, for a route that cuts its own chunks."""
-        if not self._is_fixed:
-            self.size = self.planned = clients
+    def plan_for(self, clients: int | None) -> None:
+        """Allow so many ``clients``, for a route that cuts its own chunks; or else what fits."""
+        planned = clients if clients and not self._is_fixed else self._fitting
+        if planned != self.planned:
+            self.size = self.planned = planned
 
     def limit_to(self, size: int) -> None:
         """Take up the size to which these chunks shrank before the run was resumed."""

@@ -1,5 +1,6 @@
 """A run's use of the dense route, alone or in lockstep with other points of a sweep."""
 
+import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -44,6 +45,7 @@ class DenseRoute:
         self._work, self._link, self._alpha = work, link, work.algorithm.alpha
         self._in_rounds, self._in_tests = in_rounds, in_tests
         self._team: _Team | None = None
+        self._seconds_owed = 0.0
 
     @staticmethod
     def unite(members: Sequence[tuple["DenseRoute", torch.Tensor]]) -> None:
@@ -63,9 +65,12 @@ class DenseRoute:
             return self._by_chunk(partial(work.uploads, runs, round), chunks)
 
         def of_team(runs: dict[DenseRoute, Run]) -> dict[DenseRoute, ByChunk[DenseUpload]]:
-            computed = list(of(list(runs.values())))
+            started, computed = time.perf_counter(), list(of(list(runs.values())))
             slot = Slot(work.key, range(round, round + 1), tuple(clients), work.population, work.d)
             receptions = _receptions(list(runs), slot, computed)
+            seconds = time.perf_counter() - started
+            for route in runs:
+                route._seconds_owed += seconds / len(runs) - seconds * (route is self)
             return {
                 route: [
                     (c, DenseUpload(*each.of_run(i), receptions.get(i))) for c, each in computed
@@ -92,6 +97,11 @@ class DenseRoute:
         if shared := self._shared("predictions", weights, of_team):
             return shared
         return ((chunk, own) for chunk, [own] in of([Run(weights, self._alpha)]))
+
+    def settle_seconds(self) -> float:
+        """Return what to add to this run's time, so that a team's uploads cost all runs alike."""
+        owed, self._seconds_owed = self._seconds_owed, 0.0
+        return owed
 
     @cached_property
     def _kind_of_link(self) -> str | None:

@@ -63,9 +63,6 @@ class Trainer:
         self._data = data
         self.dense: DenseRoute | None = None
         self._choose_route()
-        if self.dense:
-            in_rounds.leave_open(population)
-            in_tests.leave_open(population)
         takes_everyone = participation.takes_everyone(link, places, population)
         self.start = RunState(server, rounds_sent=() if takes_everyone else (0,) * population)
         """The state before the first round."""
@@ -84,7 +81,8 @@ class Trainer:
         if state.rounds_sent:
             senders = sum(after.rounds_sent) - sum(state.rounds_sent)
             metrics = metrics | {"participation": senders / parties.population}
-        return Step(after, metrics | {"train_seconds": time.perf_counter() - started}, snr_db)
+        seconds = time.perf_counter() - started + (self.dense.settle_seconds() if self.dense else 0)
+        return Step(after, metrics | {"train_seconds": seconds}, snr_db)
 
     def evaluate(self, state: RunState) -> dict[str, float]:
         """Return the scores of ``state``."""
@@ -106,6 +104,8 @@ class Trainer:
         self.dense = DenseRoute(work, parties.link, in_rounds, in_tests) if work else None
         self.parties = replace(parties, dense=self.dense.uploads if self.dense else None)
         self.evaluator = replace(self.evaluator, dense=self.dense)
+        for chunks in (in_rounds, in_tests):
+            chunks.plan_for(parties.population if work else None)
 
     def shrunk_chunks(self) -> tuple[int, ...]:
         """Return the sizes of the chunks if memory has made any shrink, and else nothing."""

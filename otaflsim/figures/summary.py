@@ -18,7 +18,7 @@ _CURVES = {
     "_new": "New clients",
     "_worst_decile": "Worst decile",
 }
-_MARGINS = {"left": 0.17, "right": 0.96, "bottom": 0.16, "top": 0.94}
+_MARGINS = {"left": 0.2, "right": 0.96, "bottom": 0.16, "top": 0.94}
 
 
 def run_summary(metrics: pd.DataFrame, path: Path) -> None:
@@ -35,6 +35,7 @@ def run_summary(metrics: pd.DataFrame, path: Path) -> None:
         # Every run draws this, and a fitted layout would draw it twice.
         figure.set_layout_engine(None)
         figure.subplots_adjust(**_MARGINS)
+        ax.ticklabel_format(useMathText=False)  # parsing it takes a third of the time
         entries = []
         for index, (column, label) in enumerate(curves.items()):
             rows = table[["round", column]].dropna()

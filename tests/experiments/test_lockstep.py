@@ -3,13 +3,14 @@
 import random
 import shutil
 import warnings
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 
 import otaflsim
 from otaflsim.core.errors import SimulationWarning
-from otaflsim.experiments import dense_route
+from otaflsim.experiments import dense_route, trainer
 from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.sweeps.jobs import teams
 from otaflsim.experiments.sweeps.sweeping import Sweep
@@ -171,3 +172,17 @@ def test_teams_share_data_seed_and_model_and_fit_the_workers_and_the_memory(
     assert sizes({"link.snr_db": [0, 1]}, algorithm__name="fedavg") == [1, 1]
     monkeypatch.setenv("OTAFLSIM_MEMORY_GIB", "0.02")
     assert 1 < max(sizes({"link.snr_db": list(range(8))})) < 8
+
+
+def test_points_divide_the_time_of_their_shared_work(tiny, tmp_path, monkeypatch):
+    clock, uploads = [0], DenseWork.uploads
+
+    def taking_a_minute(*arguments):
+        clock[0] += 60
+        return uploads(*arguments)
+
+    monkeypatch.setattr(DenseWork, "uploads", taking_a_minute)
+    for module in (dense_route, trainer):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    rows = otaflsim.sweep(config(tiny, AXES), tmp_path)
+    assert list(rows["train_seconds"]) == list(rows["round"] * 15)

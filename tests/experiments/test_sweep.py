@@ -49,9 +49,10 @@ def config(tiny, tmp_path):
     return tiny(threads=1, algorithm__name=f"{tmp_path / 'mine.py'}:Fragile", sweep=sweep)
 
 
-def assert_same(first, second):
+def assert_same(first, second, rtol=1e-5):
+    """Points in lockstep agree to float32's rounding."""
     tables = (table.drop(columns="train_seconds") for table in (first, second))
-    pd.testing.assert_frame_equal(*tables, check_exact=True)
+    pd.testing.assert_frame_equal(*tables, rtol=rtol, atol=0)
 
 
 def test_a_point_is_the_run_of_its_config(config, tiny, tmp_path):
@@ -62,7 +63,7 @@ def test_a_point_is_the_run_of_its_config(config, tiny, tmp_path):
     alone = otaflsim.run(tiny(seed=1, link={"scheme": "digital", "bits": 4})).metrics
     assert_same(point[alone.columns].reset_index(drop=True), alone)
     assert len(pd.read_csv(tmp_path / "out" / "results.csv")) == len(results) == 16
-    assert_same(otaflsim.sweep(tmp_path / "out" / "config.toml", tmp_path / "out"), results)
+    assert_same(otaflsim.sweep(tmp_path / "out" / "config.toml", tmp_path / "out"), results, 0)
 
 
 def test_more_seeds_values_and_rounds_reuse_finished_work(tiny, tmp_path, monkeypatch):
@@ -175,7 +176,7 @@ def test_dask_with_a_worker_killed_and_no_shared_files_equals_one_worker(config,
         killer.join()
     assert killed
     assert_same(results, otaflsim.sweep(config, tmp_path / "one"))
-    assert_same(results, otaflsim.sweep(config, out))
+    assert_same(results, otaflsim.sweep(config, out), 0)
 
 
 def test_dask_workers_with_many_threads_get_a_team_and_a_gpu_each(tiny, tmp_path, monkeypatch):

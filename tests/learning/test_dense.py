@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from torch import nn
+from torch.nn.utils import prune
 
 import otaflsim
 from otaflsim.core.keys import Key
@@ -62,7 +63,16 @@ def assert_as_the_module(table, model=None, data=None):
     torch.testing.assert_close(fast.model.state_dict(), naive.model.state_dict())
 
 
+def normed():
+    model = network(30, 7, 6, 3)
+    norms = nn.LayerNorm(7), nn.LayerNorm(6, eps=0.1)
+    for weight in itertools.chain(*(norm.parameters() for norm in norms)):
+        weight.data += torch.linspace(-0.5, 0.5, len(weight))
+    return nn.Sequential(model[0], norms[0], *model[1:4], norms[1], model[4])
+
+
 NETWORKS = {
+    "with LayerNorm": normed,
     "linear": lambda: network(30, 3),
     "one layer": lambda: network(30, 7, 3),
     "wide, whose hidden layer is factored too": lambda: network(80, 40, 50, 3, activation=nn.Tanh),
@@ -169,7 +179,9 @@ def test_a_models_own_forward_takes_the_route_if_it_is_only_such_layers():
     frozen[0].requires_grad_(False)
     dropping = nn.Sequential(nn.Linear(30, 5), nn.Dropout(), nn.Linear(5, 3))
     unbiased = nn.Sequential(nn.Linear(30, 3, bias=False))
-    for model in (OwnForward(2.0), Backwards(), tied, frozen, dropping, unbiased):
+    pruned = network(30, 5, 3)
+    prune.remove(prune.l1_unstructured(pruned[0], "weight", 0.3), "weight")
+    for model in (OwnForward(2.0), Backwards(), tied, frozen, dropping, unbiased, pruned):
         assert not trainer(BASE, model, clients(30)).dense
 
 

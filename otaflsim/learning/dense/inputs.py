@@ -43,20 +43,21 @@ class Rows:
         """``chosen`` says where each client's samples lie in its own data."""
         self._pool, self._clients = pool, list(clients)
         sizes, local = np.array([len(own) for own in chosen]), np.concatenate(chosen)
-        self.rank = int(sizes.max())
-        """r."""
-        index = local + self._pool.starts[self._clients].repeat(sizes)
-        is_run = np.array_equal(index, np.arange(index[0], index[0] + len(index)))
-        self.x = pool.x[index[0] : index[-1] + 1] if is_run else _taken(pool.x, index)
-        """[samples, I], with no padding."""
-        places, counts = np.arange(self.rank), sizes[:, None]
-        source = (counts.cumsum(0) - counts + np.minimum(places, counts - 1)).clip(0)
-        self._local, self._index, self._counts = local[source], index[source], counts
-        self._source = self._real = None
-        if len(local) < source.size:
-            self._source = to_device_of(self.x, source.ravel(), torch.int64)
-            self._real = to_device_of(self.x, np.flatnonzero(places < counts), torch.int64)
+        self.count, self.rank = len(sizes), int(sizes.max())
+        """n and r."""
+        self._samples = local + self._pool.starts[self._clients].repeat(sizes)
+        places, self._counts = np.arange(self.rank), sizes[:, None]
+        ends = self._counts.cumsum(0)
+        self._source = np.minimum(ends - self._counts + places, ends - 1).clip(0)
+        """[n, r]: which of the samples each row is."""
+        self._local, self._index = local[self._source], self._samples[self._source]
+        self._is_padded = len(local) < self._source.size
         self._grams: dict[Rows | None, Tensor] = {}
+
+    @cached_property
+    def x(self) -> Tensor:
+        """[samples, I], with no padding."""
+        return _taken(self._pool.x, self._samples)
 
     @cached_property
     def y(self) -> Tensor:
@@ -66,21 +67,31 @@ class Rows:
     @cached_property
     def share(self) -> Tensor:
         """[n, r]: the weight of each row in its client's mean."""
-        return to_device_of(self.x, (np.arange(self.rank) < self._counts) / self._counts)
+        return to_device_of(self._pool.x, (np.arange(self.rank) < self._counts) / self._counts)
 
     def padded(self, runs: int = 1) -> Tensor:
         """Return the samples as [S·n, r, I]."""
-        return _repeated(self._pad(self.x[None]), runs)
+        x = _taken(self._pool.x, self._index.ravel())
+        return _repeated(x.view(self.count, self.rank, -1), runs)
 
     def unpadded(self, values: Tensor) -> Tensor:
         """Turn ``values`` [m·n, r, O] into [m, samples, O]."""
         values = values.reshape(-1, self._index.size, values.shape[-1])
-        return values if self._real is None else values.index_select(1, self._real)
+        real = np.flatnonzero(np.arange(self.rank) < self._counts)
+        return _taken(values, real, 1) if self._is_padded else values
 
     def affine(self, weight: Tensor, bias: Tensor) -> Tensor:
-        """Compute xWᵀ + b as [S·n, r, O] in one product, for W [S, O, I] and b [S, O]."""
-        z = times_transposed(self.x, weight.flatten(0, 1)).add_(bias.flatten())
-        return self._pad(z.unflatten(1, bias.shape).transpose(0, 1))
+        """Compute xWᵀ + b as [S·n, r, O], for W [S, O, I] and b [S, O]."""
+        return self.affine_of_all([self], weight, bias)[0]
+
+    @staticmethod
+    def affine_of_all(batches: Sequence["Rows"], weight: Tensor, bias: Tensor) -> list[Tensor]:
+        """Do as `affine` for ``batches`` of one pool, in one product that takes a sample once."""
+        used = np.unique(np.concatenate([rows._samples for rows in batches]))
+        z = times_transposed(_taken(batches[0]._pool.x, used), weight.flatten(0, 1))
+        z = z.add_(bias.flatten()).unflatten(1, bias.shape).transpose(0, 1)
+        each = (_taken(z, used.searchsorted(rows._index.ravel()), 1) for rows in batches)
+        return [own.reshape(-1, batches[0].rank, bias.shape[1]) for own in each]
 
     def gram(self, other: Self, runs: int) -> Tensor:
         """Return xx′ᵀ + 1 as [S·n, r, r′], where x′ are the ``other`` rows of these clients."""
@@ -105,11 +116,6 @@ class Rows:
         starts, sizes = (each[self._clients, None] for each in (pool.gram_starts, pool.sizes))
         places = (starts + self._local * sizes)[:, :, None] + other._local[:, None]
         return _taken(pool.grams, places.ravel()).view(places.shape)
-
-    def _pad(self, values: Tensor) -> Tensor:
-        """Turn [m, samples, O] into [m·n, r, O]."""
-        values = values if self._source is None else values.index_select(1, self._source)
-        return values.reshape(-1, self.rank, values.shape[-1])
 
 
 class Hidden:
@@ -140,10 +146,7 @@ class Hidden:
 
 def of_runs(values: Tensor, runs: Sequence[int]) -> Tensor:
     """Select ``runs``, which are in ascending order, from ``values`` [S, ...]."""
-    if len(runs) == len(values):
-        return values
-    is_range = runs[-1] - runs[0] < len(runs)
-    return values[runs[0] : runs[-1] + 1] if is_range else _taken(values, np.array(runs))
+    return values if len(runs) == len(values) else _taken(values, np.array(runs))
 
 
 def _starts(lengths: np.ndarray, order: Sequence[int]) -> np.ndarray:
@@ -152,8 +155,11 @@ def _starts(lengths: np.ndarray, order: Sequence[int]) -> np.ndarray:
     return starts
 
 
-def _taken(values: Tensor, index: np.ndarray) -> Tensor:
-    return values.index_select(0, to_device_of(values, index, torch.int64))
+def _taken(values: Tensor, index: np.ndarray, dim: int = 0) -> Tensor:
+    """Select along ``dim``. Consecutive places need no copy."""
+    if index[-1] - index[0] == len(index) - 1 and (np.diff(index) == 1).all():
+        return values.narrow(dim, int(index[0]), len(index))
+    return values.index_select(dim, to_device_of(values, index, torch.int64))
 
 
 def _repeated(values: Tensor, runs: int) -> Tensor:

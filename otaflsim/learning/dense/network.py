@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from otaflsim.learning.dense.gradients import Formed, Gradients, Term
 from otaflsim.learning.dense.inputs import Hidden, Rows
+from otaflsim.learning.engine.functions import layer_norm
 
 _ELEMENTWISE = {nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU}
 _ELEMENTWISE |= {nn.Softplus, nn.Sigmoid, nn.Tanh}
@@ -19,26 +21,37 @@ Losses = Callable[[Tensor, Tensor], Tensor]
 @dataclass(frozen=True)
 class Architecture:
     shapes: list[tuple[int, int]]
-    """Each dense layer's (O, I)."""
-    activations: list[list[nn.Module]]
+    """Each layer's (O, I)."""
+    activations: list[list[Callable[[Tensor], Tensor]]]
     """What follows each of them."""
+    scalings: set[int]
+    """The layers that only scale and shift each value, as a LayerNorm ends. Their I is 1."""
 
     @classmethod
     def of(cls, modules: Sequence[nn.Module], x: Tensor) -> Self | None:
         """Describe ``modules`` that follow one another, if they are such a network for ``x``."""
-        shapes, is_flat = [], x.ndim == 2
-        activations: list[list[nn.Module]] = []
+        found, is_flat = cls([], [], set()), x.ndim == 2
         for module in modules:
+            # Removing a pruning or a weight norm leaves a layer whose bias comes first.
+            if [name for name, _ in module.named_parameters()] not in ([], ["weight", "bias"]):
+                return None
             if type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
                 is_flat = True
             elif type(module) is nn.Linear and module.bias is not None and is_flat:
-                shapes.append((len(module.weight), module.weight.shape[1]))
-                activations.append([])
-            elif type(module) in _ELEMENTWISE and activations:
-                activations[-1].append(module)
+                found.shapes.append((len(module.weight), module.weight.shape[1]))
+                found.activations.append([])
+            elif type(module) in _ELEMENTWISE and found.shapes:
+                found.activations[-1].append(module.forward)
+            elif type(module) is nn.LayerNorm and module.bias is not None and found.shapes:
+                if module.bias.ndim > 1:
+                    return None
+                found.activations[-1].append(partial(_standardised, eps=module.eps))
+                found.scalings.add(len(found.shapes))
+                found.shapes.append((len(module.bias), 1))
+                found.activations.append([])
             else:
                 return None
-        return cls(shapes, activations) if shapes else None
+        return found if found.shapes else None
 
     def is_factored(self, depth: int, rank: int, *, second_order: bool) -> bool:
         """Whether that layer's gradient on ``rank`` samples is cheaper as its two factors."""
@@ -104,13 +117,23 @@ class Network:
                 layers[depth] = Formed(*(p.requires_grad_() for p in layer.for_each(clients)))
         return replace(self, layers=layers, is_second_order=True)
 
+    def first_products(self, batches: Sequence[Rows]) -> Sequence[Tensor | None]:
+        """Compute what `forward` takes as ``first``, for each of ``batches`` of the same sizes."""
+        layer, rank = self.layers[0], batches[0].rank
+        if isinstance(layer, Shared) and self.architecture.is_factored(0, rank, second_order=False):
+            return Rows.affine_of_all(batches, layer.weight, layer.bias)
+        return [None] * len(batches)
+
     def forward(self, rows: Rows, first: Tensor | None = None) -> Pass:
         """Pass ``rows`` through. ``first`` is their product with the shared first layer."""
         inputs: list[Rows | Hidden] = [rows]
         outputs = []
-        for layer, activations in zip(self.layers, self.architecture.activations, strict=True):
+        for depth, layer in enumerate(self.layers):
             x = inputs[-1]
-            if isinstance(layer, Formed):
+            if depth in self.architecture.scalings:
+                own = layer.for_each(rows.count) if isinstance(layer, Shared) else layer
+                y = torch.addcmul(own.bias, x.padded(), own.weight.mT)
+            elif isinstance(layer, Formed):
                 y = torch.baddbmm(layer.bias, x.padded(self.runs), layer.weight.mT)
             else:
                 y = first if first is not None and x is rows else x.affine(layer.weight, layer.bias)
@@ -119,8 +142,8 @@ class Network:
             if torch.is_grad_enabled() and not y.requires_grad:
                 y = y.detach().requires_grad_()
             outputs.append(y)
-            for activation in activations:
-                y = activation.forward(y)
+            for activation in self.architecture.activations[depth]:
+                y = activation(y)
             inputs.append(Hidden(y, self.runs))
         return Pass(inputs[:-1], outputs, y)
 
@@ -143,7 +166,11 @@ class Network:
                 parts.append([Term(x, delta)])
                 continue
             with torch.set_grad_enabled(self.is_second_order):
-                parts.append(Formed(delta.mT.bmm(x.padded(self.runs)), delta.sum(1, keepdim=True)))
+                if depth in self.architecture.scalings:
+                    of_weight = (delta * x.padded()).sum(1)[..., None]
+                else:
+                    of_weight = delta.mT.bmm(x.padded(self.runs))
+                parts.append(Formed(of_weight, delta.sum(1, keepdim=True)))
         return Gradients(parts, self.architecture.shapes, self.runs)
 
     def stepped(self, gradient: Gradients, alpha: Tensor) -> Self:
@@ -174,6 +201,10 @@ class Network:
         rest = found[len(taps) :]
         parts: list[Formed | list[Term]] = list(map(Formed, rest[::2], rest[1::2]))
         return Gradients([terms] * is_shared + parts, self.architecture.shapes, self.runs)
+
+
+def _standardised(x: Tensor, eps: float) -> Tensor:
+    return layer_norm(x, 1, x.shape[-1], None, None, eps)
 
 
 def _any_part(layer: Formed | list[Term]) -> Tensor:

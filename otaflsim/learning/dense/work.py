@@ -111,12 +111,13 @@ class DenseWork:
         )
         network = start = start.second_order(len(clients), outer.rank) if self._is_maml else start
         passes, norms = [], None
-        for rows in inner:
-            passes.append(done := network.forward(rows))
+        *firsts, last = start.first_products([*inner, outer])
+        for rows, first in zip(inner, firsts, strict=True):
+            passes.append(done := network.forward(rows, first))
             gradient = network.gradient(done, network.loss(rows, done, losses))
             norms = gradient.norms if norms is None else norms
             network = network.stepped(gradient, alpha)
-        passes.append(done := network.forward(outer))
+        passes.append(done := network.forward(outer, last))
         loss = network.loss(outer, done, losses)
         sent = start.meta_gradient(passes, loss) if self._is_maml else network.gradient(done, loss)
         logs = {"loss": loss.detach(), "grad_norm": sent.norms if norms is None else norms}
@@ -129,8 +130,9 @@ class DenseWork:
         (start, alpha), (own, tested) = self._start(runs), self._rows_of_test(tuple(clients))
         network, first = start, start.layers[0]
         assert isinstance(first, Shared)
+        [z] = start.first_products([own]) if self.algorithm.adapt_steps else [None]
         for _ in range(self.algorithm.adapt_steps):
-            done = network.forward(own)
+            done = network.forward(own, z)
             gradient = network.gradient(done, network.loss(own, done, self._task.losses))
             network = network.stepped(gradient, alpha)
         with torch.no_grad():
