@@ -45,7 +45,7 @@ class DenseRoute:
         self._work, self._link, self._alpha = work, link, work.algorithm.alpha
         self._in_rounds, self._in_tests = in_rounds, in_tests
         self._team: _Team | None = None
-        self._seconds_owed = 0.0
+        self._seconds_owed, self._goes_alone = 0.0, False
 
     @staticmethod
     def unite(members: Sequence[tuple["DenseRoute", torch.Tensor]]) -> None:
@@ -118,11 +118,15 @@ class DenseRoute:
     ) -> T | None:
         """Return this run's part of the team's result, or None if it must compute alone."""
         team = self._team
-        if team is None or team.runs[self].weights is not weights:
+        if team is None or self._goes_alone or team.runs[self].weights is not weights:
             return None
         # Otherwise each run whose scheduler picks other clients would compute them for all.
         if name not in team.results and self is next(iter(team.runs)):
-            team.results[name] = of_team(team.runs)
+            try:
+                team.results[name] = of_team(team.runs)
+            except Exception:  # such as a lack of memory; alone, a run meets only its own errors
+                for route in team.runs:
+                    route._goes_alone = True
         return team.results.get(name, {}).pop(self, None)
 
 

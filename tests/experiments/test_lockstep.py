@@ -186,3 +186,18 @@ def test_points_divide_the_time_of_their_shared_work(tiny, tmp_path, monkeypatch
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     rows = otaflsim.sweep(config(tiny, AXES), tmp_path)
     assert list(rows["train_seconds"]) == list(rows["round"] * 15)
+
+
+def test_points_go_on_alone_if_their_shared_work_fails(tiny, tmp_path, monkeypatch, together):
+    uploads = DenseWork.uploads
+
+    def of_one_run(self, runs, *others):
+        computed = uploads(self, runs, *others)
+        if len(runs) > 1:
+            raise MemoryError
+        return computed
+
+    monkeypatch.setattr(DenseWork, "uploads", of_one_run)
+    otaflsim.sweep(config(tiny, AXES), tmp_path)
+    assert together["runs"] == [4] + [1] * 24
+    assert_as_separate_runs(tmp_path)

@@ -153,6 +153,22 @@ def test_a_large_client_pads_no_small_one():
         assert 5000 <= padded < 1.3 * 5000
 
 
+def test_a_files_samples_are_not_copied_and_large_clients_keep_no_gram_matrices(tiny):
+    run = trainer(tiny())
+    assert run.dense._work._train.x.data_ptr() == run.task.train[0].x.data_ptr()
+    for size, is_kept in ((500, True), (600, False)):
+        run = trainer(BASE, network(700, 3), clients(700, sizes=[(size, 1)] * 2))
+        assert (run.dense._work._train.grams is not None) == is_kept
+
+
+def test_small_clients_gram_matrices_give_the_modules_results():
+    data = clients(30, sizes=[(3, 4), (20, 9), (9, 6), (1, 2)])
+    assert trainer(BASE, network(30, 7, 3), data).dense._work._train.grams is not None
+    for name in ("fomaml", "maml"):
+        keys = {"algorithm": {"name": name, "batch_size": 5, "alpha": 0.2, "adapt_steps": 2}}
+        assert_as_the_module(BASE | keys, network(30, 7, 3), data)
+
+
 class OwnForward(nn.Module):
     def __init__(self, scale=None):
         super().__init__()

@@ -13,23 +13,32 @@ from otaflsim.data import Samples
 from otaflsim.learning.engine.functions import Affine, times_transposed
 
 
-class Pool:
-    """All clients' samples as the rows of one matrix, with the clients in a given ``order``."""
+# A client's Gram matrix pays within about a hundred rounds if it has no more samples than this.
+_GRAM_SAMPLES = 512
 
-    def __init__(self, clients: Sequence[Samples], order: Sequence[int]) -> None:
-        self.sizes = np.array([len(own) for own in clients])
-        self.starts = _starts(self.sizes, order)
-        self.gram_starts, self._order = _starts(self.sizes**2, order), order
-        self.x = torch.cat([clients[client].x.flatten(1) for client in order])
-        self.y = torch.cat([clients[client].y for client in order])
+
+def keeps_grams(sizes: Sequence[int], inputs: int) -> bool:
+    """Whether clients of these ``sizes`` keep Gram matrices, which never outgrow the samples."""
+    entries = sum(size**2 for size in sizes)
+    return entries <= min(_GRAM_SAMPLES**2 * len(sizes), inputs * sum(sizes))
+
+
+class Pool:
+    """All clients' samples as the rows of one matrix."""
+
+    def __init__(self, clients: Sequence[Samples]) -> None:
+        self.sizes = sizes = np.array([len(own) for own in clients])
+        self.starts, self.gram_starts = (each.cumsum() - each for each in (sizes, sizes**2))
+        self.x = _joined([own.x for own in clients]).flatten(1)
+        self.y = torch.cat([own.y for own in clients])
 
     @cached_property
     def grams(self) -> Tensor | None:
-        """Each client's Gram matrix XXᵀ + 1, flattened, unless they would outgrow the samples."""
-        if (self.sizes**2).sum() > self.x.numel():
+        """Each client's Gram matrix XXᵀ + 1, flattened, if it `keeps_grams`."""
+        sizes = self.sizes.tolist()
+        if not keeps_grams(sizes, self.x.shape[1]):
             return None
-        each = self.x.split(self.sizes[self._order].tolist())
-        return torch.cat([(x @ x.T).flatten() for x in each]).add_(1)
+        return torch.cat([(x @ x.T).flatten() for x in self.x.split(sizes)]).add_(1)
 
 
 class Rows:
@@ -149,10 +158,14 @@ def of_runs(values: Tensor, runs: Sequence[int]) -> Tensor:
     return values if len(runs) == len(values) else _taken(values, np.array(runs))
 
 
-def _starts(lengths: np.ndarray, order: Sequence[int]) -> np.ndarray:
-    starts = np.empty_like(lengths)
-    starts[order] = lengths[order].cumsum() - lengths[order]
-    return starts
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenate ``parts``. The clients of a data file are slices of one tensor already."""
+    whole, rows = parts[0]._base, sum(map(len, parts))
+    if whole is not None and whole.shape == (rows, *parts[0].shape[1:]):
+        pairs = zip(parts, whole.split([len(part) for part in parts]), strict=True)
+        if whole.is_cpu and all(part.is_set_to(place) for part, place in pairs):
+            return whole
+    return torch.cat(list(parts))
 
 
 def _taken(values: Tensor, index: np.ndarray, dim: int = 0) -> Tensor:

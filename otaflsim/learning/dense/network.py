@@ -26,11 +26,13 @@ class Architecture:
     """What follows each of them."""
     scalings: set[int]
     """The layers that only scale and shift each value, as a LayerNorm ends. Their I is 1."""
+    has_grams: bool
+    """Whether the Gram matrices of the first layer's inputs are computed once for the whole run."""
 
     @classmethod
-    def of(cls, modules: Sequence[nn.Module], x: Tensor) -> Self | None:
+    def of(cls, modules: Sequence[nn.Module], x: Tensor, has_grams: bool) -> Self | None:
         """Describe ``modules`` that follow one another, if they are such a network for ``x``."""
-        found, is_flat = cls([], [], set()), x.ndim == 2
+        found, is_flat = cls([], [], set(), has_grams), x.ndim == 2
         for module in modules:
             # Removing a pruning or a weight norm leaves a layer whose bias comes first.
             if [name for name, _ in module.named_parameters()] not in ([], ["weight", "bias"]):
@@ -56,13 +58,15 @@ class Architecture:
     def is_factored(self, depth: int, rank: int, *, second_order: bool) -> bool:
         """Whether that layer's gradient on ``rank`` samples is cheaper as its two factors."""
         outputs, inputs = self.shapes[depth]
-        if depth == 0:  # its Gram matrices are the same in every round and every run
-            return rank <= inputs
+        if depth == 0:  # a Gram matrix costs r·r·I, and the weight's gradient r·O·I
+            return rank <= min(inputs, outputs * (64 if self.has_grams else 2))
         return not second_order and 2 * rank * (inputs + outputs) < inputs * outputs
 
     def values_of_client(self, rank: int, *, second_order: bool) -> int:
         """About how many values a pass over ``rank`` samples forms for one client."""
-        return rank * min(rank, self.shapes[0][1]) + sum(
+        # A formed first layer has a copy of the samples in each run. Otherwise the runs share one.
+        inputs, is_shared = self.shapes[0][1], self.is_factored(0, rank, second_order=False)
+        return rank * (rank + inputs // 16 if is_shared else inputs) + sum(
             rank * o + (0 if self.is_factored(depth, rank, second_order=second_order) else o * i)
             for depth, (o, i) in enumerate(self.shapes)
         )

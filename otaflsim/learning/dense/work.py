@@ -19,7 +19,7 @@ from otaflsim.learning.algorithms.maml import Maml
 from otaflsim.learning.batches import draw_rows, first_rows
 from otaflsim.learning.cohort import Task
 from otaflsim.learning.dense.gradients import Gradients, Uploads
-from otaflsim.learning.dense.inputs import Pool, Rows
+from otaflsim.learning.dense.inputs import Pool, Rows, keeps_grams
 from otaflsim.learning.dense.network import Architecture, Network, Shared
 from otaflsim.learning.evaluation import PERSONALISED
 
@@ -60,7 +60,6 @@ class DenseWork:
     ) -> None:
         self._architecture, self.algorithm, self._task = architecture, algorithm, task
         self._data, self._sizes = data, [len(own) for own in data.train]
-        self._order = sorted(range(len(self._sizes)), key=lambda client: -self._sizes[client])
         self._is_maml, self._is_on_cpu = isinstance(algorithm, Maml), data.train[0].x.is_cpu
         self.key, self.population, self.d = task.key, len(self._sizes), task.engine.size
         self._tests: dict[tuple[int, ...], tuple[Rows, Rows]] = {}
@@ -71,7 +70,8 @@ class DenseWork:
         if type(algorithm) not in (FedSgd, Fomaml, Maml) or not is_built_in(task.objective):
             return None
         assert isinstance(algorithm, FedSgd | Fomaml | Maml)
-        architecture = Architecture.of(task.engine.chain, data.train[0].x)
+        x, sizes = data.train[0].x, [len(own) for own in data.train]
+        architecture = Architecture.of(task.engine.chain, x, keeps_grams(sizes, x[0].numel()))
         if architecture is None or getattr(algorithm, "local_steps", 1) > 1:
             return None
         return cls(architecture, algorithm, task, data)
@@ -92,13 +92,13 @@ class DenseWork:
         ranks = {
             c: self._sizes[c] if size == "full" else min(self._sizes[c], size) for c in clients
         }
-        return map(sorted, self._chunks(sorted(clients, key=lambda c: -ranks[c]), ranks, most))
+        return self._chunks(ranks, most)
 
     def chunks_of_tests(self, most: int) -> Iterator[list[int]]:
-        """Cut all clients likewise, in the order in which their samples are stored."""
+        """Cut all clients likewise, by the samples that they adapt on and are tested on."""
         adapted_on = np.minimum(self._sizes, self.algorithm.adapt_samples or max(self._sizes))
         ranks = dict(enumerate(np.maximum(adapted_on, self._held_out.sizes).tolist()))
-        return self._chunks(self._order, ranks, most)
+        return self._chunks(ranks, most)
 
     def uploads(self, runs: Sequence[Run], round: int, clients: Sequence[int]) -> Computed:
         """Compute what ``clients`` upload in the zero-based ``round``, in each of the ``runs``."""
@@ -143,14 +143,14 @@ class DenseWork:
 
     @cached_property
     def _train(self) -> Pool:
-        return Pool(self._data.train, self._order)
+        return Pool(self._data.train)
 
     @cached_property
     def _held_out(self) -> Pool:
         data = self._data
         pairs = zip(data.test, data.validation or (), strict=False)
         both = [Samples(torch.cat([a.x, b.x]), torch.cat([a.y, b.y])) for a, b in pairs]
-        return Pool(both or data.test, self._order)
+        return Pool(both or data.test)
 
     def _rows_of_test(self, clients: tuple[int, ...]) -> tuple[Rows, Rows]:
         """They are kept, and with them the Gram matrix of the two."""
@@ -173,23 +173,21 @@ class DenseWork:
     def _values(self, rank: int) -> int:
         return self._architecture.values_of_client(rank, second_order=self._is_maml)
 
-    def _chunks(
-        self, clients: Sequence[int], ranks: dict[int, int], most: int
-    ) -> Iterator[list[int]]:
+    def _chunks(self, ranks: dict[int, int], most: int) -> Iterator[list[int]]:
         """The cut does not depend on the number of runs, so neither does the order of the sums."""
         room = _CPU_VALUES if self._is_on_cpu else _GPU_VALUES
         free = _CPU_PADDING if self._is_on_cpu else _GPU_PADDING
         values = {rank: self._values(rank) for rank in set(ranks.values())}
         chunk: list[int] = []
         widest = needed = 0
-        for client in clients:
+        for client in sorted(ranks, key=lambda client: -ranks[client]):
             own = values[ranks[client]]
             widest, needed = max(widest, own), needed + own
             padded = widest * (len(chunk) + 1)
             limit = min(room, needed * (1 + _PADDING_SHARE) + free)
             if chunk and (len(chunk) == most or padded > limit):
-                yield chunk
+                yield sorted(chunk)
                 chunk, widest, needed = [], own, own
             chunk.append(client)
         if chunk:
-            yield chunk
+            yield sorted(chunk)
