@@ -136,16 +136,16 @@ def test_too_much_memory_is_refused_with_its_key(tiny, tmp_path, changes, key):
 @pytest.mark.parametrize(
     ("changes", "samples", "key"),
     [
-        ({"algorithm": {"name": "fedavg", "batch_size": 10**9}}, 4000, "algorithm.batch_size"),
-        ({}, 4000, "data.clients"),
-        ({"chunk_size": 100}, 32, "chunk_size"),
+        ({"algorithm": {"name": "fedavg", "batch_size": 10**9}}, 8000, "algorithm.batch_size"),
+        ({}, 8000, "data.clients"),
+        ({"chunk_size": 250}, 32, "chunk_size"),
     ],
 )
 def test_too_many_samples_at_once_are_refused(changes, samples, key):
     model = parse_run({"model.name": "conv4"}).model.build((3, 32, 32), 10)
     clients = images(changes.get("chunk_size", 1), samples)
     with pytest.raises(InputError, match=f"^{key}: needs at least"):
-        otaflsim.run(changes, model=model, clients=clients)
+        otaflsim.run(changes | {"rounds": 1}, model=model, clients=clients)
 
 
 @pytest.mark.parametrize(
