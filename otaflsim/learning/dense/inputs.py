@@ -12,7 +12,6 @@ from otaflsim.core.transfer import to_device_of
 from otaflsim.data import Samples
 from otaflsim.learning.engine.functions import Affine, times_transposed
 
-
 # A client's Gram matrix pays within about a hundred rounds if it has no more samples than this.
 _GRAM_SAMPLES = 512
 
