@@ -23,7 +23,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CHUNK = "chunk_size", "compute fewer clients together"
 # How many arrays of one size are alive at the peak of a round.
-_MODEL_COPIES, _CLIENT_COPIES = 6, 3
+_MODEL_COPIES, _CLIENT_COPIES = 3, 3
 
 
 def limit() -> float:

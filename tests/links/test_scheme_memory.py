@@ -204,7 +204,7 @@ def test_a_scheduler_gets_reports_in_a_round_that_everyone_must_join(updates):
     link = make_link({"scheduling": Recording()})
     current = link.open_round(Key(0), 0, 4, None, 75, link.start())
     assert current.needs_reports
-    current.report(current.candidates, updates())
+    current.report(current.candidates, updates().norm(dim=1))
     current.add(current.senders, updates())
     current.close()
     torch.testing.assert_close(current.state.server["scheduler/norm"], updates().norm(dim=1))
