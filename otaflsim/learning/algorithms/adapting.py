@@ -29,7 +29,8 @@ def adapt(
     samples = algorithm.adapt_samples
     batch, weights = _first(cohort, samples) if samples else cohort.batch(usual), cohort.weights
     for _ in range(algorithm.adapt_steps):
-        weights = weights - alpha * cohort.gradient(weights, batch, track=False)[0]
+        # In place, as a large model's temporaries cost more than their arithmetic.
+        weights = cohort.gradient(weights, batch, track=False)[0].mul_(-alpha).add_(weights)
     return weights
 
 

@@ -233,9 +233,10 @@ def _convolve(conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     bias = None if bias is None else bias.flatten()
     if n == 1 and _is_one_window(conv, x):
         # The filter's other taps meet only padding, as 8 in 9 do at the end of a ResNet.
-        for axis, padding in enumerate(conv.padding, 2):
-            weight = weight.narrow(axis, padding, x.shape[axis])
-        y = functional.linear(x.flatten(1), weight.flatten(1), bias)
+        axes = zip(conv.padding, x.shape[2:], conv.kernel_size, strict=True)
+        cuts = [(-pad, pad + size - taps) for pad, size, taps in axes]
+        window = functional.pad(weight, [cut for ends in reversed(cuts) for cut in ends])
+        y = functional.linear(x.flatten(1), window.flatten(1), bias)
         return y.view(*y.shape, *[1] * len(conv.padding))
     if n == 1 and x.is_cpu and type(conv) is nn.Conv1d and x.ndim == 3:
         # As an image of one row it can be channels-last, in which pooling is many times faster.

@@ -65,6 +65,7 @@ class Mapped:
         self.looped = looped
         self._fresh, self._copy = module, Borrowing(module)
         self._trials: dict[tuple[object, ...], Trial] = {}
+        self._untouched: dict[bool, tuple[_Versions, object]] = {}  # the copy's content, by mode
 
     def __call__(self, clients: Clients, x: Tensor, sizes: Sequence[int]) -> Tensor:
         if len(list(groupby(sizes))) == len(set(sizes)):
@@ -118,7 +119,7 @@ class Mapped:
                 raise
             except Exception as error:  # a user's model can raise anything
                 self._trials[case] = Trial(_cause(error))
-                self._copy = Borrowing(self._fresh)
+                self._copy, self._untouched = Borrowing(self._fresh), {}
         return self._trials[case]
 
     def _watched(self, clients: Clients, x: Tensor) -> Trial:
@@ -129,11 +130,14 @@ class Mapped:
         )
         one, watch = Clients(weights, buffers, clients.keys[:1], clients.training), _Watch()
         self._copy.module.train(clients.training)
-        reader = _Versions(weights=False)  # while it lives, no tensor's id is used again
-        before = reader.read((self._copy.module, weights))
+        if clients.training not in self._untouched:
+            reader = _Versions(weights=False)  # while it lives, no tensor's id is used again
+            self._untouched[clients.training] = reader, reader.read(self._copy.module)
+        before = self._untouched[clients.training][1], [w._version for w in weights.values()]
         with refusing_draws(), _without_fallback():
             self._together(one, x, watch)
-        if _Versions(weights=False).read((self._copy.module, weights)) != before:
+        versions = [w._version for w in weights.values()]
+        if (_Versions(weights=False).read(self._copy.module), versions) != before:
             raise Unbatchable("it changes its own attributes or globals as it runs")
         return Trial("", bool(one.generators), max(1, watch.values))
 

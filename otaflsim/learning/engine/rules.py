@@ -21,6 +21,9 @@ from otaflsim.learning.engine.clients import Clients
 from otaflsim.learning.engine.functions import affine, layer_norm
 from otaflsim.learning.engine.layers import StreamDropout
 
+# On rows that do not fill a vector register, torch's softmax is up to nine times slower.
+_VECTOR_WIDTH = 16
+
 
 class Rules(TorchFunctionMode):
     """Applies the rules inside the vmap over ``clients`` in which it is made."""
@@ -204,7 +207,10 @@ def _attention_weights(
     scores = (q @ k.mT).mul_(q.shape[-1] ** -0.5 if scale is None else scale)
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    weights = (torch._safe_softmax if safe and mask is not None else torch.softmax)(scores, -1)
+    softmax, keys = torch._safe_softmax if safe and mask is not None else torch.softmax, k.shape[-2]
+    if scores.is_cpu and keys < _VECTOR_WIDTH:
+        scores = functional.pad(scores, (0, _VECTOR_WIDTH - keys), value=-math.inf)
+    weights = softmax(scores, -1)[..., :keys]
     return _dropout(clients, weights, dropout_p) if dropout_p else weights
 
 
