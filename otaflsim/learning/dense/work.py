@@ -62,6 +62,8 @@ class DenseWork:
         self._data, self._sizes = data, [len(own) for own in data.train]
         self._is_maml, self._is_on_cpu = isinstance(algorithm, Maml), data.train[0].x.is_cpu
         self.key, self.population, self.d = task.key, len(self._sizes), task.engine.size
+        # Each chunk's sums pass over all d entries, so a large model needs large chunks.
+        self._room = max(_CPU_VALUES, self.d // 2)
         self._tests: dict[tuple[int, ...], tuple[Rows, Rows]] = {}
 
     @classmethod
@@ -82,7 +84,7 @@ class DenseWork:
         rank = min(self.algorithm.samples_per_pass(self._task), max(self._sizes))
         tested = sum(map(len, chain(self._data.test, self._data.validation or ())))
         outputs = 2 * tested * self._architecture.shapes[-1][0]
-        chunk = min(sum(map(self._values, self._sizes)), _CPU_VALUES)
+        chunk = min(sum(map(self._values, self._sizes)), self._room)
         chunk = max(chunk, self._values(max(self._sizes)))
         return 2 * passes * clients * self._values(rank) + outputs + _CHUNK_COPIES * chunk
 
@@ -175,7 +177,7 @@ class DenseWork:
 
     def _chunks(self, ranks: dict[int, int], most: int) -> Iterator[list[int]]:
         """The cut does not depend on the number of runs, so neither does the order of the sums."""
-        room = _CPU_VALUES if self._is_on_cpu else _GPU_VALUES
+        room = self._room if self._is_on_cpu else max(self._room, _GPU_VALUES)
         free = _CPU_PADDING if self._is_on_cpu else _GPU_PADDING
         values = {rank: self._values(rank) for rank in set(ranks.values())}
         chunk: list[int] = []
