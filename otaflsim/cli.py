@@ -65,7 +65,9 @@ def _config(file: Path | None, assignments: list[str] | None, if_sweep: str) -> 
 def _describe(config: "otaflsim.Config") -> str:
     algorithm, model = (part.to_table()["name"] for part in (config.algorithm, config.model))
     scheme = config.link.to_table()["scheme"]
-    return f"{algorithm} with the model {model}, over the {scheme} link, to round {config.rounds}"
+    costs = config.stop_at.to_table() if config.stop_at else {}
+    end = " or ".join([*(f"{c} {limit:g}" for c, limit in costs.items()), f"round {config.rounds}"])
+    return f"{algorithm} with the model {model}, over the {scheme} link, to {end}"
 
 
 @app.command()
@@ -115,7 +117,7 @@ def run(
 
 @app.command()
 def sweep(
-    file: Annotated[Path, Argument(metavar="FILE", help="A TOML config with a [sweep] table.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="A TOML config with [sweep] or [tune].")],
     out: Annotated[Path, Option(metavar="DIR", help="The sweep folder.")],
     assignments: Assignments = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check and list the points.")] = False,
@@ -145,7 +147,7 @@ def sweep(
         return
     whole.run(workers=workers, scheduler=scheduler, shard=part, progress=True)
     print(f"results in {out / 'results.csv'}")
-    raise typer.Exit(any(job.status() != "done" for job in whole.share(part)))
+    raise typer.Exit(whole.has_failures(part))
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

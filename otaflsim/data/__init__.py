@@ -4,9 +4,9 @@ from otaflsim.data.catalog import DATASETS
 from otaflsim.data.config import DataConfig, data_keys
 from otaflsim.data.downloads import download
 from otaflsim.data.federation import Federation
-from otaflsim.data.loading import load
+from otaflsim.data.loading import has_validation_set, load
 from otaflsim.data.samples import Samples
-from otaflsim.data.tensors import from_tensors
+from otaflsim.data.tensors import from_tensors, split_validation
 
 __all__ = [
     "DATASETS",
@@ -16,5 +16,7 @@ __all__ = [
     "data_keys",
     "download",
     "from_tensors",
+    "has_validation_set",
     "load",
+    "split_validation",
 ]

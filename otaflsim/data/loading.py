@@ -83,3 +83,10 @@ def load(config: DataConfig, key: Key, *, classes: bool = True) -> Federation:
             deviation=scaling.deviation.tolist(),
         ),
     )
+
+
+def has_validation_set(config: DataConfig, *, classes: bool = True) -> bool:
+    """Whether the data comes with validation samples or classes, so that none need be drawn."""
+    from otaflsim.data.readers import read
+
+    return config.novel_classes or "validation" in read(config, classes=classes).rows

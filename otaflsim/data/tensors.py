@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from otaflsim.core.errors import InputError
-from otaflsim.core.lazy import torch
+from otaflsim.core.keys import Key
+from otaflsim.core.lazy import np, torch
 from otaflsim.data.encoding import Encoding, kind_of
 from otaflsim.data.federation import Federation
 from otaflsim.data.limits import MAX_CLASSES, MAX_CLIENTS
@@ -53,6 +54,22 @@ def from_tensors(
     cut = len(training)
     federation = Federation(train[:cut], test[:cut], count, digest, encoding=encoding)
     return replace(federation, new_train=train[cut:], new_test=test[cut:])
+
+
+def split_validation(federation: Federation, fraction: float, key: Key) -> Federation:
+    """Move a random ``fraction`` of each client's training samples to its validation set."""
+    train, validation = [], []
+    for client, samples in enumerate(federation.train):
+        if len(samples) < 2:
+            raise InputError(
+                f"clients[{client}]: has one training sample, so none can be held out for "
+                "validation; give it more"
+            )
+        count = min(max(round(fraction * len(samples)), 1), len(samples) - 1)
+        is_held = key.child("validation", client).numpy().permutation(len(samples)) < count
+        train.append(samples.take(np.flatnonzero(~is_held)))
+        validation.append(samples.take(np.flatnonzero(is_held)))
+    return replace(federation, train=train, validation=validation)
 
 
 def _samples(inputs: Any, labels: Any, part: str, classes: bool) -> Samples:

@@ -10,6 +10,7 @@ from otaflsim.core.errors import InputError
 from otaflsim.core.family import is_built_in
 from otaflsim.core.settings import BadKey, Settings, Table
 from otaflsim.data import DataConfig
+from otaflsim.experiments.stop_at import StopAt
 from otaflsim.experiments.tables import nest
 from otaflsim.learning.algorithms import ALGORITHMS, Algorithm
 from otaflsim.learning.models import MODELS, Model
@@ -30,6 +31,8 @@ class Config(Settings):
     """Fixes the partition, the initial weights, the batches and the channel."""
     rounds: Rounds = 300
     """Communication rounds. Raise it to extend a finished run."""
+    stop_at: StopAt | None = None
+    """End the run at a cost, such as an airtime. `rounds` is then the most that it may take."""
     eval_every: PositiveInt = 10
     """Rounds between evaluations. There is also one before the first round and after the last."""
     clients_per_round: PositiveInt | None = None
@@ -130,7 +133,7 @@ class Config(Settings):
 def parse_run(flat: Table, remedy: str = "use that command") -> Config:
     """The `Config` of a flat table that describes a single run; ``remedy`` is for a sweep's."""
     table = nest(flat)
-    for name in ("sweep", "updates"):
+    for name in ("sweep", "tune", "updates"):
         if name in table:
             raise InputError(f"{name}: only `otaflsim sweep` reads this table; {remedy}")
     return Config.parse(table)

@@ -25,6 +25,7 @@ from otaflsim.learning.engine.modules import placed
 
 Clients = Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]
 _TABLE_OF = {"model": "model", "clients": "data"}
+_DATA_KEYS_OF_CLIENTS = ("new_clients", "validation_fraction")
 _CPU = torch.device("cpu")
 
 
@@ -62,9 +63,7 @@ class Experiment:
 
     @cached_property
     def timetable(self) -> Timetable:
-        config = self.config
-        drops_only = config.patience_counts == "drops"
-        return Timetable(config.rounds, config.eval_every, config.patience, drops_only)
+        return Timetable.of(self.config)
 
     @cached_property
     def table(self) -> Table:
@@ -121,7 +120,9 @@ def load_data(config: Config, clients: Clients | None = None) -> data.Federation
     classes = config.objective.has_classes
     if clients is None:
         return data.load(config.data, Key(config.seed), classes=classes)
-    return data.from_tensors(clients, classes=classes, new_clients=config.data.new_clients)
+    given = data.from_tensors(clients, classes=classes, new_clients=config.data.new_clients)
+    fraction = config.data.validation_fraction
+    return data.split_validation(given, fraction, Key(config.seed)) if fraction else given
 
 
 def initial_model(
@@ -142,8 +143,8 @@ def table_in_force(config: Config) -> Table:
     """The resolved config, less what Python arguments replaced."""
     replaced = [_TABLE_OF[argument] for argument in config.from_python or ()]
     table = {key: value for key, value in config.to_table().items() if key not in replaced}
-    if config.data.new_clients:
-        table.setdefault("data", {"new_clients": config.data.new_clients})
+    if kept := {k: v for k in _DATA_KEYS_OF_CLIENTS if (v := getattr(config.data, k))}:
+        table.setdefault("data", kept)
     return table
 
 
@@ -151,7 +152,8 @@ def _note_arguments(config: Config, **arguments: object) -> Config:
     given = tuple(name for name, argument in arguments.items() if argument is not None)
     for needed in set(config.from_python or ()) - set(given):
         raise InputError(f"from_python: this experiment needs otaflsim.run(..., {needed}=...)")
-    stated = {"model": config.model, "data": config.data.model_copy(update={"new_clients": None})}
+    others = config.data.model_copy(update=dict.fromkeys(_DATA_KEYS_OF_CLIENTS))
+    stated = {"model": config.model, "data": others}
     for name in given:
         table = _TABLE_OF[name]
         if stated[table] != getattr(Config(), table):

@@ -50,8 +50,8 @@ class Loop:
         history, timetable = self._checkpoint.history, self._timetable
         try:
             while True:
-                under_way, message = history.round, ""
-                is_last = history.round == timetable.rounds
+                under_way, message = history.round, timetable.cost_reached(history)
+                is_last = timetable.is_over(history)
                 if not history.is_evaluated and (is_last or timetable.is_regular(history.round)):
                     self._evaluate()
                     if self._call_back() and not is_last:
@@ -78,7 +78,7 @@ class Loop:
             self._checkpoint.state = step.state
             self._checkpoint.history.add_round(step.metrics)
         self._record.note_round(before, step)
-        self._plug_ins.after_round(is_last=step.state.round == self._timetable.rounds)
+        self._plug_ins.after_round(is_last=self._timetable.is_over(self._checkpoint.history))
 
     def _evaluate(self) -> None:
         checkpoint, history = self._checkpoint, self._checkpoint.history

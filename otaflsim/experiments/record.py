@@ -61,11 +61,11 @@ class Record:
             warn(f"{folder.path} has lost its {CHECKPOINT}, so it is trained afresh")
         history = self.checkpoint.history
         check_rounds(folder, history.round, timetable.rounds)
+        timetable.refuse_passed_cost(folder.path, history)
         folder.complete_identity(self._identity)
         is_whole = history.rows and (folder.path / METRICS).exists()
-        is_over = history.round == timetable.rounds or timetable.patience_lost(history)
-        outcome = manifest.get("status"), manifest.get("rounds")
-        if is_whole and is_over and outcome == ("done", timetable.rounds):
+        is_over = timetable.is_over(history) or timetable.patience_lost(history)
+        if is_whole and is_over and has_entries(manifest, {"status": "done"} | timetable.length):
             folder.metrics()  # refuses a damaged table
             self._folder = None  # its record of versions and device stays true
             return
@@ -127,12 +127,16 @@ class Record:
                 status=status,
                 message=message,
                 round=self._saved_round,
-                rounds=self._experiment.timetable.rounds,
+                **self._experiment.timetable.length,
                 device=str(self._device),
                 convolution=self._convolution,
                 assumed=self.assumed,
                 data_checksum=self._experiment.federation.checksum,
             )
+
+
+def has_entries(manifest: Table, entries: Table) -> bool:
+    return all(manifest.get(key) == value for key, value in entries.items())
 
 
 def check_rounds(folder: Folder, done: int, wanted: int) -> None:

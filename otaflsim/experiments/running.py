@@ -150,6 +150,9 @@ def training(
         state = record.checkpoint.state
         if state.round and state.rounds_sent and not any(state.rounds_sent):
             warn(_NOBODY)
+        short = experiment.timetable.shortfall(record.checkpoint.history, may_be_free=in_sweep)
+        if short and status == "done":
+            warn(short)
         if not in_sweep:
             record.draw_curve()
         record.save(status, message)

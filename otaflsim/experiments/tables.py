@@ -106,7 +106,7 @@ def flatten(table: Mapping[str, Any], folder: Path | None = None, prefix: str = 
     for name, value in table.items():
         key = prefix + str(name).lower()
         value = _plain(key, value)
-        if key.removeprefix("sweep.") in FAMILIES.keys() - BARE_NAMES and _is_names(value):
+        if _varied(key) in FAMILIES.keys() - BARE_NAMES and _is_names(value):
             key += ".name"
         if isinstance(value, Mapping):
             entries = flatten(value, folder, key + ".") or {key: {}}
@@ -136,7 +136,7 @@ def nest(flat: Table) -> Table:
 def other_spelling(key: str) -> str:
     """``table.name`` for one of `BARE_NAMES`, and the reverse. Any other key is its own."""
     table = key.removesuffix(".name")
-    if table.removeprefix("sweep.") not in BARE_NAMES:
+    if _varied(table) not in BARE_NAMES:
         return key
     return f"{key}.name" if key == table else table
 
@@ -172,6 +172,11 @@ def with_file(key: str, value: object, path: Path) -> str:
     return f"{path}:{str(value).rpartition(':')[2]}" if is_reference else str(path)
 
 
+def _varied(key: str) -> str:
+    """The key whose values an axis or a grid lists. Any other key is returned as it is."""
+    return key.removeprefix("sweep.").removeprefix("tune.")
+
+
 def _names_spelt_out(flat: Table) -> Table:
     """A bare name with keys of its own beside it becomes their table's ``name``."""
     flat = dict(flat)
@@ -201,14 +206,14 @@ def _plain(key: str, value: Any) -> Any:
         named = FAMILIES[key].build(value) if is_part else value
         return (build_link(value) if key == "link" else named).to_table()
     if isinstance(value, list | range):
-        return [_plain(key.removeprefix("sweep."), item) for item in value]
+        return [_plain(_varied(key), item) for item in value]
     if isinstance(value, str) and value == _NONE:
         return None
     return value.tolist() if type(value).__module__ == "numpy" else value
 
 
 def _anchor(key: str, value: object, folder: Path) -> object:
-    if isinstance(value, list | tuple) and key.startswith("sweep."):
+    if isinstance(value, list | tuple) and _varied(key) != key:
         return [
             flatten(item, folder) if isinstance(item, Mapping) else _anchor(key, item, folder)
             for item in value

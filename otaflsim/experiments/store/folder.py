@@ -28,6 +28,7 @@ from otaflsim.experiments.tables import as_text, flatten, nest
 
 METRICS = "metrics.csv"
 RESULTS = "results.csv"
+TUNING = "tuning.csv"
 PARTICIPATION = "participation.csv"
 PRIVATE = "private"
 

@@ -32,6 +32,8 @@ class History:
     totals: Row = field(default_factory=lambda: dict.fromkeys(CUMULATIVE, 0))
     headline: str = Classification.headline
     """The objective's score."""
+    earlier: Row | None = None
+    """The `totals` before the last round, which tell whether a cost was reached sooner."""
 
     def __post_init__(self) -> None:
         self._validation = f"{self.headline}_validation"
@@ -47,7 +49,7 @@ class History:
     def add_round(self, measured: Row) -> None:
         """Count one more round."""
         self.round += 1
-        self.closing = None
+        self.closing, self.earlier = None, dict(self.totals)
         for name, value in measured.items():
             if name in (*CUMULATIVE, *costs.CUMULATIVE):
                 self.totals[name] = self.totals.get(name, 0) + value

@@ -29,13 +29,18 @@ from otaflsim.links import Link, Scheme
 from otaflsim.links.scheme import GIVEN_KEYS
 
 # These change how far or how fast a run goes, or where its data lies, but not what it computes.
-INCIDENTAL = {"rounds", "device", "threads", "chunk_size", "compiled", "data.path"}
+INCIDENTAL = {"rounds", "stop_at", "device", "threads", "chunk_size", "compiled", "data.path"}
 
 _UNREADABLE = "an unreadable "
 _SIONNA_MODEL = "link.channel.model"
 _LIBRARIES = {"abc", "otaflsim", "pydantic", "torch"}
 _MOST_DRAWN = 256
 _WORD, _BARE = re.compile(r'="([a-z][\w-]*)"$'), r"=\1"
+
+
+def is_incidental(key: str) -> bool:
+    """Whether a dotted key is one of `INCIDENTAL`, or lies in such a table."""
+    return key in INCIDENTAL or key.partition(".")[0] in INCIDENTAL
 
 
 def identify(
@@ -51,7 +56,7 @@ def identify(
 
     ``data`` is the checksum of the samples, and ``model`` a module that was given from Python.
     """
-    flat = {key: value for key, value in flatten(table).items() if key not in INCIDENTAL}
+    flat = {key: value for key, value in flatten(table).items() if not is_incidental(key)}
     identity = {key: _by_content(key, v) for key, v in flat.items() if not _is_unset(v)}
     contents = dict(_contents(config))
     if data is not None:

@@ -64,7 +64,7 @@ class Store:
         """
         experiments: dict[str, dict[str, Claim]] = defaultdict(dict)
         for claim in claims:
-            experiments[digest(claim.identity)][_variant(claim)] = claim
+            experiments[digest(claim.identity)][variant_of(claim.config)] = claim
         firsts = {name: next(iter(variants.values())) for name, variants in experiments.items()}
         # A folder that could be of several experiments is not known to be any one's.
         claimants = Counter(path for claim in firsts.values() for path in claim.found)
@@ -72,7 +72,7 @@ class Store:
         for name, variants in experiments.items():
             found = [path for path in firsts[name].found if claimants[path] == 1]
             folders[name] = self._dealt(variants, found)
-        return [folders[digest(claim.identity)][_variant(claim)] for claim in claims]
+        return [folders[digest(claim.identity)][variant_of(claim.config)] for claim in claims]
 
     def _dealt(self, variants: dict[str, Claim], found: list[Path]) -> dict[str, Path]:
         if len(variants) == len(found) == 1:
@@ -97,8 +97,8 @@ class Store:
         self, variants: dict[str, Claim], found: list[Path]
     ) -> Iterator[tuple[tuple[int, ...], str, Path]]:
         """Each variant with each folder in which it could go on, behind the rank of that pair."""
-        wanted = {variant: _incidentals(claim) for variant, claim in variants.items()}
-        varied = {key for key in INCIDENTAL if len({own[key] for own in wanted.values()}) > 1}
+        wanted = {variant: _incidentals(claim.config) for variant, claim in variants.items()}
+        varied = {key for key in INCIDENTAL if len({repr(own[key]) for own in wanted.values()}) > 1}
         for path in found:
             manifest, recorded = self.manifests[path], _recorded(path)
             for variant, own in wanted.items():
@@ -115,9 +115,11 @@ def _recorded(folder: Path) -> Table:
         return {}
 
 
-def _incidentals(claim: Claim) -> Table:
-    return {key: vars(claim.config).get(key) for key in sorted(INCIDENTAL)}
+def _incidentals(config: Settings) -> Table:
+    values = {key: vars(config).get(key) for key in sorted(INCIDENTAL)}
+    return {key: v.to_table() if isinstance(v, Settings) else v for key, v in values.items()}
 
 
-def _variant(claim: Claim) -> str:
-    return repr(list(_incidentals(claim).values()))
+def variant_of(config: Settings) -> str:
+    """A text that is equal for configs of the same length that compute in the same way."""
+    return repr(list(_incidentals(config).values()))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from otaflsim.core.errors import InputError
 from otaflsim.core.settings import Table
 from otaflsim.experiments import overrides, tables
+from otaflsim.experiments.sweeps.grids import grids_of, without_tune
 
 
 def swept_keys(flat: Table) -> set[str]:
@@ -18,10 +19,14 @@ def apply_assignments(flat: Table, changes: Table) -> Table:
     """`overrides.assign` for a sweep, refusing a change that every point would override."""
     result = overrides.assign(flat, changes)
     on_axes = {key: v for axis in axes_of(result) for value in axis for key, v in value.items()}
-    in_all_cases = set.intersection(*(set(case) for _, case in cases_of(result)))
+    cases = [case for _, case in cases_of(result)]
+    in_all_cases = set.intersection(*(set(without_tune(case)) for case in cases))
     remedy = "the sweep sets it at every point; change the axis, as in --set sweep.seed=[0,1]"
-    first_case = cases_of(result)[0][1]
-    refuse_clash(changes, on_axes | {key: first_case[key] for key in in_all_cases}, remedy)
+    refuse_clash(changes, on_axes | {key: cases[0][key] for key in in_all_cases}, remedy)
+    tuned = [{grid.key for grid in grids_of(result, case)} for case in cases]
+    for key in changes.keys() & set.union(*tuned):
+        if all(key in own or key in case for own, case in zip(tuned, cases, strict=True)):
+            raise InputError(f"{key}: is tuned; change its grid, as in --set tune.{key}=[1,2]")
     return result
 
 

@@ -4,18 +4,18 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
 from otaflsim.core.errors import InputError, SimulationWarning
-from otaflsim.core.settings import Table
+from otaflsim.core.settings import Settings, Table
 from otaflsim.data import Federation
 from otaflsim.experiments.experiment import Experiment
 from otaflsim.experiments.lockstep import Turns, in_lockstep
-from otaflsim.experiments.record import check_rounds
+from otaflsim.experiments.record import has_entries
 from otaflsim.experiments.store.folder import METRICS, Folder
 from otaflsim.experiments.store.names import Store
 from otaflsim.experiments.sweeps.kinship import Kinship, kinship
@@ -37,9 +37,11 @@ class Job:
         return self.point.config.rounds
 
     def status(self) -> str:
-        """``done``, ``diverged``, ``failed`` or ``pending``, for the rounds now wanted."""
+        """``done``, ``diverged``, ``failed`` or ``pending``, for the length now wanted."""
         manifest = self.folder.manifest()
-        is_current = manifest.get("rounds") == self.rounds and manifest["status"] != "running"
+        is_current = (
+            has_entries(manifest, self.point.work.length) and manifest["status"] != "running"
+        )
         is_lost = manifest.get("status") != "failed" and not (self.folder.path / METRICS).exists()
         return manifest["status"] if is_current and not is_lost else "pending"
 
@@ -49,7 +51,7 @@ class Job:
     def record(self, status: str, message: str = "", **entries: object) -> None:
         """Write the manifest, where no training session does."""
         done = self.rounds if status == "done" else self.rounds_done()
-        progress = {"round": done, "rounds": self.rounds}
+        progress = {"round": done} | self.point.work.length
         self.folder.write_manifest(
             self.identity, status=status, message=message, **progress, **entries
         )
@@ -70,8 +72,18 @@ def data_of(point: Point) -> str:
 Inspector = Callable[[Point, Table, Experiment | None], None]
 
 
-def plan(points: list[Point], store: Store, inspect: Inspector) -> list[Job]:
-    """The job of each point, in their order. ``inspect`` sees each while its data is loaded."""
+class Unfit(InputError):
+    """A point's settings cannot run, whatever its folder holds."""
+
+
+def plan(
+    points: list[Point], store: Store, inspect: Inspector, variants: Sequence[Settings] = ()
+) -> list[Job]:
+    """The job of each point, in their order. ``inspect`` sees each while its data is loaded.
+
+    Each experiment also keeps a folder for the length of each config in ``variants``, as a later
+    plan may ask for it.
+    """
     claims, kinships = {}, {}
     for _, group in groupby(sorted(points, key=data_of), key=data_of):
         experiment = None
@@ -80,17 +92,21 @@ def plan(points: list[Point], store: Store, inspect: Inspector) -> list[Job]:
                 identity, experiment = point.work.check(
                     experiment.federation if experiment else None
                 )
+            except InputError as error:
+                raise Unfit(str(at_point(error, point))) from None
+            try:
                 claims[id(point)] = store.claim(identity, point.config, experiment)
                 kinships[id(point)] = kinship(experiment) if experiment else None
                 inspect(point, identity, experiment)
             except InputError as error:
                 raise at_point(error, point) from None
     ordered, jobs = [claims[id(point)] for point in points], []
-    for point, claim, path in zip(points, ordered, store.folders(ordered), strict=True):
+    kept = [replace(claim, config=config) for claim in ordered for config in variants]
+    for point, claim, path in zip(points, ordered, store.folders(ordered + kept), strict=False):
         job = Job(point, claim.identity, Folder(path), kinships[id(point)])
         if path not in claim.found:
             job.folder.check(job.identity)
-        check_rounds(job.folder, job.rounds_done(), job.rounds)
+        point.work.check_length(job.folder)
         jobs.append(job)
     return jobs
 

@@ -14,7 +14,7 @@ from otaflsim.experiments.trainer import participants
 _MOST_POINTS = 16
 _MOST_BYTES, _MEMORY_SHARE = 2**29, 1 / 16
 _WEIGHT_COPIES = 8  # a point's model, its engine, its state and its share of the stacked weights
-_FREE = {"rounds", "patience", "patience_counts", "link"}
+_FREE = {"rounds", "stop_at", "patience", "patience_counts", "link"}
 _FREE |= {f"algorithm.{key}" for key in ("alpha", "beta", "schedule", "optimizer")}
 
 
@@ -31,6 +31,8 @@ def kinship(experiment: Experiment) -> Kinship | None:
     link, work = config.link, dense_work(config.algorithm, config.link, task, data)
     # A plug-in's module may keep a cache, which another point would seem to change between rounds.
     if work is None or any(key != "model" for key, _ in plug_ins(config)):
+        return None
+    if config.stop_at and config.stop_at.train_seconds:  # a team would share the time out
         return None
     flat = flatten(config.to_table())
     shared = {k: v for k, v in flat.items() if not _FREE & _prefixes(k)}

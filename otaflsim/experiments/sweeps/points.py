@@ -1,8 +1,10 @@
-"""The points of a ``[sweep]`` table: every axis crossed with every case."""
+"""The points of a ``[sweep]`` table: every axis crossed with every case and every grid."""
 
 import itertools
 import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.settings import Table
@@ -13,6 +15,14 @@ from otaflsim.experiments.store.migrate import sweeps as migrate
 from otaflsim.experiments.store.migrate.keys import DEFAULTS_OF
 from otaflsim.experiments.sweeps.axes import axes_of, cases_of, refuse_clash, swept_keys
 from otaflsim.experiments.sweeps.given import Given
+from otaflsim.experiments.sweeps.grids import (
+    Grid,
+    fixes,
+    grids_of,
+    refuse_unused_grids,
+    without_tune,
+)
+from otaflsim.experiments.sweeps.validating import Validating
 from otaflsim.experiments.sweeps.work import LinkOnly, Training, Work
 
 MAX_POINTS = 100_000
@@ -23,10 +33,13 @@ class Point:
     label: str
     """The case's label; empty without cases."""
     changes: Table
-    """What the case and the axes set, by dotted key."""
+    """What the case, the axes and the grids set, by dotted key."""
     work: Work
     description: str = ""
-    """The label and the values of the axes, for messages."""
+    """The label and the values of the axes and grids, for messages."""
+    crossing: "Crossing | None" = None
+    choice: tuple[object, ...] = ()
+    """Its value of each of the crossing's grids."""
 
     @property
     def config(self) -> Config | LinkStudy:
@@ -36,35 +49,85 @@ class Point:
         return self.description
 
 
-def expand(flat: Table, given: Given = Work.given) -> list[Point]:
-    """The validated points of a flat config. With an ``[updates]`` table they do not train."""
-    base = {key: value for key, value in flat.items() if key.partition(".")[0] != "sweep"}
-    axes, cases = axes_of(flat), cases_of(flat)
-    count = len(cases) * math.prod(map(len, axes))
-    if count > MAX_POINTS:
-        raise InputError(f"sweep: has {count:,} points, over the limit of {MAX_POINTS:,}; split it")
-    is_link_only = any(key.partition(".")[0] == "updates" for key in base.keys() | swept_keys(flat))
-    kind = LinkOnly if is_link_only else Training
-    points: dict[str, Point] = {}
-    for (label, case), values in itertools.product(cases, itertools.product(*axes)):
-        changes = dict(case)
-        for value in values:
-            refuse_clash(value, changes, "set by an axis and by a case or another axis; keep one")
-            changes |= value
-        shown = [f"{key}={value}" for key, value in changes.items() if key not in case]
-        description = ", ".join(filter(None, [label, *shown]))
+@dataclass(frozen=True, eq=False)
+class Crossing:
+    """One case at one value of every axis. With ``grids``, it has many points to choose from."""
+
+    label: str
+    case: Table
+    on_axes: Table
+    grids: tuple[Grid, ...]
+    parse: Callable[[Table], Work]
+    """Makes the work of the base config with some changes."""
+
+    def points(self, values: Sequence[Sequence[object]]) -> Iterator[Point]:
+        """Yield a point for each combination of ``values``, which has a list for each grid."""
+        return map(self.point, itertools.product(*values))
+
+    def point(self, choice: tuple[object, ...]) -> Point:
+        changes, tuned = self.case | self.on_axes, Table()
+        for grid, value in zip(self.grids, choice, strict=True):
+            problem = "is tuned, and is also set by an axis, a case or another grid; keep one"
+            if fixes(changes | tuned, grid.key):
+                raise InputError(f"{grid.key}: {problem}")
+            refuse_clash(grid.setting(value), changes | tuned, problem)
+            tuned |= grid.setting(value)
+        description = self._described(self.on_axes | tuned)
         try:
-            work = kind.parse(tables.nest(migrate.point(base, changes)), given)
+            work = self.parse(changes | tuned)
         except InputError as error:
             raise at_point(error, description) from None
-        point = Point(label, changes, work, description)
-        if points.setdefault(f"{label} {work.config!r} {_numbers(changes)}", point) is not point:
-            raise InputError(f"sweep: has the point {point} twice; remove the repeated value")
+        return Point(self.label, changes | tuned, work, description, self, choice)
+
+    def __str__(self) -> str:
+        return self._described(self.on_axes)
+
+    def _described(self, changes: Table) -> str:
+        return ", ".join(filter(None, [self.label, *(f"{k}={v}" for k, v in changes.items())]))
+
+
+def expand(flat: Table, given: Given = Work.given) -> list[Point]:
+    """The validated points of a flat config. With an ``[updates]`` table they do not train."""
+    base = {k: v for k, v in without_tune(flat).items() if k.partition(".")[0] != "sweep"}
+    points: dict[str, Point] = {}
+    for crossing in _crossings(flat, base, given):
+        for point in crossing.points([grid.values for grid in crossing.grids]):
+            name = f"{point.label} {point.config!r} {_numbers(point.changes)}"
+            if points.setdefault(name, point) is not point:
+                raise InputError(f"sweep: has the point {point} twice; remove the repeated value")
     if DEFAULTS_OF not in base:  # a stored sweep has run as it stands
         _refuse_dropped_keys(base, list(points.values()))
         _refuse_unpaired_reference(list(points.values()))
     _warn_of_fixed_noise(list(points.values()))
     return list(points.values())
+
+
+def _crossings(flat: Table, base: Table, given: Given) -> Iterator[Crossing]:
+    axes, cases = axes_of(flat), cases_of(flat)
+    grids = {label: grids_of(flat, case) for label, case in cases}
+    refuse_unused_grids(flat, [case for _, case in cases])
+    count = sum(math.prod(len(grid.values) for grid in own) for own in grids.values())
+    if (count := count * math.prod(map(len, axes))) > MAX_POINTS:
+        raise InputError(f"sweep: has {count:,} points, over the limit of {MAX_POINTS:,}; split it")
+    is_link_only = any(key.partition(".")[0] == "updates" for key in base.keys() | swept_keys(flat))
+    parse: Callable[[Table], Work] = partial(
+        (LinkOnly if is_link_only else Training).parse, given=given
+    )
+    if any(grids.values()):
+        if is_link_only:
+            raise InputError("tune: a sweep with [updates] has no validation data; use an axis")
+        parse = Validating(given).parse
+
+    def with_changes(changes: Table) -> Work:
+        return parse(tables.nest(migrate.point(base, changes)))
+
+    for (label, case), values in itertools.product(cases, itertools.product(*axes)):
+        fixed, on_axes = without_tune(case), Table()
+        for value in values:
+            problem = "set by an axis and by a case or another axis; keep one"
+            refuse_clash(value, fixed | on_axes, problem)
+            on_axes |= value
+        yield Crossing(label, fixed, on_axes, grids[label], with_changes)
 
 
 def at_point(error: InputError, point: object) -> InputError:

@@ -3,13 +3,15 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import pandas as pd
 import torch
 
-from otaflsim.core.errors import InputError, warn
+from otaflsim.core.errors import InputError
 from otaflsim.core.formats import CONTENT, VARIES
 from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
@@ -17,13 +19,15 @@ from otaflsim.experiments.experiment import Clients
 from otaflsim.experiments.progress import Bar
 from otaflsim.experiments.stopping import orderly_termination
 from otaflsim.experiments.store.configs import read_config
-from otaflsim.experiments.store.folder import RESULTS, Folder
+from otaflsim.experiments.store.folder import RESULTS, TUNING, Folder
 from otaflsim.experiments.store.migrate.sweeps import OldSweep
-from otaflsim.experiments.store.names import Store
-from otaflsim.experiments.sweeps import cluster, local
+from otaflsim.experiments.store.names import Store, variant_of
+from otaflsim.experiments.sweeps import cluster, local, results
 from otaflsim.experiments.sweeps.given import Given
 from otaflsim.experiments.sweeps.jobs import Job, data_of, plan
 from otaflsim.experiments.sweeps.points import expand
+from otaflsim.experiments.sweeps.reporting import BarMonitor, warn_of_outcome
+from otaflsim.experiments.sweeps.tuning import Search
 from otaflsim.figures.cells import write_cells
 
 # Writing results.csv reads every point. This spaces the writes out, so a sweep stays linear.
@@ -45,7 +49,8 @@ def sweep(
     """Run every point of a config's ``[sweep]`` table, and return the rows of ``results.csv``.
 
     Every point is checked before the first runs, and finished work in ``out`` is reused. A point
-    that fails or diverges is recorded in ``status``, with a warning, and the others go on.
+    that fails or diverges is recorded in ``status``, with a warning, and the others go on. With a
+    ``[tune]`` table, the rows are those of the runs that each seed chose on its validation data.
 
     Args:
         config: the path of a TOML file, or a dict of the same tables.
@@ -87,9 +92,28 @@ class Sweep:
         # A store that is shared holds other sweeps' runs too, which only offer work to reuse.
         old = OldSweep({} if store else self._folder.manifest(), runs, flat)
         old.refuse_wrong_settings()
-        self.jobs = plan(expand(flat, given), runs, lambda p, *found: old.check(p.changes, *found))
+        points = expand(flat, given)
+        # A candidate's folder must not depend on which others are planned along with it.
+        variants = {variant_of(p.config): p.config for p in points}.values()
+        self._plan = partial(
+            plan,
+            store=runs,
+            inspect=lambda point, *found: old.check(point.changes, *found),
+            variants=list(variants) if any(point.choice for point in points) else (),
+        )
+        by_crossing = groupby(self._plan(points), key=lambda job: job.point.crossing)
+        self._searches = [Search(each, list(jobs)) for each, jobs in by_crossing if each]
         self._identity = _common_identity(self.jobs)
-        self._folder.check(self._identity)
+        self._is_tuned = any(search.is_tuned for search in self._searches)
+        has_table = (out / TUNING).exists()  # first, as another shard may be starting here
+        if not self._folder.check(self._identity).get("tuned") and has_table and self._is_tuned:
+            raise InputError(f"{out / TUNING} was not written by this sweep; move it away")
+        self._extend()
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those of every point, and of all the candidates that are known so far."""
+        return [job for search in self._searches for job in search.jobs]
 
     def check_placement(
         self, workers: int, scheduler: str | None, shard: tuple[int, int] | None
@@ -103,9 +127,31 @@ class Sweep:
 
     def share(self, shard: tuple[int, int] | None) -> list[Job]:
         """A shard's jobs, one for each folder, with those on the same data together."""
-        distinct = {job.folder.path: job for job in self.jobs}.values()
+        dealt, own = self._dealt(shard)
+        added = [job for search in own for job in search.jobs[len(search.given) :]]
+        distinct = {job.folder.path: job for job in dealt + added}.values()
+        return sorted(distinct, key=lambda job: data_of(job.point))
+
+    def _dealt(self, shard: tuple[int, int] | None) -> tuple[list[Job], list[Search]]:
+        """Return a shard's part of the given candidates, and the searches that it has a part in.
+
+        A search stays on one shard unless others would stand idle. If it is split, the shard that
+        finishes last finds all its scores, and so extends it.
+        """
         index, count = shard or (0, 1)
-        return sorted(distinct, key=lambda job: data_of(job.point))[index::count]
+        given = (search.given for search in self._searches)
+        lots = list({tuple(job.folder.path for job in lot): lot for lot in given}.values())
+        if count > len(lots):
+            lots = list({job.folder.path: (job,) for lot in lots for job in lot}.values())
+        lots = sorted(lots, key=lambda lot: data_of(lot[0].point))[index::count]
+        dealt = [job for lot in lots for job in lot]
+        paths = {job.folder.path for job in dealt}
+        return dealt, [s for s in self._searches if any(j.folder.path in paths for j in s.given)]
+
+    def has_failures(self, shard: tuple[int, int] | None) -> bool:
+        """Whether work of the shard is undone, or one of its points failed or diverged."""
+        is_undone = any(job.status() in ("pending", "failed") for job in self.share(shard))
+        return is_undone or any(search.status() == "diverged" for search in self._dealt(shard)[1])
 
     def run(
         self,
@@ -117,39 +163,54 @@ class Sweep:
     ) -> None:
         """Execute the unfinished jobs. The results are written however that ends."""
         self.check_placement(workers, scheduler, shard)
-        share = self.share(shard)
-        todo = [job for job in share if job.status() in ("pending", "failed")]
         self.write()
-        for job in share:
+        for job in self.share(shard):
             if job.status() in ("done", "diverged") and job.folder.lacks(job.identity):
                 with job.folder.locked(wait=True):
                     job.folder.complete_identity(job.identity)
+        begun: set[Path] = set()
+        held: dict[Path, list[str]] = {}
         with orderly_termination():
-            try:
-                with Bar(sum(job.rounds for job in share), shown=progress) as bar:
-                    monitor = _Monitor(bar, share, todo, self._write_if_due)
-                    if scheduler:
-                        cluster.on_cluster(todo, monitor, scheduler)
-                    elif workers > 1:
-                        local.in_processes(todo, monitor, workers)
-                    else:
-                        local.in_this_process(todo, monitor)
-            finally:
-                self.write()
-        for job in share:
-            if (status := job.status()) != "done":
-                message = job.folder.manifest()["message"]
-                _warn(job, message if message.startswith(status) else f"{status}: {message}")
+            # Each pass may extend some grids, whose new candidates the next one runs.
+            while todo := self._todo(shard, begun):
+                begun |= {job.folder.path for job in todo}
+                share = self.share(shard)
+                try:
+                    with Bar(sum(job.rounds for job in share), shown=progress) as bar:
+                        monitor = BarMonitor(bar, share, todo, self._write_if_due, held)
+                        if scheduler:
+                            cluster.on_cluster(todo, monitor, scheduler)
+                        elif workers > 1:
+                            local.in_processes(todo, monitor, workers)
+                        else:
+                            local.in_this_process(todo, monitor)
+                finally:
+                    self.write()
+        for search in self._dealt(shard)[1]:
+            warn_of_outcome(search, held)
+
+    def _todo(self, shard: tuple[int, int] | None, begun: set[Path]) -> list[Job]:
+        fresh = (job for job in self.share(shard) if job.folder.path not in begun)
+        return [job for job in fresh if job.status() in ("pending", "failed")]
+
+    def _extend(self) -> None:
+        for search in self._searches:
+            search.extend(self._plan)
 
     def write(self) -> None:
         """Bring the sweep's folder up to date. Shards take turns."""
         with self._folder.locked(wait=True):
-            if not self._folder.check(self._identity):
-                self._folder.write_manifest(self._identity, points={})
+            manifest, tuned = self._folder.check(self._identity), self._is_tuned
+            if not manifest or (tuned and not manifest.get("tuned")):
+                self._folder.write_manifest(self._identity, points={}, tuned=tuned)
             self._folder.write_config(self._flat)
             write_cells(self.results(), self._folder.path / RESULTS)
-            statuses = Counter(job.status() for job in self.jobs)
-            self._folder.write_manifest(self._identity, points=statuses)
+            if tuned:
+                write_cells(results.candidates(self._searches), self._folder.path / TUNING)
+            elif manifest.get("tuned"):
+                (self._folder.path / TUNING).unlink(missing_ok=True)
+            statuses = Counter(search.status() for search in self._searches)
+            self._folder.write_manifest(self._identity, points=statuses, tuned=tuned)
 
     def _write_if_due(self) -> None:
         """Keep the table close to the finished points, as a kill leaves no time to write it."""
@@ -158,53 +219,9 @@ class Sweep:
             self._write_due = started + _WORK_PER_WRITE * (time.monotonic() - started)
 
     def results(self) -> pd.DataFrame:
-        """Every point's rows, behind its folder's name, label, seed, swept values and status."""
-        keys = dict.fromkeys(key for job in self.jobs for key in job.point.changes if key != "seed")
-        for table in keys.keys() & tables.BARE_NAMES:  # one column for both spellings
-            keys.pop(f"{table}.name", None)
-        rows = []
-        for job in self.jobs:
-            config = job.point.config
-            values = job.point.changes | tables.read(config)
-            head = {"point": job.folder.path.name, "label": job.point.label, "seed": config.seed}
-            for key in keys:
-                head[key] = _cell(values.get(key, values.get(tables.other_spelling(key))))
-            head["status"] = job.status()
-            rows += [head | row for row in job.folder.metrics().to_dict("records") or [{}]]
-        results = pd.DataFrame(rows)
-        # `plot` warns of these points' energy, and no column need show their noise.
-        fixed = (job.folder.path.name for job in self.jobs if "link.sigma_g" in job.identity)
-        results.attrs["fixed_sigma_g"] = list(fixed)
-        return results
-
-
-class _Monitor:
-    """One bar over the rounds of all jobs. It calls ``between`` after each job but the last."""
-
-    def __init__(
-        self, bar: Bar, share: list[Job], todo: list[Job], between: Callable[[], None]
-    ) -> None:
-        self._between = between
-        self._bar, self._points, self._left = bar, len(share), len(todo)
-        self._rounds = {job.folder.path: job.rounds_done() for job in todo}
-        self._done = sum(self._rounds.get(job.folder.path, job.rounds) for job in share)
-        self._show()
-
-    def advanced(self, job: Job, rounds: int) -> None:
-        self._done += rounds - self._rounds[job.folder.path]
-        self._rounds[job.folder.path] = rounds
-        self._show()
-
-    def finished(self, job: Job, warned: Iterable[str]) -> None:
-        self._left -= 1
-        self.advanced(job, job.rounds)
-        for message in warned:
-            _warn(job, message)
-        if self._left:
-            self._between()
-
-    def _show(self) -> None:
-        self._bar.show(self._done, f"{self._points - self._left} of {self._points} points")
+        """The rows of ``results.csv``, as the points' folders stand."""
+        self._extend()
+        return results.results(self._searches)
 
 
 def _common_identity(jobs: list[Job]) -> Table:
@@ -216,11 +233,3 @@ def _common_identity(jobs: list[Job]) -> Table:
         varying.update(job.point.changes, differing)
     varying |= {entry for entry in first if entry.endswith(CONTENT) and entry.split()[0] in varying}
     return first | dict.fromkeys(sorted(varying), VARIES)
-
-
-def _warn(job: Job, message: str) -> None:
-    warn(f"point {job.point}: {message}")
-
-
-def _cell(value: object) -> object:
-    return str(value) if isinstance(value, list | dict) else value

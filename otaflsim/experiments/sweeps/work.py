@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import pandas as pd
+import torch
 
 from otaflsim.core.errors import Diverged, InputError
 from otaflsim.core.settings import Table
@@ -17,10 +18,13 @@ from otaflsim.experiments.experiment import Experiment, load_data, table_in_forc
 from otaflsim.experiments.hardware import Workers
 from otaflsim.experiments.link_study import LinkStudy
 from otaflsim.experiments.lockstep import Turns
+from otaflsim.experiments.record import check_rounds
 from otaflsim.experiments.running import training
+from otaflsim.experiments.store.checkpoint import CHECKPOINT
 from otaflsim.experiments.store.folder import METRICS, Folder
 from otaflsim.experiments.store.identity import changed_files, identify
 from otaflsim.experiments.sweeps.given import Given
+from otaflsim.experiments.timetable import Timetable
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,15 @@ class Work(ABC):
     def table(self) -> Table:
         """The config, as the point's folder keeps it."""
         return self.config.to_table()
+
+    @property
+    def length(self) -> Table:
+        """The entries of a manifest that say how far the work was asked to go."""
+        return {"rounds": self.config.rounds}
+
+    def check_length(self, folder: Folder) -> None:
+        """Refuse a folder whose work has already gone further."""
+        check_rounds(folder, folder.manifest().get("round", 0), self.config.rounds)
 
     @property
     def device(self) -> str:
@@ -126,6 +139,18 @@ class Training(Work):
     @property
     def table(self) -> Table:
         return table_in_force(self.config)
+
+    @property
+    def length(self) -> Table:
+        return Timetable.of(self.config).length
+
+    def check_length(self, folder: Folder) -> None:
+        super().check_length(folder)
+        stop_at = self.length["stop_at"]
+        is_new = stop_at and folder.manifest().get("stop_at") != stop_at
+        if is_new and (folder.path / CHECKPOINT).exists():
+            history = folder.checkpoint(torch.device("cpu")).history
+            Timetable.of(self.config).refuse_passed_cost(folder.path, history)
 
     @property
     def device(self) -> str:

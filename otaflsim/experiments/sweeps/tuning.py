@@ -1,0 +1,151 @@
+"""The choice among a crossing's candidates, by their validation scores alone."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from otaflsim.core.errors import InputError
+from otaflsim.core.settings import Table
+from otaflsim.experiments.config import Config
+from otaflsim.experiments.sweeps.grids import MOST_STEPS
+from otaflsim.experiments.sweeps.jobs import Job, Unfit
+from otaflsim.experiments.sweeps.points import Crossing, Point
+from otaflsim.learning.objectives import merit
+
+Planner = Callable[[list[Point]], list[Job]]
+
+
+class Search:
+    """The candidates of one crossing. One that tunes nothing has a single candidate.
+
+    It stores nothing: the choice follows from the candidates' folders, so a sweep that is resumed,
+    or another shard, comes to the same one.
+    """
+
+    def __init__(self, crossing: Crossing, jobs: list[Job]) -> None:
+        self.crossing = crossing
+        self.given = tuple(jobs)
+        """The candidates of the grids as the user gave them."""
+        self.jobs = list(jobs)
+        """Those, and then the ones that were added beyond the edges."""
+        self._values = [list(grid.values) for grid in crossing.grids]
+        self._closed: set[tuple[int, int]] = set()
+        self._scores: dict[Path, float] = {}
+
+    @property
+    def is_tuned(self) -> bool:
+        return bool(self.crossing.grids)
+
+    def status(self) -> str:
+        """A candidate that diverged only loses. One that failed might have won, so none does."""
+        statuses = {job.status() for job in self.jobs}
+        return next(s for s in ("pending", "failed", "done", "diverged") if s in statuses)
+
+    def chosen(self) -> Job | None:
+        """The run that stands for the crossing, or None while that is open.
+
+        Of equal scores the first wins, which is also so if all have diverged.
+        """
+        if not self.is_tuned:
+            return self.jobs[0]
+        return None if self.status() in ("pending", "failed") else max(self.jobs, key=self._merit)
+
+    def score(self, job: Job) -> float:
+        """The validation score of a candidate, or NaN unless it is done."""
+        if job.folder.path not in self._scores and job.status() == "done":
+            self._scores[job.folder.path] = validation_score(job)
+        return self._scores.get(job.folder.path, math.nan)
+
+    def tried(self) -> dict[str, list[object]]:
+        """The values of each tuned key among the candidates."""
+        tried: dict[str, dict[str, object]] = {}
+        for grid, values in zip(self.crossing.grids, self._values, strict=True):
+            for value in sorted(values) if grid.has_edges else values:
+                for key, own in grid.setting(value).items():
+                    tried.setdefault(key, {})[repr(own)] = own
+        return {key: list(values.values()) for key, values in tried.items()}
+
+    def extend(self, plan: Planner) -> None:
+        """Add candidates beyond the edges at which the best one lies, until some have to run."""
+        while edges := [edge for edge in self._edges_of_best() if self._steps(*edge) < MOST_STEPS]:
+            for index, side in edges:
+                self._extend(index, side, plan)
+
+    def left_at_edge(self) -> Table:
+        """The best values that are still at an edge, although their keys would go further."""
+        grids, values = self.crossing.grids, self._values
+        edges = self._edges_of_best()
+        return {grids[index].key: _edge(values[index], side) for index, side in edges}
+
+    def _merit(self, job: Job) -> float:
+        score = self.score(job)
+        return -math.inf if math.isnan(score) else merit(headline_of(job), score)
+
+    def _edges_of_best(self) -> Iterator[tuple[int, int]]:
+        """Yield the index of each grid, with the side, at whose open edge the best value lies."""
+        if not self.is_tuned or self.status() != "done" or not (best := self.chosen()):
+            return
+        for index, grid in enumerate(self.crossing.grids):
+            for side in (-1, 1) if grid.has_edges else ():
+                is_at_edge = best.point.choice[index] == _edge(self._values[index], side)
+                if is_at_edge and (index, side) not in self._closed:
+                    yield index, side
+
+    def _steps(self, index: int, side: int) -> int:
+        given = _edge(list(self.crossing.grids[index].values), side)
+        return sum(side * (value - given) > 0 for value in self._values[index])
+
+    def _extend(self, index: int, side: int, plan: Planner) -> None:
+        grid, edge = self.crossing.grids[index], _edge(self._values[index], side)
+        for value in grid.beyond(edge, side, self._steps(index, side) + 1):
+            new = [[value] if place == index else own for place, own in enumerate(self._values)]
+            with warnings.catch_warnings(action="ignore"):  # the given candidates have warned
+                jobs = self._planned(new, plan)
+            if jobs:
+                self._values[index].append(value)
+                self.jobs += jobs
+                return
+        self._closed.add((index, side))
+
+    def _planned(self, values: list[list[Any]], plan: Planner) -> list[Job]:
+        """The jobs of these values, or none if the config does not take them."""
+        try:
+            points = list(self.crossing.points(values))
+        except InputError:
+            return []
+        try:
+            return plan(points)
+        except Unfit:
+            return []
+
+
+def _edge(values: list[Any], side: int) -> Any:
+    return max(values) if side > 0 else min(values)
+
+
+def headline_of(job: Job) -> str:
+    assert isinstance(job.point.config, Config)
+    return job.point.config.objective.headline
+
+
+def validation_score(job: Job) -> float:
+    """The validation score of a finished run, taken where its test score is reported.
+
+    That is the last round; the best round under ``patience``; or the cost of ``stop_at``, which
+    the last round has passed, so that a dearer round buys no lead.
+    """
+    config, rows, headline = job.point.config, job.folder.metrics(), headline_of(job)
+    assert isinstance(config, Config)
+    scores = rows[f"{headline}_validation"].to_numpy(float, copy=True)
+    limits = config.stop_at.to_table() if config.stop_at else {}
+    # How far from the last evaluation but one to the last each cost was reached.
+    shares = [np.interp(limit, rows[cost].iloc[-2:], [0, 1]) for cost, limit in limits.items()]
+    if (share := min(shares, default=1)) < 1:
+        scores[-1] = scores[-2] + share * (scores[-1] - scores[-2])
+    if config.patience:
+        return float(max(scores, key=lambda score: merit(headline, score)))
+    return float(scores[-1])

@@ -1,0 +1,34 @@
+"""The validation data on which a tuned sweep chooses."""
+
+from functools import cache
+
+from otaflsim import data
+from otaflsim.core.errors import InputError
+from otaflsim.core.settings import Table
+from otaflsim.experiments.sweeps.given import Given
+from otaflsim.experiments.sweeps.work import Training
+
+_FRACTION = 0.2
+
+
+class Validating:
+    """Parses the points of a tuned sweep, and holds out validation data where they have none.
+
+    Cases that tune nothing give up the same samples, so that their seeds stay paired.
+    """
+
+    def __init__(self, given: Given) -> None:
+        self._given, self._has_own_set = given, cache(data.has_validation_set)
+
+    def parse(self, table: Table) -> Training:
+        work = Training.parse(table, self._given)
+        config, fraction = work.config, work.config.data.validation_fraction
+        if fraction == 0:
+            raise InputError(
+                "data.validation_fraction: is 0, but [tune] chooses on validation data; remove it"
+            )
+        classes, is_read = config.objective.has_classes, self._given.clients is None
+        if fraction or (is_read and self._has_own_set(config.data, classes=classes)):
+            return work
+        held_out = config.data.model_copy(update={"validation_fraction": _FRACTION})
+        return Training(config.model_copy(update={"data": held_out}), self._given)
