@@ -218,7 +218,7 @@ def test_candidates_are_scored_at_the_cost_or_at_their_best_round(tuned, tmp_pat
 def test_a_case_adds_replaces_fixes_or_drops_a_grid_and_all_hold_out_alike(tuned):
     cases = [
         {"label": "inherits"},
-        {"label": "adds", "link.compressor": "top-k", "tune": {"link.compressor.fraction": [0.1]}},
+        {"label": "adds", "link.compressor": "rand-k", "tune": {"link.compressor.fraction": [0.1]}},
         {"label": "replaces", "tune": {BETA: [5]}},
         {"label": "fixes", BETA: 7},
         {"label": "drops", "tune": False},
