@@ -232,6 +232,9 @@ def plot(
     by: Annotated[list[str] | None, Option(metavar="KEY", help="A series per value.")] = None,
     where: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Choose runs.")] = None,
     target: Annotated[float | None, Option(help="Show the cost of reaching this level.")] = None,
+    at: Annotated[
+        str | None, Option(metavar="COST=VALUE", help="Show the metric at this cost.")
+    ] = None,
     better: Annotated[str | None, Option(help="higher or lower, for your own metric.")] = None,
     kind: Annotated[str | None, Option(help="curves, heatmap or bars.")] = None,
     log: Annotated[str | None, Option(help="Logarithmic axes: x, y, xy or none.")] = None,
@@ -271,6 +274,7 @@ def plot(
         by=by or (),
         where=where or (),
         target=target,
+        at=at,
         better=better,
         kind=kind,
         log=log,
