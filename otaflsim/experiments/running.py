@@ -162,4 +162,6 @@ def with_noise_noted(metrics: pd.DataFrame, table: Table) -> pd.DataFrame:
     """`plot` warns of the energy of a run whose config ``table`` fixes σ_g."""
     if tables.flatten(table).get("link.sigma_g") is not None:
         metrics.attrs["fixed_sigma_g"] = [""]
+    if tables.flatten(table).get("link.power.tx_dbm") is not None:  # its energy is in joules
+        metrics.attrs["true_power"] = [""]
     return metrics

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from otaflsim.figures import labels, panels
-from otaflsim.figures.chart import FLAGS
+from otaflsim.figures import labels, panels, tuning
+from otaflsim.figures.chart import FLAGS, Chart
 from otaflsim.figures.view import View
 
 _BANDS = {
@@ -30,7 +30,7 @@ def caption(views: Sequence[View], *, is_offset: bool) -> str:
     is_lettered = not all(view.chart.is_progress for view in views)
     if any(view.rows["seeds"].nunique() > 1 for view in views if not view.chart.is_progress):
         notes.append("n is the number of seeds, where there are fewer.")
-    notes += flag_notes(rows, lettered=is_lettered)
+    notes += flag_notes(rows, views[0].chart, lettered=is_lettered)
     return " ".join(dict.fromkeys(notes)) + "\n"
 
 
@@ -69,16 +69,21 @@ def spread_over(rows: pd.DataFrame) -> str:
 def method_notes(view: View) -> list[str]:
     """Sentences on how the numbers were derived from the runs."""
     notes = []
+    if view.chart.at is not None:
+        notes.append(interpolation_note(view, view.chart.at[0]))
     if view.chart.versus:
-        notes.append(
-            f"Differences from {view.baseline} are paired by seed; "
-            "a pair has the marks of both its runs."
-        )
+        marks = "; a pair has the marks of both its runs" * bool(letters(view.means))
+        notes.append(f"Differences from {view.baseline} are paired by seed{marks}.")
     if view.unit.decibels:
         notes.append(f"Decibels are {view.unit.decibels} log10 of the mean.")
     if view.xunit.decibels:
         notes.append(f"The swept values in decibels are {view.xunit.decibels} log10 of those set.")
-    return notes
+    return notes + tuning.notes(view.chart.tuned, view.name, view.escape)
+
+
+def interpolation_note(view: View, cost: str) -> str:
+    """How a seed's metric was read at an amount of this cost."""
+    return f"Each seed is interpolated linearly in {view.cost_name(cost)} between two evaluations."
 
 
 def seed_count(rows: pd.DataFrame) -> str:
@@ -88,18 +93,26 @@ def seed_count(rows: pd.DataFrame) -> str:
     return f"{least} to {most} seeds" if least < most else f"{most} seed{'s' * (most > 1)}"
 
 
-def letters(rows: pd.DataFrame) -> list[str]:
-    """Each letter that marks one of the rows, with its meaning."""
-    return [f"{letter}: {words}" for name, (letter, words) in FLAGS.items() if rows[name].any()]
+def letters(rows: pd.DataFrame, chart: Chart | None = None) -> list[str]:
+    """Each letter that marks one of the rows, with its meaning in the ``chart`` that has them."""
+    meanings = chart.flag_words if chart else {}
+    return [
+        f"{letter}: {meanings.get(name, words)}"
+        for name, (letter, words) in FLAGS.items()
+        if rows[name].any()
+    ]
 
 
-def flag_notes(rows: pd.DataFrame, *, lettered: bool = True) -> list[str]:
+def flag_notes(
+    rows: pd.DataFrame, chart: Chart | None = None, *, lettered: bool = True
+) -> list[str]:
     """Sentences that explain the letters in use, and say which seeds are in the means."""
-    used = letters(rows)
+    used = letters(rows, chart)
     notes = [f"Seeds marked {'; '.join(used)}."] if used and lettered else []
-    misses = ["Where a seed missed the target, the mean cost is unknown."] * bool(
-        rows["unreached"].any()
-    )
+    miss = "Where a seed missed the target, the mean cost is unknown."
+    if chart and chart.target is None:
+        miss = "Where a seed never reached the cost, there is no mean: nothing is extrapolated."
+    misses = [miss] * bool(rows["unreached"].any())
     rows = rows[rows["unreached"] == 0]
     if (rows["averaged"] < rows["seeds"]).any():
         exception = ", except runaways" if rows["runaway"].any() else ""

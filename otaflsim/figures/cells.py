@@ -18,7 +18,7 @@ from otaflsim.core.spelling import ASCII_MINUS
 Source: TypeAlias = str | Path | pd.DataFrame
 
 _FREE_TEXT = ("source", "experiment", "label", "note")
-_TEXT_COLUMNS = ("point", "row", "column", *_FREE_TEXT)
+_TEXT_COLUMNS = ("point", "row", "column", "tuned", *_FREE_TEXT)
 _SPACE = r"[^\S\n\r\v\f\x1c-\x1e\x85\u2028\u2029]"  # but no line break
 _PADDING = re.compile(rf"\A{_SPACE}+|{_SPACE}+\Z")
 _QUOTED_OR_ROW_END = re.compile(r'("[^"]*")|\r(\n)')

@@ -1,13 +1,15 @@
 """A chart: the numbers of one plot and how to show them. A figure's CSV holds its charts."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
 from otaflsim.core.errors import InputError
-from otaflsim.figures.cells import Source, number, numbers, read_cells, texts
+from otaflsim.figures import labels, tuning
+from otaflsim.figures.cells import Source, number, numbers, read_cells, setting, texts
 from otaflsim.figures.display import Display, Name, texts_of
 
 LOGS = ("auto", "x", "y", "xy", "none")
@@ -25,6 +27,8 @@ FLAGS = {
 COUNTS = ("seeds", "averaged", *FLAGS)
 COLUMNS = (*ESTIMATES, *COUNTS, "lone_seed")
 _OPTIONS = ("kind", "value", "x", "y", "by", "goal", "target", "log")
+_EXTRAS = ("panel", "versus", "display", "at", "energy_unit", "tuned")
+_OWN = {name: f"own_{name}" for name in (*ESTIMATES, *COUNTS)}
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,14 @@ class Chart:
     versus: tuple[Name, ...] = ()
     """If set, the rows are paired differences from the runs that have these values."""
     display: Display = field(default_factory=Display)
+    at: tuple[str, float] | None = None
+    """If set, ``value`` is read when this cost reaches this amount."""
+    energy_unit: str = ""
+    """``J``, if the runs' energy is known to be in joules."""
+    tuned: tuple[tuning.Tuning, ...] = ()
+    """What the runs tuned."""
+    own: pd.DataFrame | None = field(default=None, compare=False)
+    """The `rows` without ``versus``, which a table shows beside the differences."""
 
     @property
     def places(self) -> list[str]:
@@ -73,9 +85,24 @@ class Chart:
         """The axis that shows the metric: ``x``, ``y``, or ``c`` for the colours."""
         return {"bars": "x", "heatmap": "c"}.get(self.kind, "y")
 
+    @property
+    def shows_energy(self) -> bool:
+        """Whether energy is the metric, the x axis or the cost at which the metric is read."""
+        return "energy" in (self.x, self.value, self.at and self.at[0])
+
+    def unit_of(self, metric: str) -> str:
+        """The unit of a metric's numbers; empty if they have none, or none that is known."""
+        return self.energy_unit if metric == "energy" else labels.unit_of(metric, is_key=False)
+
+    @property
+    def flag_words(self) -> dict[str, str]:
+        """What each of the `FLAGS` means here."""
+        words = {name: meaning for name, (_, meaning) in FLAGS.items()}
+        return words | ({"unreached": "never reached the cost"} if self.target is None else {})
+
 
 def without_partial_costs(rows: pd.DataFrame) -> pd.DataFrame:
-    """Blank the mean cost wherever a seed missed the target, since the others understate it."""
+    """Blank the mean wherever a seed missed the target or the cost: the others would bias it."""
     missed = rows["unreached"] > 0
     blanks = {name: rows[name].mask(missed) for name in ESTIMATES}
     return rows.assign(**blanks, averaged=rows["averaged"].mask(missed, 0))
@@ -94,22 +121,31 @@ def to_table(charts: Sequence[Chart], width: str | None) -> pd.DataFrame:
         options |= {"width": width or "auto", "panel": str(panel) if len(charts) > 1 else ""}
         versus = json.dumps(chart.versus, ensure_ascii=False) if chart.versus else ""
         options |= {"versus": versus, "display": chart.display.to_cell()}
+        options |= {"at": chart.at and f"{chart.at[0]}={setting(chart.at[1])}"}
+        options |= {"energy_unit": chart.energy_unit, "tuned": tuning.to_cell(chart.tuned)}
         stated = {f"plot_{name}": v for name, v in options.items() if v not in ("", None)}
-        tables.append(chart.rows.assign(**stated))
-    table = pd.concat(tables, ignore_index=True).astype(dict.fromkeys(COUNTS, int))
+        # Own means have columns of their own, so that none is taken for a difference.
+        own = [] if chart.own is None else [chart.own.rename(columns=_OWN)]
+        tables.append(pd.concat([chart.rows, *own]).assign(**stated))
+    table = pd.concat(tables, ignore_index=True)
+    counts = [name for name in table if name.removeprefix("own_") in COUNTS]
+    table = table.astype(dict.fromkeys(counts, "Int64"))
     places = list(dict.fromkeys(place for chart in charts for place in chart.places))
     return table[[*places, *(column for column in table if column not in places)]]
 
 
 def from_table(source: Source) -> tuple[list[Chart], str | None]:
     """The charts and the width that `to_table` stored."""
-    options = [f"plot_{name}" for name in (*_OPTIONS, "panel", "versus", "display")]
+    options = [f"plot_{name}" for name in (*_OPTIONS, *_EXTRAS)]
     cells = read_cells(source, [*options, *COLUMNS])
-    cells = cells.assign(**cells.drop(columns=[*ESTIMATES, *COUNTS], errors="ignore").apply(texts))
+    cells = cells.assign(
+        **cells.drop(columns=[*_OWN, *_OWN.values()], errors="ignore").apply(texts)
+    )
     stated = cells.reindex(columns=options, fill_value="")
     charts = []
     for _, group in stated.groupby(list(stated.columns), sort=False):
-        kind, value, x, y, by, goal, target, log, _, versus, display = group.iloc[0]
+        kind, value, x, y, by, goal, target, log, *extras = group.iloc[0]
+        _, versus, display, at, energy_unit, tuned = extras
         keys = tuple(filter(None, by.split("|")))
         places = [*keys, *filter(None, [y, x])]
         lost = [column for column in (*places, *COLUMNS, "plot_width") if column not in cells]
@@ -117,20 +153,44 @@ def from_table(source: Source) -> tuple[list[Chart], str | None]:
         if lost or not has_axes or log not in LOGS or number(target) is None:
             problem = f"the column {lost[0]} is missing" if lost else "the plot_* cells are damaged"
             raise InputError(f"{group.index[0]}: {problem}; draw the figure from its results again")
-        rows = cells.loc[group.index, [*places, *COLUMNS]]
-        rows = rows.assign(**{name: numbers(rows[name]) for name in (*ESTIMATES, *COUNTS)})
-        uncounted = rows.index[rows[list(COUNTS)].isna().any(axis="columns") | (rows["seeds"] < 1)]
-        if len(uncounted):
-            raise InputError(f"{uncounted[0]}: a count of seeds is missing; fill it in")
+        rows, own = cells.loc[group.index], None
+        if versus and set(_OWN.values()) <= set(cells):
+            is_own = numbers(rows["own_seeds"]).notna()
+            own = (
+                rows[is_own]
+                .drop(columns=list(_OWN))
+                .rename(columns={v: k for k, v in _OWN.items()})
+            )
+            rows, own = rows[~is_own], _stored(own, places) if is_own.any() else None
         level = float(target) if target else None
-        chart = Chart(kind, value, x, y, keys, goal, level, log, without_partial_costs(rows))
+        chart = Chart(kind, value, x, y, keys, goal, level, log, _stored(rows, places), own=own)
         try:
+            if rows.empty or energy_unit not in ("", "J"):
+                raise ValueError(energy_unit)
             baseline = tuple((key, name) for key, name in texts_of(json.loads(versus or "[]"), 2))
-            charts.append(replace(chart, versus=baseline, display=Display.from_cell(display)))
+            chart = replace(chart, versus=baseline, display=Display.from_cell(display), at=_at(at))
+            charts.append(replace(chart, energy_unit=energy_unit, tuned=tuning.from_cell(tuned)))
         except (TypeError, ValueError):
             raise InputError(
-                f"{group.index[0]}: plot_versus or plot_display is damaged; "
-                "draw the figure from its results again"
+                f"{group.index[0]}: plot_at, plot_energy_unit, plot_tuned, plot_versus or "
+                "plot_display is damaged; draw the figure from its results again"
             ) from None
     width = cells["plot_width"].iloc[0]
     return charts, None if width == "auto" else width
+
+
+def _stored(cells: pd.DataFrame, places: list[str]) -> pd.DataFrame:
+    """A chart's rows, from their cells."""
+    rows = cells[[*places, *COLUMNS]]
+    rows = rows.assign(**{name: numbers(rows[name]) for name in (*ESTIMATES, *COUNTS)})
+    uncounted = rows.index[rows[list(COUNTS)].isna().any(axis="columns") | (rows["seeds"] < 1)]
+    if len(uncounted):
+        raise InputError(f"{uncounted[0]}: a count of seeds is missing; fill it in")
+    return without_partial_costs(rows)
+
+
+def _at(cell: str) -> tuple[str, float] | None:
+    cost, _, amount = cell.rpartition("=")
+    if cell and not (cost and 0 <= float(amount) < math.inf):
+        raise ValueError(cell)
+    return (cost, float(amount)) if cell else None

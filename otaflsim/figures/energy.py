@@ -1,4 +1,4 @@
-"""The warning that energy means little where a fixed ``link.sigma_g`` sets the noise."""
+"""What runs record of their energy: whether it is in joules, and whether it means little."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,45 +11,59 @@ from otaflsim.figures.chart import Chart
 from otaflsim.figures.folders import read_identity
 from otaflsim.figures.results import POINT_NAME, Results
 
-_KEY = "link.sigma_g"
+_NOISE, _POWER = "link.sigma_g", "link.power.tx_dbm"
+# By a key: the entry of a DataFrame's ``attrs`` that lists the points which have it.
+_ATTRS = {_NOISE: "fixed_sigma_g", _POWER: "true_power"}
+
+
+def unit_of_energy(results: Results) -> str:
+    """``J`` if every run that spends energy has ``link.power``. Otherwise power has no scale."""
+    has_power = _spenders_with(_POWER, results)
+    return "J" if has_power and all(has_power) else ""
 
 
 def warn_of_fixed_noise(charts: Sequence[Chart], results: Results | None = None) -> None:
     """``results`` are the runs that the charts show, unless those are redrawn from their CSV."""
-    charts = [chart for chart in charts if "energy" in (chart.x, chart.value)]
+    charts = [chart for chart in charts if chart.shows_energy]
     if not charts:
         return
     if results is None:
-        is_fixed = any(any(_stated(chart.rows)) for chart in charts)
+        is_fixed = any(any(_stated(_NOISE, chart.rows)) for chart in charts)
     else:
-        # What sends nothing, as the ideal link, may carry the key without using it.
-        runs = results.rows[results.rows["energy"] > 0].drop_duplicates("point")
-        is_fixed = any(
-            any(_fixed(source, runs[runs["source"] == name]))
-            for name, source in results.sources.items()
-        )
+        is_fixed = any(_spenders_with(_NOISE, results))
     if is_fixed:
         warn(
-            f"energy says nothing about transmit power under a fixed {_KEY}, since that noise "
+            f"energy says nothing about transmit power under a fixed {_NOISE}, since that noise "
             "ignores the clients' transmit power; set link.snr_db in its place"
         )
 
 
-def _stated(runs: pd.DataFrame) -> list[bool]:
-    return list(runs[_KEY] != "") if _KEY in runs else [False] * len(runs)
+def _spenders_with(key: str, results: Results) -> list[bool]:
+    """For each run that spends energy, whether it has the key."""
+    # What sends nothing, as the ideal link, may carry the key without using it.
+    runs = results.rows[results.rows["energy"] > 0].drop_duplicates("point")
+    return [
+        has_key
+        for name, source in results.sources.items()
+        for has_key in _recorded(key, source, runs[runs["source"] == name])
+    ]
 
 
-def _fixed(source: Source, runs: pd.DataFrame) -> Iterator[bool]:
-    """For each run of one source, by the best record that it has."""
+def _stated(key: str, runs: pd.DataFrame) -> list[bool]:
+    return list(runs[key] != "") if key in runs else [False] * len(runs)
+
+
+def _recorded(key: str, source: Source, runs: pd.DataFrame) -> Iterator[bool]:
+    """For each run of one source, whether it has the key, by the best record that it has."""
     if isinstance(source, pd.DataFrame):
-        named = source.attrs.get("fixed_sigma_g")
-        yield from _stated(runs) if named is None else runs[POINT_NAME].isin(map(str, named))
+        named = source.attrs.get(_ATTRS[key])
+        yield from _stated(key, runs) if named is None else runs[POINT_NAME].isin(map(str, named))
         return
     path = Path(source)
     # Any other file may merely lie in a folder.
     folder = path.parent if path.name in ("results.csv", "metrics.csv") else path
-    shared = read_identity(folder).get(_KEY) not in (None, "None", "(varies)")
+    shared = read_identity(folder).get(key) not in (None, "None", "(varies)")
     points = {point.name: point for point in folder.glob("points/*")}
-    for name, stated in zip(runs[POINT_NAME], _stated(runs), strict=True):
+    for name, stated in zip(runs[POINT_NAME], _stated(key, runs), strict=True):
         identity = read_identity(points[name]) if name in points else {}
-        yield identity.get(_KEY, "None") != "None" if identity else shared or stated
+        yield identity.get(key, "None") != "None" if identity else shared or stated

@@ -11,6 +11,7 @@ from scipy.special import ndtri, stdtrit
 from otaflsim.core.errors import InputError, warn
 from otaflsim.figures.cells import ordered, setting
 from otaflsim.figures.chart import COLUMNS, COUNTS, FLAGS, Chart, without_partial_costs
+from otaflsim.figures.equal_cost import end_together, read_at
 from otaflsim.figures.labels import score_of
 from otaflsim.figures.results import Results
 from otaflsim.figures.runaways import harmful
@@ -81,9 +82,11 @@ def with_rows(chart: Chart, rows: list[Row]) -> Chart:
 
 
 def outcomes(chart: Chart, runs: pd.DataFrame) -> tuple[pd.Series, pd.DataFrame]:
-    """By seed, each run's last value or its cost to the target, and its fate."""
+    """By seed, each run's last value, value at a cost or cost to the target, and its fate."""
     last = runs.drop_duplicates("seed", keep="last").set_index("seed")
     status = last["status"]
+    if chart.at is not None:
+        return _at_cost(chart.value, *chart.at, runs, last)
     if chart.target is not None:
         found = {seed: _cost(chart, run) for seed, run in runs.groupby("seed")}
         # A seed that was never scored says nothing about the cost, unless it diverged.
@@ -98,11 +101,32 @@ def outcomes(chart: Chart, runs: pd.DataFrame) -> tuple[pd.Series, pd.DataFrame]
 
     used = (status == "done") & np.isfinite(last[chart.value])
     if last.loc[used, "round"].nunique() > 1:
+        seeds = runs[runs["seed"].isin(last.index[used])].groupby("round").size()
+        shared = seeds.index[seeds == used.sum()].max()
+        other = f", or at one round, with --where round={shared:.0f}" if shared > 0 else ""
         raise InputError(
-            f"seeds of one setting end at different rounds; compare them at one, "
-            f"with --where round={last.loc[used, 'round'].min():.0f}"
+            "seeds of one setting end at different rounds; compare them at one cost, "
+            f"with --at COST=VALUE{other}"
         )
     return last[chart.value], fates_of(status, used, last[HARMED])
+
+
+def _at_cost(
+    metric: str, cost: str, amount: float, runs: pd.DataFrame, last: pd.DataFrame
+) -> tuple[pd.Series, pd.DataFrame]:
+    """A run that got as far as the cost is taken as it stood then, whatever befell it later."""
+    values, status = pd.Series(np.nan, last.index), last["status"].copy()
+    harmed, unreached = last[HARMED].copy(), pd.Series(False, last.index)
+    for seed, run in runs.groupby("seed"):
+        values[seed], row = read_at(run, metric, cost, amount)
+        if row is not None:
+            status[seed], harmed[seed] = "done", run[HARMED].iloc[row]
+        else:
+            # As with a target, a seed that was never scored says nothing, unless it diverged.
+            has_tried = run[[metric, cost]].notna().all(axis="columns").any()
+            unreached[seed] = has_tried or status[seed] == "diverged"
+    fates = fates_of(status, np.isfinite(values), harmed)
+    return values, fates.assign(unreached=unreached, missing=fates["missing"] & ~unreached)
 
 
 def _cost(chart: Chart, run: pd.DataFrame) -> float | None:
@@ -123,7 +147,7 @@ def _cost(chart: Chart, run: pd.DataFrame) -> float | None:
 def _outcome(chart: Chart, runs: pd.DataFrame) -> Row:
     values, fates = outcomes(chart, runs)
     row = estimate(values[fates["averaged"]].to_numpy()) | count(fates)
-    if chart.target is not None:
+    if chart.target is not None or chart.at is not None:
         return row
     kept = runs.drop_duplicates("seed", keep="last").set_index("seed")[fates["averaged"]]
     if len(kept) == 1:
@@ -157,11 +181,11 @@ def _progress(chart: Chart, runs: pd.DataFrame) -> list[Row]:
     if is_free(chart, runs):
         # What costs nothing, as the ideal link, is a level to compare with.
         return [{x: ""} | _outcome(chart, runs)]
-    counts, onsets = count(fates), runs[runs[HARMED]].groupby("seed")["round"].min()
+    counts, onsets = count(fates), runs[runs[HARMED]].groupby("seed")[x].min()
     finished = valid[valid["seed"].isin(fates.index[fates["averaged"]])]
     rows: list[Row] = []
-    for round_, position, values in align(finished, x, value):
-        runaways = int((onsets <= round_).sum())
+    for position, values in align(finished, x, value):
+        runaways = int((onsets <= position).sum())
         rows.append({x: setting(position)} | estimate(values) | counts | {"runaway": runaways})
     rows = rows or [{x: ""}]
     rows[-1] |= counts
@@ -171,24 +195,33 @@ def _progress(chart: Chart, runs: pd.DataFrame) -> list[Row]:
     return rows
 
 
-def align(runs: pd.DataFrame, x: str, value: str) -> list[tuple[float, float, np.ndarray]]:
-    """Points (round, x, each seed's value), over the range of x that every seed covers.
+def align(runs: pd.DataFrame, x: str, value: str) -> list[tuple[float, np.ndarray]]:
+    """Points (x, each seed's value), over the range of x that every seed covers.
 
     Where seeds spend differently, each is interpolated at the mean that they had spent by a round.
+    Past the rounds that they share, the points are those of the seed with the most evaluations.
     """
+    if runs.empty:
+        return []
     wide = pd.DataFrame({"x": runs[x], "value": runs[value]})
     wide = wide.set_axis(pd.MultiIndex.from_frame(runs[["round", "point"]])).unstack()
     common = wide.dropna()
-    if len(wide) and (common.empty or common.index[-1] < wide.index[-1]):
-        warn(f"seeds have {value} up to different rounds; the curve shows the rounds they share")
-    if common.empty:
-        return []
+    is_ragged = common.empty or common.index[-1] < wide.index[-1]
+    if is_ragged and (not end_together(runs) or (common.empty and x == "round")):
+        warn(
+            f"seeds have {value} up to different rounds, so the curve shows only what they share; "
+            "to compare them at one cost, use --at COST=VALUE"
+        )
     spent, values = common["x"].to_numpy(), common["value"].to_numpy()
-    if (spent == spent[:, :1]).all():
-        return list(zip(common.index, spent[:, 0], values, strict=True))
-    start, stop = spent[0].max(), spent[-1].min()
+    if x == "round" or (not is_ragged and (spent == spent[:, :1]).all()):
+        return list(zip(spent[:, 0], values, strict=True))
+    seeds = [(run[x].to_numpy(), run[value].to_numpy()) for _, run in runs.groupby("point")]
+    start, stop = max(own[0] for own, _ in seeds), min(own[-1] for own, _ in seeds)
     if start > stop:
         raise InputError(f"--x {x}: the seeds share no range of it; draw each, with --by seed")
-    grid, kept = np.unique(spent.mean(axis=1).clip(start, stop), return_index=True)
-    curves = [np.interp(grid, *seed) for seed in zip(spent.T, values.T, strict=True)]
-    return list(zip(common.index[kept], grid, np.transpose(curves), strict=True))
+    grid = spent.mean(axis=1)
+    if is_ragged:
+        longest = max((own for own, _ in seeds), key=len)
+        grid = np.r_[grid, longest[longest > grid.max(initial=-np.inf)], stop]
+    grid = np.unique(grid.clip(start, stop))
+    return list(zip(grid, np.transpose([np.interp(grid, *seed) for seed in seeds]), strict=True))

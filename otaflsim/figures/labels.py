@@ -44,6 +44,8 @@ METRICS = {
     "mean_squared_gradient": r"Mean $\|\nabla F\|^2$",
 }
 COSTS = ("round", "channel_uses", "airtime_seconds", "energy", "train_seconds")
+TUNED = "tuned"
+"""The value of a key for which each seed made its own choice, and the column of the grids."""
 
 # By a key's ending: its name on an axis, its symbol in a legend, and its unit.
 _KEYS = {
@@ -232,7 +234,7 @@ def series_text(
         shown = value_text(key, value, escape)
         if renamed and (key, value) in renamed:
             parts.append(escape(renamed[key, value]))
-        elif not value:
+        elif not value or (value == TUNED and key not in ("label", "source", "experiment")):
             continue
         elif _ending(key, list(_NAMING)):
             parts.append(shown)
@@ -246,4 +248,8 @@ def series_text(
             short = key.rpartition(".")[2]
             is_clear = sum(other.rpartition(".")[2] == short for other in keys) == 1
             parts.append(f"{escape(short if is_clear else key)} = {shown}")
-    return ", ".join(parts) or (f"{title(keys[0], escape)} not set" if keys else "")
+    if parts or not keys:
+        return ", ".join(parts)
+    if TUNED in values:
+        return f"{title(keys[values.index(TUNED)], escape)} tuned"
+    return f"{title(keys[0], escape)} not set"

@@ -100,8 +100,9 @@ def _finish(charts: Sequence[Placed]) -> None:
 
 def _letters(page: Page) -> style.Entries:
     """The legend's key to the letters, so that an image without its caption still says them."""
-    marked = [panel.rows for panel in page.panels if not panel.view.chart.is_progress]
-    meanings = caption.letters(pd.concat(marked)) if marked else []
+    marked = [panel for panel in page.panels if not panel.view.chart.is_progress]
+    rows = [panel.rows for panel in marked]
+    meanings = caption.letters(pd.concat(rows), marked[0].view.chart) if marked else []
     if any(p.view.rows["seeds"].nunique() > 1 for p in page.panels if not p.view.chart.is_progress):
         meanings.append("n: seeds")
     return [(Line2D([], [], linestyle=""), meaning) for meaning in meanings]

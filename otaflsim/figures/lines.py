@@ -14,7 +14,6 @@ from matplotlib.transforms import ScaledTranslation
 from otaflsim.figures import labels, scales, style
 from otaflsim.figures.caption import seed_count
 from otaflsim.figures.cells import numbers
-from otaflsim.figures.chart import FLAGS
 from otaflsim.figures.panels import Panel
 from otaflsim.figures.postscript import BAND
 from otaflsim.figures.view import View
@@ -200,7 +199,8 @@ def _draw_level(ax: Axes, level: pd.Series, look: style.Look) -> Line2D:
 
 def _fates(view: View, row: pd.Series) -> str:
     """What befell a series' seeds, in words; or their number, if other series have more."""
-    befell = [f"{row[flag]:.0f} {words}" for flag, (_, words) in FLAGS.items() if row[flag]]
+    meanings = view.chart.flag_words
+    befell = [f"{row[flag]:.0f} {words}" for flag, words in meanings.items() if row[flag]]
     if befell:
         return ", ".join(befell).replace(" ", f" of {row['seeds']:.0f} ", 1)
     return seed_count(pd.DataFrame([row])) if view.marks(row) else ""

@@ -10,6 +10,7 @@ from otaflsim.figures import estimates
 from otaflsim.figures.cells import ordered, setting
 from otaflsim.figures.chart import Chart
 from otaflsim.figures.estimates import Row
+from otaflsim.figures.labels import TUNED
 from otaflsim.figures.results import Results
 
 Group = tuple[dict[str, str], pd.DataFrame]
@@ -17,6 +18,7 @@ Group = tuple[dict[str, str], pd.DataFrame]
 
 # These only name runs, so a baseline's differs from the others' without making it unlike them.
 _NAMES = ("label", "source", "experiment")
+_OPEN = ({""}, {TUNED})
 
 
 def fill(chart: Chart, results: Results) -> Chart:
@@ -54,13 +56,18 @@ def _partners(
     """Each group of one series with the baseline's runs at the same place, which may be none.
 
     A key that one side never has, as the ideal link has no SNR, matches any value on the other.
+    So does a key that one side tunes.
     """
     ours, theirs = (
         {key: {place[key] for place, _ in side} for key in side[0][0] if key not in named}
         for side in (groups, baseline)
     )
-    borrowed = [key for key in ours if ours[key] == {""} and key not in _NAMES]
-    lone = [key for key in ours if theirs[key] == {""} or (key in _NAMES and len(theirs[key]) == 1)]
+    lone = [
+        key
+        for key in ours
+        if len(theirs[key]) == 1 and (key in _NAMES or theirs[key] in _OPEN or ours[key] == {TUNED})
+    ]
+    borrowed = [key for key in ours if ours[key] in _OPEN and key not in (*_NAMES, *lone)]
     compared = [key for key in ours if key not in (*borrowed, *lone)]
     partners = []
     for place, runs in groups:
@@ -100,7 +107,7 @@ def _curve(chart: Chart, own: pd.DataFrame, base: pd.DataFrame) -> list[Row]:
     if seeds.empty:
         return [{x: ""} | counts]
     sides = [runs[runs["seed"].isin(seeds)] for runs in (ours, theirs)]
-    first, second = ([at for _, at, _ in estimates.align(runs, x, value)] for runs in sides)
+    first, second = ([at for at, _ in estimates.align(runs, x, value)] for runs in sides)
     grid = np.intersect1d(first, second)
     if x != "round" and first and second:
         grid = np.union1d(first, second)

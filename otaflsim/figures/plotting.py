@@ -25,6 +25,7 @@ from otaflsim.figures.panels import arrange
 from otaflsim.figures.request import make_chart
 from otaflsim.figures.results import gather
 from otaflsim.figures.sources import Sources, unpack
+from otaflsim.figures.table_rows import with_table_rows
 from otaflsim.figures.tables import MARKUPS, tabulate
 from otaflsim.figures.view import for_image
 
@@ -38,6 +39,7 @@ def plot(
     by: str | Sequence[str] = (),
     where: str | Sequence[str] = (),
     target: float | None = None,
+    at: str | Mapping[str, float] | None = None,
     better: str | None = None,
     kind: str | None = None,
     log: str | None = None,
@@ -72,6 +74,8 @@ def plot(
         where: ``KEY=VALUE`` texts that choose runs. ``round=N`` cuts every run at that round.
         target: Show the cost of first reaching this level of the metric: airtime, or the cost in
             ``x`` or ``value``. Accuracies rise to their target, and errors fall to it.
+        at: Show the metric at one cost, as ``"energy=0.5"`` or ``{"energy": 0.5}``. Each seed is
+            interpolated there, and none is extrapolated.
         better: ``higher`` or ``lower``: the way in which a metric of your own nears ``target``.
         kind: ``curves``, ``heatmap`` or ``bars``; by default it follows from the axes.
         log: The logarithmic axes: ``x``, ``y``, ``xy``, ``none`` or, by default, ``auto``.
@@ -82,7 +86,8 @@ def plot(
         row: The key whose values get a row of panels each.
         column: The key whose values get a column of panels each.
         band: ``ci`` (the 95% confidence interval), ``se``, ``sd`` or ``none``. By default ``ci``
-            in an image, ``se`` in a table and ``none`` in a heat map.
+            in an image, ``se`` in a table and ``none`` in a heat map. A table that has differences
+            beside the means gives the differences ``ci``.
         unit: The metric's: ``percent``, ``db``, ``si`` or ``plain``.
         xunit: The same, for ``x``.
         xlabel: The horizontal axis's label, as text.
@@ -129,11 +134,11 @@ def plot(
 
     keys, conditions, baseline = map(options.listed, (by, where, versus))
     if any(map(_is_figure, listed)):
-        choices = [names, x, y, value, keys, conditions, kind, baseline, target is not None]
+        choices = [names, x, y, value, keys, conditions, kind, baseline, target is not None, at]
         if len(listed) > 1 or any(choices):
             raise InputError(
                 "a figure's CSV is redrawn alone, without --x, --y, --value, --by, --where, "
-                "--kind, --target and --versus; for those, plot the results that it came from"
+                "--kind, --target, --at and --versus; for those, plot the results that it came from"
             )
         charts, stored_width = from_table(listed[0])
         charts = [options.with_display(chart, display, charts) for chart in charts]
@@ -144,8 +149,9 @@ def plot(
         # A table shows where the runs ended, unless it is asked for their course.
         kind = kind or ("bars" if markup and not x else None)
         asked: dict[str, Any] = {"x": x, "y": y, "value": value, "by": keys, "kind": kind}
-        asked |= {"target": target, "better": better, "versus": baseline}
-        charts = [make_chart(results, **asked, **display)]
+        asked |= {"target": target, "at": at, "better": better, "versus": baseline}
+        chart = make_chart(results, **asked, **display)
+        charts = [with_table_rows(chart, results) if markup else chart]
         warn_of_differences(results.folders, set(results.rows["source"]))
         warn_of_fixed_noise(charts, results)
     for kind, axis in (("heatmap", "x"), ("bars", "y")):

@@ -1,16 +1,17 @@
 """From a user's options to charts: what goes on each axis, and what must be kept apart."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.settings import suggest
-from otaflsim.figures import estimates, pairs
+from otaflsim.figures import equal_cost, estimates, pairs, tuning
 from otaflsim.figures.cells import is_numeric, ordered
 from otaflsim.figures.chart import COLUMNS, Chart
 from otaflsim.figures.display import Name
+from otaflsim.figures.energy import unit_of_energy
 from otaflsim.figures.labels import COSTS, METRICS, is_accuracy, is_name, score_of
 from otaflsim.figures.names import find_value
 from otaflsim.figures.options import listed, refuse_unfit, with_display
@@ -27,6 +28,7 @@ def make_chart(
     value: str | None = None,
     by: Sequence[str] = (),
     target: float | None = None,
+    at: str | Mapping[str, float] | None = None,
     better: str | None = None,
     kind: str | None = None,
     versus: str | Sequence[str] = (),
@@ -43,6 +45,12 @@ def make_chart(
         x=_abscissa(results, x) if x else "",
         y=results.key(y, "--y") if y else "",
     )
+    if at is not None:
+        if target is not None:
+            raise InputError("--at fixes the cost, and --target asks for it; give one of them")
+        if chart.x in results.metrics:
+            raise InputError(f"--at shows one cost, so --x {x} has no range; leave out one of them")
+        chart = replace(chart, at=equal_cost.parse(at, results))
     if target is not None:
         chart = _with_direction(_with_target(chart, results, target), better)
     for metric in filter(None, [chart.value, chart.goal]):
@@ -69,8 +77,17 @@ def make_chart(
             raise InputError(f"{place} names a column of the figure's CSV; rename that key")
     if chart.is_progress:
         _warn_of_gaps(chart.value, results)
+    if chart.shows_energy and "energy" in results.metrics:
+        chart = replace(chart, energy_unit=unit_of_energy(results))
+    chart = replace(chart, tuned=tuning.summarise(results.rows, _named_places(chart, results)))
     chart = (pairs if chart.versus else estimates).fill(chart, results)
     return with_display(chart, {**display, **panels})
+
+
+def _named_places(chart: Chart, results: Results) -> list[str]:
+    """The keys by which a caption may name a series: all but the numbers along an axis."""
+    axes = [key for key in (chart.y, chart.x) if key in results.keys]
+    return [*chart.by, *(key for key in axes if not is_numeric(results.rows[key]))]
 
 
 def _baseline(results: Results, given: list[str]) -> tuple[Name, ...]:
@@ -177,9 +194,10 @@ def _with_axes(chart: Chart, results: Results) -> Chart:
             raise InputError("a heat map, and no other kind, takes swept keys as both --x and --y")
         return replace(chart, kind="heatmap", x=x, y=y)
     if not x and kind != "bars":
-        if "round" in results.metrics and chart.target is None:
+        is_one_point = chart.target is not None or chart.at is not None
+        if "round" in results.metrics and not is_one_point:
             x = "round"
-        elif numeric and (chart.target is None or kind == "curves"):
+        elif numeric and (not is_one_point or kind == "curves"):
             x = max(numeric, key=lambda key: rows[key].nunique())
     is_continuous = bool(x) and (x in results.metrics or is_numeric(rows[x]))
     if kind == "curves" and not is_continuous:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.settings import suggest
-from otaflsim.figures import experiments
+from otaflsim.figures import experiments, tuning
 from otaflsim.figures.cells import Source, number, numbers, ordered, read_cells, setting, texts
 from otaflsim.figures.folders import (
     in_todays_form,
@@ -18,13 +18,13 @@ from otaflsim.figures.folders import (
     read_manifest,
     refuse_edited,
 )
-from otaflsim.figures.labels import METRICS, SCORES
+from otaflsim.figures.labels import METRICS, SCORES, TUNED
 from otaflsim.figures.names import find_key
 
 STATUSES = ("done", "diverged", "failed", "pending")
 POINT_NAME = "point name"
 """The column that keeps what a source calls a run, once ``point`` numbers the runs."""
-_IDENTITY = ("point", "source", "label", "seed", "status")
+_IDENTITY = ("point", "source", "label", "seed", "status", TUNED)
 _KNOWN = ("seed", "status", *METRICS, "point", "source", "label", "runaway")
 # A negative number as accountants write it, or a formula's error.
 _SPREADSHEET_NUMBER = r"\(\d+([.,]\d+)?\)|\d+([.,]\d+)?-|#N/A|#[A-Z/0]+[!?]"
@@ -73,9 +73,8 @@ class Results:
     @property
     def headline(self) -> str:
         """The metric that is shown unless another is asked for."""
-        present = [
-            metric for metric in (*SCORES, "accuracy_pooled", "mse") if metric in self.metrics
-        ]
+        known = (*SCORES, "accuracy_pooled", *(f"{score}_validation" for score in SCORES), "mse")
+        present = [metric for metric in known if metric in self.metrics]
         measured = [metric for metric in present if self.rows[metric].notna().any()]
         return [*measured, *present, "accuracy"][0]
 
@@ -199,6 +198,8 @@ def _typed(cells: pd.DataFrame, name: str) -> Results:
     rows = rows.assign(**{metric: numbers(cells[metric]) for metric in metrics})
     if "point" in columns and "round" in metrics:
         _check_whole(rows, ["point", "label", "seed", *keys, "status"])
+    if TUNED in columns:
+        rows = tuning.without_choices(rows, keys, texts(cells[TUNED]))
     return Results(rows, ("label", *keys), tuple(metrics))
 
 

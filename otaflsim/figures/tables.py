@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,13 @@ from otaflsim.core.errors import InputError
 from otaflsim.core.files import write_text
 from otaflsim.core.spelling import check_spelling
 from otaflsim.figures import digits, labels, style
-from otaflsim.figures.caption import flag_notes, method_notes, seed_count, spread_over
+from otaflsim.figures.caption import (
+    flag_notes,
+    interpolation_note,
+    method_notes,
+    seed_count,
+    spread_over,
+)
 from otaflsim.figures.cells import (
     Source,
     has_column,
@@ -69,14 +75,15 @@ MARKUPS = {
 }
 
 
-def _cell(view: View, row: pd.Series, markup: Markup) -> str:
+def _cell(view: View, row: pd.Series, markup: Markup, *, as_interval: bool = False) -> str:
     mean, error = row["mean"], row["error"]
     if np.isnan(mean):
         return "n/a" + _raised(row, markup)
     # In decibels a band is not symmetric, so both of its ends are given.
-    has_ends = bool(view.unit.decibels)
+    has_ends = bool(view.unit.decibels) or as_interval
     beside = [] if np.isnan(error) else [row["low"], row["high"]] if has_ends else [error]
-    parts, power = digits.written(mean, error if beside else row["sem"], beside, view.decimals)
+    accuracy = error if beside and not as_interval else row["sem"]
+    parts, power = digits.written(mean, accuracy, beside, view.decimals)
     parts = [part.replace("inf", r"$\infty$") for part in parts]
     text = f" {markup.plus_minus} ".join(parts)
     if beside and has_ends:
@@ -104,11 +111,15 @@ def _method(rows: pd.DataFrame, markup: Markup, band: str = "se") -> str:
 
 def tabulate(chart: Chart, markup: Markup) -> str:
     """The chart's numbers, with a row to a series and a column to a value of x."""
+    if chart.own is not None:
+        return _with_own_means(chart, markup)
     view = for_table(chart, markup.escape)
-    rows = view.means
+    rows, is_along_cost = view.means, chart.is_progress and chart.x != "round"
     series = [*chart.by, *filter(None, [chart.y])]
     down, across = (series, [chart.x]) if chart.x else (series, [])
-    if chart.x and (not series or rows[chart.x].nunique() > 8):
+    # A cost and its unit are then named once, over the first column.
+    is_cost_down = is_along_cost and len(rows[series].drop_duplicates()) <= 8
+    if chart.x and (not series or rows[chart.x].nunique() > 8 or is_cost_down):
         down, across = across, down
 
     cells: dict[tuple[str, ...], dict[tuple[str, ...], str]] = {}
@@ -116,7 +127,9 @@ def tabulate(chart: Chart, markup: Markup) -> str:
         cells.setdefault(tuple(row[down]), {})[tuple(row[across])] = _cell(view, row, markup)
     lines, columns = _distinct(view, down), _distinct(view, across)
     header = [view.name(across, column) or view.heading for column in columns]
-    if across == [chart.x]:
+    if across == [chart.x] and is_along_cost:
+        header = [f"{view.title(chart.x)} = {_place(view, across, x)}" for x in columns]
+    elif across == [chart.x]:
         symbol, unit = labels.symbol(chart.x, markup.escape), view.symbol(view.xunit)
         header = [
             f"{symbol} = {view.tick(chart.x, x)} {unit}" if view.is_converted(chart.x, x) else name
@@ -124,14 +137,55 @@ def tabulate(chart: Chart, markup: Markup) -> str:
         ]
     grid = [[view.title(down[0]) if len(down) == 1 else "", *header]]
     for line in lines:
-        name = view.tick(down[0], line[0]) if len(down) == 1 else view.name(down, line)
-        grid.append([name, *(cells[line].get(column, "") for column in columns)])
-    notes = [f"{view.heading}: {_method(rows, markup, view.band)}.", *method_notes(view)]
+        grid.append([_place(view, down, line), *(cells[line].get(one, "") for one in columns)])
+    notes = _notes(view, markup)
+    if is_along_cost:
+        notes.append(interpolation_note(view, chart.x))
+    return markup.render(grid, [*notes, *method_notes(view), *flag_notes(rows, chart)])
+
+
+def _with_own_means(chart: Chart, markup: Markup) -> str:
+    """A row to a series: its own mean, and its paired difference from the baseline."""
+    assert chart.own is not None
+    own = for_table(replace(chart, rows=chart.own, versus=()), markup.escape)
+    display = replace(chart.display, band=chart.display.band or "ci")
+    gaps = for_table(replace(chart, display=display), markup.escape)
+    by, as_interval = list(chart.by), gaps.band == "ci"
+    means = {tuple(row[by]): _cell(own, row, markup) for _, row in own.means.iterrows()}
+    differences = {
+        tuple(row[by]): _cell(gaps, row, markup, as_interval=as_interval)
+        for _, row in gaps.means.iterrows()
+    }
+    unit = gaps.symbol(gaps.unit)
+    heading = f"Difference from {gaps.baseline}" + f" ({unit})" * bool(unit)
+    grid = [[own.title(by[0]) if len(by) == 1 else "", own.heading, heading]]
+    # A series that lacks a key has one mean, and a difference for each of the baseline's values.
+    for line in dict.fromkeys([*_distinct(own, by), *_distinct(gaps, by)]):
+        cells = (column.get(line, markup.dash) for column in (means, differences))
+        grid.append([_place(own, by, line), *cells])
+    method = _method(gaps.means, markup, gaps.band)
+    if as_interval and gaps.means["error"].notna().any():
+        method = f"mean over {seed_count(gaps.means)}, with its {markup.escape(_ERRORS['ci'])}"
+    notes = [*_notes(own, markup), f"{heading}: {method}.", *method_notes(gaps)]
+    return markup.render(grid, notes + flag_notes(pd.concat([own.means, gaps.means]), chart))
+
+
+def _place(view: View, keys: list[str], values: tuple[str, ...]) -> str:
+    """What a row's first cell says."""
+    if view.chart.is_progress and (keys, values) == ([view.chart.x], ("",)):
+        return "none"
+    return view.tick(keys[0], values[0]) if len(keys) == 1 else view.name(keys, values)
+
+
+def _notes(view: View, markup: Markup) -> list[str]:
+    """What the numbers in a cell are."""
+    rows = view.means
+    notes = [f"{view.heading}: {_method(rows, markup, view.band)}."]
     if view.unit.decibels and rows["error"].notna().any():
         notes.append("Square brackets hold the ends of that range.")
     if rows["predicted"].notna().any():
         notes.append("Closed forms in brackets.")
-    return markup.render(grid, notes + flag_notes(rows))
+    return notes
 
 
 def _distinct(view: View, keys: list[str]) -> list[tuple[str, ...]]:

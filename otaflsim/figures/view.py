@@ -90,7 +90,29 @@ class View:
         words = labels.title(key, self.escape)
         if key != self.chart.x:
             return words
+        if self.chart.is_progress:
+            words = self._with_joules(key, words)
         return labels.with_unit(words, _unit_of_x(self.chart), self.symbol(self.xunit))
+
+    def _with_joules(self, metric: str, words: str) -> str:
+        """Energy alone has a unit that depends on the runs, which its title therefore lacks."""
+        unit = self.chart.energy_unit
+        return f"{words} ({unit})" if unit and metric == "energy" else words
+
+    def _spent(self, cost: str, amount: float) -> str:
+        """So much of a cost, as in ``20 µJ``, ``airtime 0.5 s`` or ``round 5``."""
+        own = self.chart.unit_of(cost)
+        unit = units.with_prefix(amount, own) if own and amount < 0.01 else units.Unit(own)
+        shown = labels.value_text(cost, setting(f"{unit(amount):.12g}"), self.escape)
+        if cost in ("round", "channel_uses"):
+            return f"round {shown}" if cost == "round" else f"{shown} channel uses"
+        words = "" if own == "J" else self.cost_name(cost)
+        return f"{words} {shown} {unit.symbol}".strip()
+
+    def cost_name(self, cost: str) -> str:
+        """A cost's name with no unit, for the middle of a sentence."""
+        words = labels.metric_title(cost, self.escape)
+        return labels.lower_first(words.removesuffix(f" ({self.chart.unit_of(cost)})"))
 
     def series(self, rows: pd.DataFrame, by: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame]]:
         """The name and the rows of each series that the keys ``by`` tell apart."""
@@ -107,8 +129,8 @@ class View:
     def heading(self) -> str:
         """What the numbers are."""
         chart, escape = self.chart, self.escape
-        own = labels.unit_of(chart.value, is_key=False)
-        words = labels.metric_title(chart.value, escape)
+        own = chart.unit_of(chart.value)
+        words = self._with_joules(chart.value, labels.metric_title(chart.value, escape))
         bare = words.removesuffix(f" ({own})")
         unit = words.removeprefix(bare)
         if chart.target is not None:
@@ -121,6 +143,8 @@ class View:
             bare = f"{'Rounds' if chart.value == 'round' else bare} to {goal}"
         if chart.versus:
             bare += f" minus {self.baseline}"
+        if chart.at is not None:
+            bare += f" at {self._spent(*chart.at)}"
         return labels.with_unit(bare + unit, own, self.symbol(self.unit))
 
     def label(self, axis: str, key: str = "") -> str:
@@ -218,14 +242,14 @@ def _in_order(chart: Chart) -> pd.DataFrame:
 def _unit(chart: Chart, name: str) -> units.Unit:
     if name == "db" and chart.versus:
         raise InputError("--unit db: a difference has no level in decibels; leave out one of them")
-    own, is_amplitude = labels.unit_of(chart.value, is_key=False), labels.is_amplitude(chart.value)
+    own, is_amplitude = chart.unit_of(chart.value), labels.is_amplitude(chart.value)
     means = scales.finite(chart.means["mean"])
     unit = units.choose(name, "--unit", means, own, is_amplitude=is_amplitude)
     return replace(unit, symbol="% points") if name == "percent" and chart.versus else unit
 
 
 def _unit_of_x(chart: Chart) -> str:
-    return labels.unit_of(chart.x, is_key=not chart.is_progress)
+    return chart.unit_of(chart.x) if chart.is_progress else labels.unit_of(chart.x, is_key=True)
 
 
 def _xunit(chart: Chart) -> units.Unit:

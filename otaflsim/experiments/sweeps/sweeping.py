@@ -175,6 +175,8 @@ class Sweep:
         # `plot` warns of these points' energy, and no column need show their noise.
         fixed = (job.folder.path.name for job in self.jobs if "link.sigma_g" in job.identity)
         results.attrs["fixed_sigma_g"] = list(fixed)
+        powered = (job.folder.path.name for job in self.jobs if "link.power.tx_dbm" in job.identity)
+        results.attrs["true_power"] = list(powered)  # their energy is in joules
         return results
 
 

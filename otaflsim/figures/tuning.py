@@ -1,0 +1,137 @@
+"""Tuned sweeps: the column ``tuned`` of their results, and what a caption says of it."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+
+import pandas as pd
+
+from otaflsim.core.errors import InputError
+from otaflsim.figures import labels
+from otaflsim.figures.cells import ordered, setting
+from otaflsim.figures.display import Name, texts_of
+from otaflsim.figures.labels import TUNED
+
+Grids = dict[str, list[str]]
+"""The values that one run tried, for each key that it tuned."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """One key, and the values over which some series tuned it."""
+
+    key: str
+    values: tuple[str, ...]
+    series: tuple[tuple[Name, ...], ...]
+    """Each one's keys and their values. A series that has none stands for all."""
+    is_uneven: bool
+    """Whether some run tried only some of the values."""
+
+
+def without_choices(rows: pd.DataFrame, keys: Sequence[str], cells: pd.Series) -> pd.DataFrame:
+    """The runs, with `TUNED` in place of each value that a seed chose, so that seeds are repeats.
+
+    ``cells`` are the column ``tuned``, which the runs keep.
+    """
+    grids = {}
+    for place, cell in cells.drop_duplicates().items():
+        try:
+            grids[cell] = _grids(cell)
+        except (TypeError, ValueError):
+            raise InputError(
+                f'{place}: tuned is {cell!r}; write JSON such as {{"algorithm.beta": [0.1, 0.3]}}, '
+                "or leave the cell empty"
+            ) from None
+    chosen = {key: cells.isin([cell for cell in grids if key in grids[cell]]) for key in keys}
+    chosen = {key: is_chosen for key, is_chosen in chosen.items() if is_chosen.any()}
+    # A seed that has not chosen yet belongs with those of its setting that have.
+    fixed = [rows[key] for key in ("label", *keys) if key not in chosen]
+    for key, is_chosen in chosen.items():
+        is_waiting = (rows["status"] == "pending") & (rows[key] == "")
+        is_waiting &= is_chosen.groupby(fixed).transform("any")
+        rows = rows.assign(**{key: rows[key].mask(is_chosen | is_waiting, TUNED)})
+    return rows.assign(**{TUNED: cells})
+
+
+def _grids(cell: str) -> Grids:
+    parsed = json.loads(cell or "{}")
+    if not isinstance(parsed, dict) or not all(isinstance(v, list) and v for v in parsed.values()):
+        raise ValueError(cell)
+    return {key: [setting(value) for value in values] for key, values in parsed.items()}
+
+
+def summarise(rows: pd.DataFrame, keys: Sequence[str]) -> tuple[Tuning, ...]:
+    """What these runs tuned. Series are named by as few of the ``keys`` as tell them apart."""
+    if TUNED not in rows:
+        return ()
+    runs = rows.drop_duplicates("point").fillna({TUNED: ""})
+    runs = runs[(runs["status"] != "pending") | (runs[TUNED] != "")]
+    keys = [key for key in keys if key not in ("seed", "status")]
+    tried: dict[tuple[str, ...], list[Grids]] = {}
+    for *place, cell in runs[[*keys, TUNED]].to_numpy():
+        tried.setdefault(tuple(place), []).append(_grids(cell))
+    found = []
+    for key in dict.fromkeys(key for grids in tried.values() for grid in grids for key in grid):
+        unions = {place: _union(grids, key) for place, grids in tried.items()}
+        naming = _telling(unions)
+        for values in dict.fromkeys(filter(None, unions.values())):
+            places = [place for place in unions if unions[place] == values]
+            series = dict.fromkeys(tuple((keys[at], p[at]) for at in naming) for p in places)
+            is_uneven = any(set(g.get(key, ())) != set(values) for p in places for g in tried[p])
+            found.append(Tuning(key, values, tuple(series), is_uneven))
+    return tuple(found)
+
+
+def _union(grids: list[Grids], key: str) -> tuple[str, ...]:
+    values = [value for grid in grids for value in grid.get(key, ())]
+    return tuple(ordered(pd.Series(values, dtype=object)))
+
+
+def _telling(unions: dict[tuple[str, ...], tuple[str, ...]]) -> list[int]:
+    """The positions in a place that are enough to tell which values it has."""
+    kept = list(range(len(next(iter(unions)))))
+    for dropped in kept[::-1]:
+        rest = [at for at in kept if at != dropped]
+        pairs = {(tuple(place[at] for at in rest), values) for place, values in unions.items()}
+        if len(pairs) == len(dict(pairs)):
+            kept = rest
+    return kept
+
+
+def notes(
+    tunings: Sequence[Tuning],
+    name: Callable[[Sequence[str], Sequence[str]], str],
+    escape: labels.Escape,
+) -> list[str]:
+    """Sentences on what was tuned. ``name`` gives a series' name, from its keys and values."""
+    sentences = []
+    for tuning in tunings:
+        subject = labels.title(tuning.key, escape)
+        if names := [name(*zip(*series, strict=True)) for series in tuning.series if series]:
+            subject = f"For {_joined(names)}, {labels.lower_first(subject)}"
+        values = [labels.value_text(tuning.key, value, escape) for value in tuning.values]
+        sentences.append(f"{subject} was tuned over {_joined(values)}.")
+    if tunings:
+        uneven = ", and not every run tried every value" * any(one.is_uneven for one in tunings)
+        sentences.append(f"Each seed chose on its own validation data{uneven}.")
+    return sentences
+
+
+def _joined(words: list[str]) -> str:
+    *first, last = words
+    comma = "; " if any("," in word for word in words) else ", "
+    return f"{comma.join(first)} and {last}" if first else last
+
+
+def to_cell(tunings: Sequence[Tuning]) -> str:
+    """As JSON, for a figure's CSV; empty if nothing was tuned."""
+    return json.dumps(list(map(astuple, tunings)), ensure_ascii=False) if tunings else ""
+
+
+def from_cell(cell: str) -> tuple[Tuning, ...]:
+    """The reverse of `to_cell`. Raises ValueError or TypeError if the cell is damaged."""
+    found = []
+    for key, (first, *values), series, is_uneven in json.loads(cell or "[]"):
+        names = tuple(tuple((k, value) for k, value in texts_of(one, 2)) for one in series)
+        found.append(Tuning(str(key), tuple(map(str, (first, *values))), names, bool(is_uneven)))
+    return tuple(found)
