@@ -14,7 +14,7 @@ from otaflsim.experiments.sweeps.tuning import Search, headline_of
 def results(searches: Sequence[Search]) -> pd.DataFrame:
     """Each chosen run's rows, behind its folder's name, label, seed, swept values and status."""
     keys, is_tuned = _keys(searches), any(search.is_tuned for search in searches)
-    rows, fixed = [], []
+    rows, shown = [], []
     for search in searches:
         chosen, tried = search.chosen(), search.tried()
         head = _head(job := chosen or search.jobs[0], keys)
@@ -26,10 +26,11 @@ def results(searches: Sequence[Search]) -> pd.DataFrame:
         head["status"] = search.status()
         metrics = chosen.folder.metrics().to_dict("records") if chosen else []
         rows += [head | row for row in metrics or [{}]]
-        fixed += [job.folder.path.name] if "link.sigma_g" in job.identity else []
+        shown.append(job)
     table = pd.DataFrame(rows)
-    # `plot` warns of these points' energy, and no column need show their noise.
-    table.attrs["fixed_sigma_g"] = fixed
+    # `plot` reads from these what a point's energy means, which no column need show.
+    for name, key in (("fixed_sigma_g", "link.sigma_g"), ("true_power", "link.power.tx_dbm")):
+        table.attrs[name] = [job.folder.path.name for job in shown if key in job.identity]
     return table
 
 
