@@ -12,12 +12,15 @@ nav:
   - System model: system-model.md
   - Tutorials:
       - A channel sweep: tutorial-sweep.md
+      - A fair comparison: tutorial-comparison.md
       - From the textbook to NR: tutorial-radio.md
       - A method of your own: tutorial-method.md
   - Guides:
       - Running: running.md
       - Sweeps: sweeps.md
+      - Tuning and equal cost: tuning.md
       - Figures: figures.md
+      - Inside a round: inspect.md
       - Data: data.md
       - Validation: validation.md
       - Recordings: recordings.md

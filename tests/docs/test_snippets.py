@@ -10,6 +10,7 @@ Training is cut to one round and one seed, mnist5k to 250 digits on ten clients,
 draws no figures. Some commands stop once their flags and configs are validated: `reproduce`, whose
 recipes have their own tests, and those whose data is a download or a file of the reader's.
 `otaflsim data`, and commands with shell variables, are only parsed. Nothing may connect anywhere.
+TensorBoard is no dependency, so `Board` stands in for its writer.
 """
 
 import contextlib
@@ -19,8 +20,11 @@ import shlex
 import shutil
 import socket
 import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 import torch
 import typer
@@ -56,6 +60,18 @@ class StoppedEarly(BaseException):
 
 def stop(*_, **__):
     raise StoppedEarly
+
+
+class Board(contextlib.AbstractContextManager):
+    def __init__(self, log_dir):
+        self.scalars = {}
+
+    def add_scalar(self, tag, scalar_value, global_step):
+        assert isinstance(tag, str) and isinstance(global_step, int)
+        self.scalars.setdefault(tag, {})[global_step] = float(scalar_value)
+
+    def __exit__(self, *error):
+        pass
 
 
 class Reader:
@@ -148,6 +164,9 @@ def reader(cli, few_digits, monkeypatch):
     monkeypatch.setattr("otaflsim.papers.bound_study.run_study", stop)
     monkeypatch.setattr("otaflsim.figures.validation.draw_all", lambda *_: [])
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a snippet went online"))
+    monkeypatch.setitem(
+        sys.modules, "torch.utils.tensorboard", SimpleNamespace(SummaryWriter=Board)
+    )
     for folder in ("channels", "waveforms", "learning", "figures"):
         shutil.copytree(ROOT / folder, folder)
     Path("my.toml").write_text("rounds = 50\n", encoding="utf-8")
@@ -161,6 +180,14 @@ def test_a_page_can_be_followed(reader, page, tiny):
         config = tiny(link__channel="nakagami", algorithm__beta=0.3, rounds=4, sweep=axes)
         otaflsim.sweep(config, "runs/sweep")
     reader.follow(page)
+
+
+def test_the_trackers_snippet_logs_every_metric(reader):
+    [block] = (block for block in blocks_of(ROOT / "docs/running.md") if "board" in block.content)
+    reader.python(block.content)
+    logged = pd.DataFrame(reader.names["board"].scalars).drop(columns="train_seconds")
+    metrics = otaflsim.run({"model": "mlp"}).metrics.drop(columns="train_seconds")
+    pd.testing.assert_frame_equal(logged, metrics, check_like=True, check_dtype=False)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import otaflsim
 from otaflsim import InputError, SimulationWarning
@@ -213,6 +214,25 @@ def test_candidates_are_scored_at_the_cost_or_at_their_best_round(tuned, tmp_pat
     assert score == pytest.approx(np.interp(1000, rows["channel_uses"], rows[SCORE]))
     score, rows = first_candidate("patience", patience=2, eval_every=1, rounds=50)
     assert score == rows[SCORE].max() > rows[SCORE].iloc[-1]
+
+
+def test_two_commands_give_paired_intervals_at_equal_energy(tuned, cli, tmp_path):
+    schemes, energy = ["analog", "full-power", "optimal-power"], 5e-8
+    axes = {"seed": [0, 1, 2], "link.scheme": schemes}
+    config = tuned(sweep=axes, tune={BETA: [0.01, 0.5, 1, 100]}, link__power={"tx_dbm": 0})
+    Folder(tmp_path).write_config(tables.read(config | {"rounds": 99, "stop_at.energy": energy}))
+    assert cli("sweep", "config.toml", "--out", "out")[0] == 0
+    options = "--at", f"energy={energy}", "--versus", "scheme=analog"
+    assert cli("plot", "out", *options, "--out", "table.tex")[0] == 0
+    text, rows = (tmp_path / "table.tex").read_text("utf-8"), pd.read_csv("out/results.csv")
+    assert "50 nJ" in text and "tuned over" in text and rows[BETA].nunique() > 1
+    runs = rows.groupby(["link.scheme", "seed"])
+    assert runs["round"].max().nunique() > 1
+    at = runs.apply(lambda run: np.interp(energy, run["energy"], run["accuracy"]))
+    shown = pd.read_csv("table.csv").dropna(subset="mean").set_index("link.scheme")
+    for scheme in schemes[1:]:
+        interval = stats.ttest_rel(at[scheme], at["analog"]).confidence_interval()
+        assert list(shown.loc[scheme, ["low", "high"]]) == pytest.approx(interval)
 
 
 def test_a_case_adds_replaces_fixes_or_drops_a_grid_and_all_hold_out_alike(tuned):
