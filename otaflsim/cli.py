@@ -295,6 +295,27 @@ def plot(
 
 
 @app.command()
+def inspect(
+    folder: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a point of a sweep.")],
+    round: Annotated[int, Option(metavar="T", help="The round, counted from 1.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A .pdf, .eps, .png or .svg file.")] = Path(
+        "round.pdf"
+    ),
+    plug_ins: Annotated[
+        bool, Option("--plug-ins", help="Import the Python files that the run names.")
+    ] = False,
+    data: Annotated[
+        Path | None, Option(metavar="PATH", help="The run's data, if it has moved.")
+    ] = None,
+) -> None:
+    """Replay a run to one of its rounds, and draw what happened on the air."""
+    from otaflsim.experiments.inspection import inspect_round
+
+    print(inspect_round(folder, round, out, plug_ins=plug_ins, data=data))
+    print(f"wrote {out}")
+
+
+@app.command()
 def reproduce(
     name: Annotated[str, Argument(help="A recipe that `list` shows, or a paper: zhu2020.")],
     quick: Annotated[bool, Option("--quick", help="A small offline trial.")] = False,
