@@ -100,7 +100,11 @@ class AirLink(AirKeys):
         return self
 
     def physical_layer(self, slot: Slot) -> Transport:
-        transport = self.coded(self._over_the_air)
+        return self.around_the_air(slot, self._over_the_air)
+
+    def around_the_air(self, slot: Slot, air: Transport) -> Transport:
+        """Wrap a transport in the stages that only an over-the-air link has."""
+        transport = self.coded(air)
         if self.privacy:
             return partial(Private, self.privacy, transport)
         if self.scaling == "first-round":
@@ -117,12 +121,14 @@ class AirLink(AirKeys):
             transport = partial(Interleaving, transport)
         return partial(MedianClip, self.median_clip, transport) if self.median_clip else transport
 
-    def _over_the_air(self, slot: Slot, memory: Memory) -> Transmission:
+    def planner(self, slot: Slot) -> Planner:
         defers = slot.error_feedback and self.transceiver.defers_silent_bins
         rescales = not defers and self.changes_gain(slot.all_senders, slot.population)
         uniform_gain = partial(self._uniform_gain, slot) if rescales else None
-        planner = Planner(self.coder, bool(self.power), uniform_gain)
-        radio, on_samples = self.radio(slot), self.makes_samples
+        return Planner(self.coder, bool(self.power), uniform_gain)
+
+    def _over_the_air(self, slot: Slot, memory: Memory) -> Transmission:
+        planner, radio, on_samples = self.planner(slot), self.radio(slot), self.makes_samples
         return OverTheAir(planner, radio, self.cell_radio, memory, on_samples=on_samples)
 
     @property

@@ -89,7 +89,7 @@ class Ideal(Link):
         return super().accepted_keys() | _AnalogArray.accepted_keys()
 
     def physical_layer(self, slot: Slot) -> Transport:
-        return _ExactMean
+        return ExactMean
 
     def payload_uses(self, size: int, senders: int, key: Key, grid: Grid) -> float:
         return math.ceil(size / 2)
@@ -104,7 +104,9 @@ class Ideal(Link):
         return "an ideal link, which delivers the exact mean"
 
 
-class _ExactMean(Transmission):
+class ExactMean(Transmission):
+    """The transport that loses nothing."""
+
     def __init__(self, slot: Slot, memory: Memory) -> None:
         self.slot, self._sum, self._individual = slot, RunningSum(), ByClient()
         self.takes_factored = not slot.separate

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 from otaflsim.core.lazy import torch
 from otaflsim.links.batch import ByClient, Rows, in_parts
 from otaflsim.links.chosen_gain import gain_of
@@ -58,6 +60,12 @@ class Senders:
         for part, own in in_parts(rows, values, len(slot.rounds) * each):
             symbols = coder.encode(own, slot.draws("encode").for_clients(slot.ids(part)))
             self.radiated.add(part, self.mixer.add(part, symbols, payload))
+
+    def afresh(self) -> Senders:
+        """Return these senders with the same plan, as they were before any of them sent."""
+        fresh = copy.copy(self)
+        fresh.mixer, fresh.radiated = self._quickest_mixer(), ByClient()
+        return fresh
 
     @property
     def adds_plainly(self) -> bool:

@@ -145,6 +145,11 @@ class Uplink:
         }
         return Measured(received, estimate, metrics, joules)
 
+    @property
+    def exact_mean(self) -> torch.Tensor:
+        """[batch, d]: the weighted mean of the uploads, once all have been added."""
+        return self._exact.value.reshape(-1, self.slot.size) / len(self._rows)
+
     def _take_turn(self, ids: list[int]) -> Rows:
         if len(set(ids)) < len(ids) or not self._waiting >= set(ids):
             raise InputError("clients: each client that the uplink was opened for sends once")
@@ -153,7 +158,7 @@ class Uplink:
 
     def _errors(self, estimate: torch.Tensor) -> Extras:
         """Compute the MSE and the NMSE of what the caller gets, against the mean that it gave."""
-        mean = self._exact.value.reshape(-1, self.slot.size) / len(self._rows)
+        mean = self.exact_mean
         lengths = torch.cat([_exact_norms(estimate.detach() - mean), _exact_norms(mean)]).cpu()
         error, length = np.split(lengths.numpy(), [len(estimate)])
         if np.isfinite(length).all() and not np.isfinite(error).all():

@@ -1,0 +1,87 @@
+"""One round's uploads, kept so that they can be sent again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from otaflsim.core.keys import Key
+from otaflsim.core.lazy import torch
+from otaflsim.links.air_link import AirLink
+from otaflsim.links.link import Link
+from otaflsim.links.reception import Reception
+from otaflsim.links.state import LinkState, Memory
+from otaflsim.links.transport import Slot, Transport
+from otaflsim.links.uplink import Uplink
+
+# How many arrays of one size are alive while a round's samples are gathered.
+_CLIENT_COPIES, _ANTENNA_COPIES = 2, 6
+
+
+class Resent(NamedTuple):
+    reception: Reception
+    exact_mean: torch.Tensor
+    """[d]: what the reception's error is measured against."""
+
+
+@dataclass(frozen=True)
+class SentRound:
+    """All that the main stream's estimate depends on. Sending it again changes none of it."""
+
+    link: Link
+    key: Key
+    round: int
+    """Counted from 0."""
+    population: int
+    senders: Sequence[int]
+    chunks: Sequence[tuple[Sequence[int], torch.Tensor]]
+    """The ids of some senders, and their uploads [n, d] on the CPU."""
+    weights: Sequence[float] | None
+    """What each sender counts in the mean, up to a factor; None if all count alike."""
+    state: LinkState
+    """The link's state before the round, held in memory."""
+    device: torch.device
+
+    @cached_property
+    def slot(self) -> Slot:
+        return self.link.open(
+            *(self.key, self.senders, self.chunks[0][1].shape[1]),
+            round=self.round,
+            population=self.population,
+            state=self.state,
+            weights=self.weights,
+        ).slot
+
+    def through(self, transport: Transport, slot: Slot | None = None) -> Resent:
+        """Send the uploads through ``transport``, in the round's own slot or in another."""
+        link, memory = self.link, Memory(self.state)
+        with torch.no_grad():
+            transmission = transport(slot or self.slot, memory)
+            uplink = Uplink(transmission, memory, link.bandwidth_hz, link.link_budget.watts)
+            for clients, uploads in self.chunks:
+                uplink.add(clients, uploads.to(self.device))
+            return Resent(uplink.close(), uplink.exact_mean[0])
+
+    def again(self, physical: Transport | None = None, *, capture: bool = False) -> Resent:
+        """Send them through the link's stages, and its own ``physical`` layer or another.
+
+        With ``capture`` the reception has its signals, if the link `has_signals`.
+        """
+        slot = replace(self.slot, capture=capture and has_signals(self.link))
+        return self.through(self.link.transport(slot, physical), slot)
+
+
+def has_signals(link: Link) -> bool:
+    """Whether a round is one waveform at each antenna."""
+    return link.makes_samples and not link.groups
+
+
+def resending_bytes(link: Link, senders: int, d: int, dtype: torch.dtype) -> int:
+    """Estimate the memory of a `SentRound` of uploads [senders, d], and of its signals."""
+    values = senders * d * (3 if link.uplink_has_state else 1)  # the errors before and after
+    if isinstance(link, AirLink) and has_signals(link):
+        samples = link.coder.uses(link.compressed_size(d)) * link.bank.oversampling
+        values += 2 * samples * (_CLIENT_COPIES * senders + _ANTENNA_COPIES * link.server_antennas)
+    return values * dtype.itemsize

@@ -1,0 +1,71 @@
+"""A round that keeps a copy of all that goes through its uplink."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from otaflsim.learning.algorithms import Upload
+from otaflsim.links import LinkState, Reception
+from otaflsim.links.open_round import OpenRound
+from otaflsim.links.resending import SentRound
+from otaflsim.links.state import InMemory
+from otaflsim.links.transport import MAIN_STREAM
+from otaflsim.protocols.collector import Collector, DenseUpload
+from otaflsim.protocols.parties import Parties
+from otaflsim.protocols.state import RunState
+
+
+class Tap(Collector):
+    """Its copies outlast a round that diverges."""
+
+    def __init__(self, parties: Parties, opened: OpenRound, state: RunState) -> None:
+        separate = parties.algorithm.needs_each_upload
+        super().__init__(opened, parties.task, state.server["weights"], separate)
+        self._parties, self._before = parties, parties.link_state(state)
+        self._chunks: list[tuple[Sequence[int], torch.Tensor]] = []
+        self._by_size = False
+
+    def send(self, chunk: Sequence[int], upload: Upload | DenseUpload) -> None:
+        super().send(chunk, upload)
+        if isinstance(upload, DenseUpload):
+            formed = ((chunk[place], rows) for place, rows in upload.update.formed())
+            self._chunks += [(ids, rows.detach().to("cpu", copy=True)) for ids, rows in formed]
+        else:
+            self._chunks.append((chunk, upload.update.detach().to("cpu", copy=True)))
+            self._by_size = upload.by_size
+
+    @property
+    def has_uploads(self) -> bool:
+        """Whether somebody was chosen, and all who were have sent."""
+        return bool(self._chunks) and sum(len(ids) for ids, _ in self._chunks) == len(self.senders)
+
+    def reception(self) -> Reception | None:
+        """Return the update's reception, with ``per_client`` by id; None if there was no update."""
+        if MAIN_STREAM not in self.receptions:
+            return None
+        per_client = self._opened.per_client(range(self._parties.population), self.receptions)
+        return replace(self.receptions[MAIN_STREAM], per_client=per_client, state=LinkState())
+
+    def sent(self) -> SentRound:
+        """Return the updates, if it `has_uploads`. Call it before the round's old files go."""
+        parties, before, senders = self._parties, self._before, self.senders
+        remembered = InMemory(dict(zip(senders, before.clients.load(senders), strict=True)))
+        return SentRound(
+            *(parties.link, parties.key, before.round, parties.population, senders, self._chunks),
+            weights=self._sizes if self._by_size else None,
+            state=replace(before, clients=remembered),
+            device=self._like.device,
+        )
+
+
+@dataclass(frozen=True)
+class TappedParties(Parties):
+    """Parties whose rounds are tapped."""
+
+    taps: list[Tap] = field(default_factory=list)
+    """The latest round's, once one has begun."""
+
+    def collector(self, opened: OpenRound, state: RunState) -> Collector:
+        self.taps[:] = [Tap(self, opened, state)]
+        return self.taps[0]
