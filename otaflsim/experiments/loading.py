@@ -21,8 +21,11 @@ from otaflsim.experiments import tables
 from otaflsim.experiments.callbacks import settings_of
 from otaflsim.experiments.config import Config, parse_run
 from otaflsim.experiments.experiment import Clients, initial_model, load_data, task_of
+from otaflsim.experiments.inspection import Inspection, inspect
 from otaflsim.experiments.model_checks import check_batch_norm
+from otaflsim.experiments.original import Original, check_arguments, run_manifest
 from otaflsim.experiments.personal import Ends, OnRawInputs, personal_network
+from otaflsim.experiments.replay import replay
 from otaflsim.experiments.running import with_noise_noted
 from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.description import Description
@@ -30,6 +33,7 @@ from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.store.identity import edited_keys, model_checksum
 from otaflsim.experiments.store.migrate.checkpoints import with_all_buffers
 from otaflsim.learning.engine.modules import placed
+from otaflsim.links import Reception
 
 _BATCH = 500
 # The link plays no part in a trained model, so its plug-ins and files may be gone.
@@ -38,6 +42,7 @@ _OR_LENIENT = "or, if the model computes the same, pass strict=False"
 # These limit how many samples are used, so a client with fewer honours them as it is.
 _UPPER_BOUNDS = ("adapt_samples", "batch_size")
 _CPU = torch.device("cpu")
+_IF_TRUSTED = "if you trust it, use otaflsim.load(..., plug_ins=True)"
 
 
 def load(
@@ -54,8 +59,10 @@ def load(
     Args:
         folder: a run's folder, or a point's below a sweep's ``points/``.
         model: the network, if the run was given one from Python. A copy takes the trained weights.
-        clients: for a folder without ``model.json``, the clients that the run was given.
-        data: for a folder without ``model.json``, where its data lies now, if it has moved.
+            A replay needs it with the weights that the run began with.
+        clients: the clients that the run was given. A replay needs them, and so does a folder
+            without ``model.json``.
+        data: where the run's data lies now, if it has moved. It is needed in the same cases.
         plug_ins: run the Python files that the folder's config names. Only for a folder you trust.
         strict: refuse a config, a plug-in or a layer that has changed since the run.
 
@@ -97,8 +104,10 @@ class Run:
         strict: bool,
     ) -> None:
         folder = Folder(path)
-        manifest = _manifest(folder)
+        manifest = run_manifest(folder)
         self._flat, self._plug_ins = read_config(path / CONFIG), plug_ins
+        refusal = None if plug_ins else _IF_TRUSTED
+        self._original = Original(path, model, clients, data, refusal, strict)
         needed = {k: v for k, v in self._flat.items() if k.partition(".")[0] in _NEEDED}
         if strict and (edited := edited_keys(manifest["identity"], needed)):
             raise InputError(
@@ -107,7 +116,7 @@ class Run:
             )
         self._needed = needed | {"link.scheme": "ideal", "rounds": manifest["rounds"]}
         self._config = config = self._parse(self._needed)
-        _check_arguments(config, model, clients, data)
+        check_arguments(config, model, clients, data)
 
         description = Description.load(path)
         if description is None or clients is not None or data is not None:
@@ -154,6 +163,27 @@ class Run:
     def config(self) -> Config:
         """The run's whole config."""
         return self._parse(self._flat)
+
+    def replay(self, round: int) -> Reception:
+        """Train the run again up to ``round``, and return the reception of that round's update.
+
+        Rounds count from 1, as in ``metrics.csv``. The replay must meet the recorded metrics, and
+        it changes nothing in the folder. The result has its ``signals`` if the link makes samples
+        and has no groups. Its ``per_client`` has an entry for each client's id, and its ``state``
+        is empty. If nobody sent, its ``estimate`` is None.
+
+        Raises:
+            InputError: the run sent nothing in such a round, or the replay differs from it.
+        """
+        return replay(self._original, round).reception
+
+    def inspect(self, round: int) -> Inspection:
+        """Do as `replay`, and find out who sent and what caused the round's error.
+
+        If the run diverged in ``round`` before the uploads were sent, the result is about the
+        round before, and says so.
+        """
+        return inspect(self._original, round)
 
     def predict(self, x: Any) -> torch.Tensor:
         """The shared model's outputs [n, outputs] for raw inputs ``x`` [n, ...], unadapted.
@@ -235,8 +265,7 @@ class Run:
             return parse_run(flat)
 
     def _guard(self) -> AbstractContextManager[None]:
-        remedy = "if you trust it, use otaflsim.load(..., plug_ins=True)"
-        return nullcontext() if self._plug_ins else plug_ins_refused(remedy)
+        return nullcontext() if self._plug_ins else plug_ins_refused(_IF_TRUSTED)
 
     def _encoding_of_data(
         self, identity: Table, clients: Clients | None, path: str | os.PathLike[str] | None
@@ -268,27 +297,3 @@ class Run:
                 "model: is not the one that the run began with, and this folder records too little "
                 f"to compare their layers and frozen weights; give that one, {_OR_LENIENT}"
             )
-
-
-def _manifest(folder: Folder) -> Table:
-    if (folder.path / "points").is_dir():
-        raise InputError(
-            f"{folder.path} holds a sweep; load a folder of its points/, as the column point of "
-            "results.csv names them"
-        )
-    manifest = folder.manifest()
-    if not manifest or "data checksum" not in manifest["identity"]:
-        raise InputError(f"{folder.path} holds no training run; give the folder that was its out")
-    return manifest
-
-
-def _check_arguments(config: Config, model: object, clients: object, data: object) -> None:
-    given = config.from_python or ()
-    if model is None and "model" in given:
-        raise InputError("model: this run's came from Python; give load the same network as model=")
-    if model is not None and "model" not in given:
-        raise InputError("model: this run builds its own from [model]; remove the argument")
-    if clients is not None and "clients" not in given:
-        raise InputError("clients: this run read its own data; remove the argument")
-    if data is not None and "clients" in given:
-        raise InputError("data: this run's clients came from Python; remove the argument")
