@@ -7,7 +7,6 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 import torch
-from scipy import signal
 
 from otaflsim.experiments.replay import Replayed
 from otaflsim.learning.algorithms.fedavg import FedAvg
@@ -95,12 +94,14 @@ def clients(replayed: Replayed, resent: Resent | None, readings: Readings) -> pd
 
 def spectrum(signals: Signals) -> pd.DataFrame:
     """Compute Welch densities at an antenna, in dB over the signal's mean density in the band."""
+    from scipy.signal import welch
+
     noise = signals.noise.cpu().numpy()
     densities = {"signal": 0.0, "noise": 0.0}
     with np.errstate(all="ignore"):
         for received, added in zip(signals.rx.cpu().numpy(), noise, strict=True):
             for name, samples in (("signal", received - added), ("noise", added)):
-                hertz, density = signal.welch(
+                hertz, density = welch(
                     samples.astype(complex),
                     signals.sample_rate,
                     nperseg=min(_SEGMENT, len(samples)),

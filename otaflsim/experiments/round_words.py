@@ -15,6 +15,7 @@ from otaflsim.links.error_parts import has_own_physical_layer, pilots_meet_hardw
 from otaflsim.links.metering import why_no_true_weights
 from otaflsim.links.radio_link import RadioLink
 
+_SMALL_DB = -20
 _NOT_PARTS = ["entries", "signal", "cross", "mse"]
 _CAUSES = {
     "attack": "the attack",
@@ -38,9 +39,9 @@ def link_line(replayed: Replayed) -> str:
         and any(f"{key}.".startswith(f"{own}.") for own in changed)
     ]
     line = ", ".join([f"scheme = {link.scheme}", *keys])
-    return (
-        f"{line}; {link.uplink_assumptions(replayed.reception.snr_db)}" if replayed.sent else line
-    )
+    if replayed.sent and isinstance(link, RadioLink):
+        line += f"; {link.uplink_assumptions(replayed.reception.snr_db)}"
+    return line
 
 
 def size_of_mean(errors: pd.DataFrame) -> str:
@@ -62,7 +63,10 @@ def verdict(errors: pd.DataFrame, link: Link) -> str:
     largest = str(parts.idxmax())
     size = f"The MSE is {mse:.3g}"
     if 0 < total["signal"] < math.inf:
-        size = f"The NMSE is {10 * (math.log10(mse) - math.log10(total['signal'])):.1f} dB"
+        nmse_db = 10 * (math.log10(mse) - math.log10(total["signal"]))
+        size = f"The NMSE is {nmse_db:.1f} dB"
+        size += ", so the error exceeds the mean" * (nmse_db > 0)
+        size += ", so the error is small" * (nmse_db < _SMALL_DB)
     cause, share = _CAUSES.get(largest, largest), parts[largest] / mse
     if largest in ("transmitter", "receiver") and isinstance(link, AirLink):
         is_server = largest == "receiver"

@@ -100,7 +100,7 @@ class Collector:
         """End the transmission, once every sender has sent."""
         opened, senders = self._opened, self.senders
         require_finite("the loss or a side value", [*self._logs.values(), *self._side.values()])
-        receptions = self.receptions
+        receptions = self._receive()
         metrics = {name: float(value) for name, value in self._logs.items()}
         metrics |= costs.total(receptions.values())
         heard = receptions if senders else {}
@@ -115,9 +115,7 @@ class Collector:
             self._with_private,
         )
 
-    @cached_property
-    def receptions(self) -> dict[str, Reception]:
-        """What the server has of each stream. Reading it ends the transmission."""
+    def _receive(self) -> dict[str, Reception]:
         return self._opened.close(sum(values.numel() for values in self._side.values()))
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 
@@ -34,6 +35,14 @@ class Tap(Collector):
         else:
             self._chunks.append((chunk, upload.update.detach().to("cpu", copy=True)))
             self._by_size = upload.by_size
+
+    @cached_property
+    def receptions(self) -> dict[str, Reception]:
+        """What the server has of each stream. Reading it ends the transmission."""
+        return super()._receive()
+
+    def _receive(self) -> dict[str, Reception]:
+        return self.receptions
 
     @property
     def has_uploads(self) -> bool:

@@ -77,6 +77,12 @@ def test_a_sweeps_points_replay_and_the_sweep_names_them(tiny, tmp_path):
         inspect_round(tmp_path / "s", 1, tmp_path / "page.pdf")
 
 
+def test_other_rounding_is_allowed_and_stated(tiny, tmp_path):
+    otaflsim.run(tiny(chunk_size=1), tmp_path)
+    edit(tmp_path / "config.toml", "chunk_size = 1", "chunk_size = 4")
+    assert "to a relative" in otaflsim.load(tmp_path).inspect(6).checked
+
+
 def test_a_run_that_ends_early_ends_at_its_manifests_round(tiny, tmp_path):
     otaflsim.run(tiny(), tmp_path, callbacks=[lambda row, _: row["round"] == 4])
     run = otaflsim.load(tmp_path)
