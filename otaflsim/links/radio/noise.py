@@ -58,7 +58,8 @@ class FixedNoise:
     sigma_g: float
 
     def rms(self, scale: torch.Tensor, clients: int, channel_rms: float) -> torch.Tensor:
-        return torch.full_like(scale, math.sqrt(2) * clients * self.sigma_g / channel_rms)
+        # A product overflows to infinity, and so diverges, where full_like would raise.
+        return torch.ones_like(scale) * (math.sqrt(2) * clients * self.sigma_g / channel_rms)
 
     def achieved_snr_db(self, scale: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
         return torch.where(rms > 0, 20 * (scale / rms).log10(), math.inf)
