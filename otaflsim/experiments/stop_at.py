@@ -7,6 +7,8 @@ from pydantic import PositiveFloat, model_validator
 
 from otaflsim.core.settings import Settings, suggest
 
+_ROUNDING = 1e-10  # a sum of equal rounds may fall just short of their exact total
+
 
 class StopAt(Settings):
     """The run ends after the first round in which one of these cumulative costs is reached."""
@@ -34,4 +36,5 @@ class StopAt(Settings):
 
     def reached(self, totals: Mapping[str, float]) -> dict[str, float]:
         """Return the limits that the cumulative costs ``totals`` have reached."""
-        return {cost: limit for cost, limit in self.to_table().items() if totals[cost] >= limit}
+        limits = self.to_table().items()
+        return {cost: limit for cost, limit in limits if totals[cost] >= limit * (1 - _ROUNDING)}

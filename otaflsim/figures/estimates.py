@@ -100,13 +100,17 @@ def outcomes(chart: Chart, runs: pd.DataFrame) -> tuple[pd.Series, pd.DataFrame]
         return costs, fates.assign(unreached=unreached, missing=fates["missing"] & ~unreached)
 
     used = (status == "done") & np.isfinite(last[chart.value])
-    if last.loc[used, "round"].nunique() > 1:
+    # Under patience each seed ends when it has its best round, whose score is the result.
+    is_selected = "_selected" in chart.value and not end_together(runs)
+    if last.loc[used, "round"].nunique() > 1 and not is_selected:
         seeds = runs[runs["seed"].isin(last.index[used])].groupby("round").size()
         shared = seeds.index[seeds == used.sum()].max()
         other = f", or at one round, with --where round={shared:.0f}" if shared > 0 else ""
+        selected = f"{chart.value}_selected"
+        best = f"; or at their best rounds, with --value {selected}" * (selected in runs)
         raise InputError(
             "seeds of one setting end at different rounds; compare them at one cost, "
-            f"with --at COST=VALUE{other}"
+            f"with --at COST=VALUE{other}{best}"
         )
     return last[chart.value], fates_of(status, used, last[HARMED])
 

@@ -169,6 +169,11 @@ def _read(source: Source) -> Results:
                 f"{path} has no results yet, as its sweep is running or was killed; wait for it, "
                 "or resume it with the same command"
             )
+        if not sweep.metrics:
+            raise InputError(
+                f"{path} has no results, as its points failed or diverged; run the sweep again to "
+                "see why"
+            )
         return sweep
     if not (path / "metrics.csv").is_file():
         problem = "has no results.csv or metrics.csv" if path.is_dir() else "does not exist"

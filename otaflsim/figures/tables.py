@@ -78,7 +78,7 @@ MARKUPS = {
 def _cell(view: View, row: pd.Series, markup: Markup, *, as_interval: bool = False) -> str:
     mean, error = row["mean"], row["error"]
     if np.isnan(mean):
-        return "n/a" + _raised(row, markup)
+        return "n/a" + _raised(flags(row), markup)
     # In decibels a band is not symmetric, so both of its ends are given.
     has_ends = bool(view.unit.decibels) or as_interval
     beside = [] if np.isnan(error) else [row["low"], row["high"]] if has_ends else [error]
@@ -90,14 +90,14 @@ def _cell(view: View, row: pd.Series, markup: Markup, *, as_interval: bool = Fal
         text = "{} [{}, {}]".format(*parts)
     if power:
         text = (f"({text})" if beside else text) + rf" $\times 10^{{{power}}}$"
-    text += _raised(row, markup)
+    text += _raised(view.marks(row), markup)
     if np.isfinite(row["predicted"]):
         text += f" ({labels.amount(row['predicted'], decimals=view.decimals)})"
     return re.sub(r"(?<!\{)-", markup.minus, text)
 
 
-def _raised(row: pd.Series, markup: Markup) -> str:
-    return markup.raised.format(flags(row)) if flags(row) else ""
+def _raised(marks: str, markup: Markup) -> str:
+    return markup.raised.format(marks) if marks else ""
 
 
 def _method(rows: pd.DataFrame, markup: Markup, band: str = "se") -> str:
@@ -294,7 +294,7 @@ def _summarise(seeds: pd.DataFrame) -> pd.Series | None:
 def _ours(row: pd.Series, markup: Markup, decimals: int) -> str:
     """To the paper's decimals, so that the two can be compared."""
     parts = [f"{part:.{decimals}f}" for part in row[["mean", "sem"]] if np.isfinite(part)]
-    return (f" {markup.plus_minus} ".join(parts) or "n/a") + _raised(row, markup)
+    return (f" {markup.plus_minus} ".join(parts) or "n/a") + _raised(flags(row), markup)
 
 
 def _published(cells: pd.Series, markup: Markup, decimals: int) -> str:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from otaflsim.core.errors import InputError
 from otaflsim.figures import labels
-from otaflsim.figures.cells import ordered, setting
+from otaflsim.figures.cells import number, ordered, setting
 from otaflsim.figures.display import Name, texts_of
 from otaflsim.figures.labels import TUNED
 
@@ -67,6 +67,8 @@ def summarise(rows: pd.DataFrame, keys: Sequence[str]) -> tuple[Tuning, ...]:
     runs = rows.drop_duplicates("point").fillna({TUNED: ""})
     runs = runs[(runs["status"] != "pending") | (runs[TUNED] != "")]
     keys = [key for key in keys if key not in ("seed", "status")]
+    keys.sort(key=lambda key: (runs[key] == TUNED).any())  # the last are the first to be dropped
+    keys = keys if "label" in keys else ["label", *keys]
     tried: dict[tuple[str, ...], list[Grids]] = {}
     for *place, cell in runs[[*keys, TUNED]].to_numpy():
         tried.setdefault(tuple(place), []).append(_grids(cell))
@@ -80,6 +82,12 @@ def summarise(rows: pd.DataFrame, keys: Sequence[str]) -> tuple[Tuning, ...]:
             is_uneven = any(set(g.get(key, ())) != set(values) for p in places for g in tried[p])
             found.append(Tuning(key, values, tuple(series), is_uneven))
     return tuple(found)
+
+
+def _short(value: str) -> str:
+    """A computed number, such as one of ``logspace``, to four digits."""
+    amount = number(value)
+    return setting(float(f"{amount:.4g}")) if amount and len(value) > 12 else value
 
 
 def _union(grids: list[Grids], key: str) -> tuple[str, ...]:
@@ -109,7 +117,7 @@ def notes(
         subject = labels.title(tuning.key, escape)
         if names := [name(*zip(*series, strict=True)) for series in tuning.series if series]:
             subject = f"For {_joined(names)}, {labels.lower_first(subject)}"
-        values = [labels.value_text(tuning.key, value, escape) for value in tuning.values]
+        values = [labels.value_text(tuning.key, _short(value), escape) for value in tuning.values]
         sentences.append(f"{subject} was tuned over {_joined(values)}.")
     if tunings:
         uneven = ", and not every run tried every value" * any(one.is_uneven for one in tunings)

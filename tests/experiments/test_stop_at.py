@@ -5,6 +5,7 @@ import pytest
 
 import otaflsim
 from otaflsim import InputError, SimulationWarning
+from otaflsim.experiments.stop_at import StopAt
 
 
 def numbers(rows):
@@ -36,6 +37,11 @@ def test_the_first_cost_to_be_reached_ends_it(digital, every_round):
     limits = {"energy": every_round["energy"][7], "channel_uses": every_round["channel_uses"][3]}
     assert otaflsim.run(digital(stop_at=limits)).metrics["round"].iloc[-1] == 3
     assert otaflsim.run(digital(stop_at={"train_seconds": 1e-9})).metrics["round"].iloc[-1] == 1
+
+
+def test_a_whole_number_of_equal_rounds_reaches_their_total():
+    limit = StopAt(energy=0.8)  # in floats, 0.7 + 0.1 is less
+    assert limit.reached({"energy": 0.7 + 0.1}) and not limit.reached({"energy": 0.799999})
 
 
 def test_a_higher_cost_extends_a_run_and_a_passed_one_is_refused(

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import numpy as np
@@ -91,7 +92,7 @@ def test_a_sweep_that_is_killed_anywhere_makes_the_same_choices(tuned, tmp_path,
 
     def copying(call):
         def after_copy(*arguments):
-            if rng.random() < 0.27:
+            if rng.random() < 0.2:
                 copies.append(shutil.copytree(tmp_path / "live", tmp_path / str(len(copies))))
             return call(*arguments)
 
@@ -147,7 +148,10 @@ def test_a_candidate_that_diverges_loses_and_only_all_of_them_fail_the_sweep(tun
     assert list(tried["chosen"]) == [0, 1, 0]
     with pytest.warns(SimulationWarning, match="every candidate diverged"):
         rows = otaflsim.sweep(tuned(sweep=None, tune={BETA: [1e200, 1e201]}), tmp_path / "out")
-    assert set(rows["status"]) == {"diverged"} and not candidates(tmp_path / "out")["chosen"].any()
+    assert set(rows["status"]) == {"diverged"} and "accuracy" not in rows
+    assert not candidates(tmp_path / "out")["chosen"].any()
+    with pytest.raises(InputError, match="failed or diverged"):
+        otaflsim.plot(tmp_path / "out", at="round=0", out=tmp_path / "table.md")
 
 
 def test_nothing_is_chosen_while_a_candidate_has_failed(tuned, tmp_path, monkeypatch):
@@ -170,16 +174,19 @@ def test_nothing_is_chosen_while_a_candidate_has_failed(tuned, tmp_path, monkeyp
         (BETA, (0.1, 0.01, 0.03), [0.003, 0.001, 0.0003], [0.3, 1, 3]),
         ("link.threshold", (0, 0.01, 0.1), [-0.01, -0.02, -0.03], [1, 10, 100]),
         ("link.clip_db", (3, 6), [0, -3, -6], [9, 12, 15]),
-        ("link.bits", (6, 8, 10), [4, 2, 0], [12, 14, 16]),
+        ("link.bits", (6, 8, 10), [4, 2, 1], [12, 14, 16]),
         ("algorithm.batch_size", (64, 128), [32, 16, 8], [256, 512, 1024]),
-        ("algorithm.gamma", (0.3, 0.4, 0.5), [0.2, 0.1, 0], [0.6, 0.7, 0.8]),
+        ("algorithm.gamma", (0.3, 0.4, 0.5), [0.2, 0.1, 0.05], [0.6, 0.7, 0.8]),
+        (BETA, (10, 20, 30), [5, 2.5, 1.2], [40, 50, 60]),
+        (BETA, (1, 100), [0.01, 1e-4, 1e-6], [1e4, 1e6, 1e8]),
     ],
 )
 def test_a_grid_goes_on_as_it_is_spaced(key, values, below, above):
+    is_whole = key.endswith(("bits", "size"))
     for side, expected in ((-1, below), (1, above)):
         found = [sorted(values)[::side][-1]]
         for step in (1, 2, 3):
-            found.append(next(Grid(key, values).beyond(found[-1], side, step)))
+            found.append(next(Grid(key, values).beyond(found[-1], side, step, is_whole=is_whole)))
         assert found[1:] == expected
 
 
@@ -214,6 +221,65 @@ def test_candidates_are_scored_at_the_cost_or_at_their_best_round(tuned, tmp_pat
     assert score == pytest.approx(np.interp(1000, rows["channel_uses"], rows[SCORE]))
     score, rows = first_candidate("patience", patience=2, eval_every=1, rounds=50)
     assert score == rows[SCORE].max() > rows[SCORE].iloc[-1]
+
+
+def test_the_keys_type_and_not_the_grids_spelling_keeps_values_whole(tuned, tmp_path, monkeypatch):
+    scripted(monkeypatch, lambda config: -abs(np.log(config.algorithm.beta / 0.1)))
+    rows = otaflsim.sweep(tuned(sweep=None, tune={BETA: [1, 10]}, rounds=1), tmp_path)
+    assert rows[BETA][0] == 0.1 and json.loads(rows["tuned"][0]) == {BETA: [0.01, 0.1, 1, 10]}
+
+
+def test_a_loser_that_ran_out_of_rounds_is_warned_of_at_every_start(tuned, tmp_path, monkeypatch):
+    scripted(monkeypatch, lambda config: config.link.scheme == "digital")
+    config = tuned(sweep=None, tune={"link.scheme": ["analog", "digital"]}, rounds=2)
+    for _ in range(2):
+        with pytest.warns(SimulationWarning, match=r"scheme=analog: stop_at.*raise rounds"):
+            otaflsim.sweep(config | {"stop_at.channel_uses": 1000}, tmp_path)
+    assert list(candidates(tmp_path)["out_of_rounds"]) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("grid", "fixed", "words"),
+    [
+        (
+            {"link.scheme": ["analog", "inversion"]},
+            {"link.scheme": "inversion", "link.threshold": 0.3},
+            "analog and channel inversion",
+        ),
+        (
+            {"link.compressor": [False, {"name": "rand-k", "fraction": 0.5}]},
+            {"link.compressor": {"name": "rand-k", "fraction": 0.2}},
+            r"false.*rand-k, fraction = 0\.5",
+        ),
+    ],
+)
+def test_seeds_that_choose_other_parts_stay_one_series(
+    tuned, tmp_path, monkeypatch, grid, fixed, words
+):
+    def score(config):
+        return bool(config.link.compressor or config.link.scheme != "analog") == config.seed % 2
+
+    scripted(monkeypatch, score)
+    cases = [{"label": "Best", "tune": grid}, {"label": "Fixed", **fixed}]
+    config = tuned(tune=None, sweep={"seed": [0, 1], "cases": cases}, rounds=1)
+    rows = otaflsim.sweep(config, tmp_path / "out").query("round == 1 and label == 'Best'")
+    assert rows[next(iter(grid))].nunique() == 2
+    text = otaflsim.plot(tmp_path / "out", kind="bars", out=tmp_path / "table.md")
+    shown = pd.read_csv(tmp_path / "table.csv")
+    assert list(shown["seeds"]) == [2, 2] and re.search(f"(?i)For Best, .*{words}", text)
+    assert shown["mean"][0] == pytest.approx(rows["accuracy"].mean())
+
+
+def test_seeds_that_patience_ends_apart_give_their_selected_score(tuned, tmp_path):
+    config = tuned(tune={BETA: [1.0]}, patience=1, eval_every=1, rounds=50)
+    last = otaflsim.sweep(config, tmp_path / "out").groupby("seed").last()
+    assert last["round"].nunique() == 2
+    with pytest.raises(InputError, match="--value accuracy_selected"):
+        otaflsim.plot(tmp_path / "out", kind="bars", out=tmp_path / "t.md")
+    otaflsim.plot(tmp_path / "out", kind="bars", value="accuracy_selected", out=tmp_path / "t.md")
+    assert pd.read_csv(tmp_path / "t.csv")["mean"][0] == pytest.approx(
+        last["accuracy_selected"].mean()
+    )
 
 
 def test_two_commands_give_paired_intervals_at_equal_energy(tuned, cli, tmp_path):
@@ -284,6 +350,11 @@ def test_only_the_sweeps_own_table_of_candidates_is_replaced_or_removed(tuned, t
         ({"tune": {"data": [{"clients": 4}]}}, r"tune\.data\.clients.*comparable"),
         ({"data__validation_fraction": 0}, r"data\.validation_fraction"),
         ({"sweep": {"cases": [{"label": "a", BETA: 1}]}}, r"tune\.algorithm\.beta.*every case"),
+        ({"patience": 2, "stop_at__energy": 1}, "patience.*stop_at"),
+        (
+            {"sweep": {"cases": [{"label": "a"}]}, "tune": {"link.bits": [2]}},
+            r'"link\.bits" = false',
+        ),
         ({"updates": {"size": 8}}, "tune.*updates"),
         ({"tune": {BETA: list(range(1, 400)), "algorithm.alpha": list(range(400))}}, "limit"),
     ],

@@ -59,7 +59,7 @@ def test_results_and_a_figures_numbers_as_people_save_them(tmp_path_factory, for
     text = plot(resave(RESULTS, folder, **form), where="sigma_g=1e-3", out=folder / "one.md")
     assert "60 ± 10" in text
     text = plot(resave(RESULTS, folder, **form), out=folder / "all.md")
-    assert "| Bruité, 1 | 60 ± 10 |\n| 1,5 | 25.0 |" in text
+    assert "| Bruité, 1 | 60 ± 10 |\n| 1,5 | 25.0<sup>n=1</sup> |" in text
     numbers = (folder / "all.csv").read_text(encoding="utf-8")
     assert plot(resave(numbers, folder, **form), out=folder / "again.md") == text
 

@@ -150,7 +150,8 @@ def test_a_table_along_a_cost_has_common_round_values(runs, make_run):
     assert list(table["energy"].unique()) == list(np.arange(0.5, reach, 0.5))
     expected = [read(runs, row.energy, row.label).mean() for row in table.itertuples()]
     assert list(table["mean"]) == pytest.approx(expected)
-    assert text.startswith("| Transmit energy | Analog |") and "| none |  |  |  | 95.0 |" in text
+    assert text.startswith("| Transmit energy | Analog |")
+    assert "| none |  |  |  | 95.0<sup>n=1</sup> |" in text
     assert plot("t.csv", out="again.md") == text
 
 

@@ -33,18 +33,26 @@ class Grid:
         """The changes that give the key ``value``, which may be a whole table."""
         return tables.flatten({self.key: value})
 
-    def beyond(self, edge: float, side: int, step: int) -> Iterator[float]:
+    def beyond(self, edge: float, side: int, step: int, *, is_whole: bool) -> Iterator[float]:
         """Yield the value of the ``step``-th extension, and then values ever nearer to ``edge``.
 
         ``side`` is 1 above the grid and -1 below it, and ``edge`` is the last value tried there.
         The nearer values are for a key that does not take the first, as a momentum ends at 1.
         """
-        target, is_whole = self._continued(side, step), float not in map(type, self.values)
+        # Zero often switches a thing off, as it does learning if it is the step size.
+        floor = 0 if min(self.values) > 0 and not self._is_in_decibels else -math.inf
+        target = self._continued(side, step)
+        target = target if target > floor else edge / 2
         for _ in range(_HALVINGS):
-            value = round(target) if is_whole else _shortest(target, abs(target - edge) / 10)
-            if side * (value - edge) > 0:
+            within = min(abs(target - edge), abs(target)) / 10
+            value = round(target) if is_whole else _shortest(target, within)
+            if side * (value - edge) > 0 and value > floor:
                 yield value
             target = (target + edge) / 2
+
+    @property
+    def _is_in_decibels(self) -> bool:
+        return self.key.endswith(("_db", "_dbm"))
 
     def _continued(self, side: int, step: int) -> float:
         """Even grids, decibels and values up to zero go on by a difference, others by a ratio."""
@@ -52,8 +60,9 @@ class Grid:
         inner, edge = values[-2:]
         gaps = [after - before for before, after in pairwise(values)]
         is_even = len(gaps) > 1 and all(math.isclose(gap, gaps[0]) for gap in gaps)
-        if is_even or self.key.endswith(("_db", "_dbm")) or min(inner, edge) <= 0:
-            return float(edge + step * (edge - inner))
+        if is_even or self._is_in_decibels or min(inner, edge) <= 0:
+            ratio = round(edge / (edge - inner) + step, 9)  # so that a zero is exact
+            return float(ratio * (edge - inner)) if ratio else 0.0
         positive = [value for value in values if value > 0]
         return float(edge * (edge / positive[0]) ** (step / (len(positive) - 1)))
 
@@ -61,7 +70,7 @@ class Grid:
 def _shortest(value: float, within: float) -> float:
     """The number of fewest digits that lies ``within`` that distance of ``value``."""
     rounded = (float(f"{value:.{digits}g}") for digits in range(1, 18))
-    return 0.0 if abs(value) <= within else next(r for r in rounded if abs(r - value) <= within)
+    return next(short for short in rounded if abs(short - value) <= within)
 
 
 def is_tune(key: str) -> bool:

@@ -76,8 +76,15 @@ class Crossing:
         try:
             work = self.parse(changes | tuned)
         except InputError as error:
-            raise at_point(error, description) from None
+            raise at_point(self._with_remedy(error), description) from None
         return Point(self.label, changes | tuned, work, description, self, choice)
+
+    def _with_remedy(self, error: InputError) -> InputError:
+        """A sweep's grid reaches every case, also one whose parts lack its key."""
+        key, _, problem = str(error).partition(": ")
+        if self.label and "key" in problem and key in (grid.key for grid in self.grids):
+            return InputError(f'{error}; or give this case tune = {{ "{key}" = false }}')
+        return error
 
     def __str__(self) -> str:
         return self._described(self.on_axes)

@@ -6,7 +6,7 @@ from pathlib import Path
 from otaflsim.core.errors import warn
 from otaflsim.experiments.progress import Bar
 from otaflsim.experiments.sweeps.jobs import Job
-from otaflsim.experiments.sweeps.tuning import Search
+from otaflsim.experiments.sweeps.tuning import Search, shortfall
 
 
 class BarMonitor:
@@ -53,6 +53,10 @@ def warn_of_outcome(search: Search, held: dict[Path, list[str]]) -> None:
     if status == "done" and chosen and search.is_tuned:
         for message in held.get(chosen.folder.path, ()):
             _warn(chosen.point, message)
+        # Such a candidate spent less than its rivals, and may have lost for that reason alone.
+        for job in search.jobs:
+            if job is not chosen and (message := shortfall(job)):
+                _warn(job.point, f"{message}, since it may have lost for want of rounds")
         for key, value in search.left_at_edge().items():
             problem = f"the best value, {value:g}, is still at the edge of the extended grid"
             _warn(search.crossing, f"tune.{key}: {problem}; move the grid that way")

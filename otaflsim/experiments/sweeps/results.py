@@ -1,14 +1,14 @@
 """The tables of a sweep: its runs' metrics, and its candidates' validation scores."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
 from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
 from otaflsim.experiments.sweeps.jobs import Job
-from otaflsim.experiments.sweeps.tuning import Search, headline_of
+from otaflsim.experiments.sweeps.tuning import Search, headline_of, shortfall
 
 
 def results(searches: Sequence[Search]) -> pd.DataFrame:
@@ -16,17 +16,17 @@ def results(searches: Sequence[Search]) -> pd.DataFrame:
     keys, is_tuned = _keys(searches), any(search.is_tuned for search in searches)
     rows, shown = [], []
     for search in searches:
-        chosen, tried = search.chosen(), search.tried()
-        head = _head(job := chosen or search.jobs[0], keys)
+        chosen = search.chosen()
+        shown.append(job := chosen or search.jobs[0])
+        head = _head(job, keys, _following(search, keys))
+        tried = {_column(key, keys): [*map(_choice, own)] for key, own in search.tried().items()}
         if not chosen:
-            head |= dict.fromkeys(head.keys() & tried.keys())
+            head |= dict.fromkeys(tried)
         if is_tuned:
-            named = {k if k in head else tables.other_spelling(k): v for k, v in tried.items()}
-            head["tuned"] = json.dumps(named, ensure_ascii=False, default=str) if named else None
+            head["tuned"] = json.dumps(tried, ensure_ascii=False, default=str) if tried else None
         head["status"] = search.status()
         metrics = chosen.folder.metrics().to_dict("records") if chosen else []
         rows += [head | row for row in metrics or [{}]]
-        shown.append(job)
     table = pd.DataFrame(rows)
     # `plot` reads from these what a point's energy means, which no column need show.
     for name, key in (("fixed_sigma_g", "link.sigma_g"), ("true_power", "link.power.tx_dbm")):
@@ -38,27 +38,56 @@ def candidates(searches: Sequence[Search]) -> pd.DataFrame:
     """A row for each candidate of a tuned crossing, with its validation score and no test score."""
     keys, rows = _keys(searches), []
     for search in (search for search in searches if search.is_tuned):
-        winner = search.chosen() if search.status() == "done" else None
+        winner, following = search.chosen(), _following(search, keys)
         for job in search.jobs:
             score = {f"{headline_of(job)}_validation": search.score(job)}
-            outcome = {"status": job.status(), **score, "chosen": int(job is winner)}
-            rows.append(_head(job, keys) | outcome)
+            row = {"status": job.status(), **score, "chosen": int(job is winner)}
+            if job.point.work.length["stop_at"]:
+                row["out_of_rounds"] = int(bool(shortfall(job)))
+            rows.append(_head(job, keys, following) | row)
     return pd.DataFrame(rows)
 
 
 def _keys(searches: Sequence[Search]) -> list[str]:
-    jobs = (job for search in searches for job in search.given)
-    keys = dict.fromkeys(key for job in jobs for key in job.point.changes if key != "seed")
+    crossings = (search.crossing for search in searches)
+    named = ([*own.case, *own.on_axes, *(grid.key for grid in own.grids)] for own in crossings)
+    keys = dict.fromkeys(key for own in named for key in own if key != "seed")
     for table in keys.keys() & tables.BARE_NAMES:  # one column for both spellings
         keys.pop(f"{table}.name", None)
     return list(keys)
 
 
-def _head(job: Job, keys: list[str]) -> Table:
-    config = job.point.config
-    values = job.point.changes | tables.read(config)
-    head = {"point": job.folder.path.name, "label": job.point.label, "seed": config.seed}
-    for key in keys:
-        value = values.get(key, values.get(tables.other_spelling(key)))
-        head[key] = str(value) if isinstance(value, list | dict) else value
-    return head
+def _column(key: str, keys: list[str]) -> str:
+    return key if key in keys else tables.other_spelling(key)
+
+
+def _following(search: Search, keys: list[str]) -> list[str]:
+    """The keys that follow from a choice. Their cells stay empty, or would set seeds apart."""
+    first, *others = (_cells(job, keys) for job in search.given) if search.is_tuned else [{}]
+    return [key for key in first if any(other[key] != first[key] for other in others)]
+
+
+def _head(job: Job, keys: list[str], following: list[str]) -> Table:
+    cells = _cells(job, keys) | dict.fromkeys(following)
+    point = job.point
+    for grid, value in zip(
+        point.crossing.grids if point.crossing else (), point.choice, strict=True
+    ):
+        cells[_column(grid.key, keys)] = _cell(_choice(value))
+    return {"point": job.folder.path.name, "label": point.label, "seed": point.config.seed} | cells
+
+
+def _cells(job: Job, keys: list[str]) -> Table:
+    values = job.point.changes | tables.read(job.point.config)
+    return {key: _cell(values.get(key, values.get(tables.other_spelling(key)))) for key in keys}
+
+
+def _cell(value: object) -> object:
+    return str(value) if isinstance(value, list | dict) else value
+
+
+def _choice(value: object) -> object:
+    """One value of a grid. A table becomes text, such as ``(name = sgd, momentum = 0.9)``."""
+    if not isinstance(value, Mapping):
+        return value
+    return f"({', '.join(f'{key} = {own}' for key, own in value.items()) or 'defaults'})"

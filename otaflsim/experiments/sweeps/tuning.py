@@ -10,10 +10,13 @@ import numpy as np
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.settings import Table
+from otaflsim.experiments import tables
 from otaflsim.experiments.config import Config
+from otaflsim.experiments.store.history import CUMULATIVE, History
 from otaflsim.experiments.sweeps.grids import MOST_STEPS
 from otaflsim.experiments.sweeps.jobs import Job, Unfit
 from otaflsim.experiments.sweeps.points import Crossing, Point
+from otaflsim.experiments.timetable import Timetable
 from otaflsim.learning.objectives import merit
 
 Planner = Callable[[list[Point]], list[Job]]
@@ -46,13 +49,10 @@ class Search:
         return next(s for s in ("pending", "failed", "done", "diverged") if s in statuses)
 
     def chosen(self) -> Job | None:
-        """The run that stands for the crossing, or None while that is open.
-
-        Of equal scores the first wins, which is also so if all have diverged.
-        """
+        """The run that stands for the crossing, if there is one yet. Of equals, the first wins."""
         if not self.is_tuned:
             return self.jobs[0]
-        return None if self.status() in ("pending", "failed") else max(self.jobs, key=self._merit)
+        return max(self.jobs, key=self._merit) if self.status() == "done" else None
 
     def score(self, job: Job) -> float:
         """The validation score of a candidate, or NaN unless it is done."""
@@ -61,13 +61,9 @@ class Search:
         return self._scores.get(job.folder.path, math.nan)
 
     def tried(self) -> dict[str, list[object]]:
-        """The values of each tuned key among the candidates."""
-        tried: dict[str, dict[str, object]] = {}
-        for grid, values in zip(self.crossing.grids, self._values, strict=True):
-            for value in sorted(values) if grid.has_edges else values:
-                for key, own in grid.setting(value).items():
-                    tried.setdefault(key, {})[repr(own)] = own
-        return {key: list(values.values()) for key, values in tried.items()}
+        """The values of each grid, with those that were added."""
+        pairs = zip(self.crossing.grids, self._values, strict=True)
+        return {grid.key: sorted(values) if grid.has_edges else values for grid, values in pairs}
 
     def extend(self, plan: Planner) -> None:
         """Add candidates beyond the edges at which the best one lies, until some have to run."""
@@ -87,7 +83,7 @@ class Search:
 
     def _edges_of_best(self) -> Iterator[tuple[int, int]]:
         """Yield the index of each grid, with the side, at whose open edge the best value lies."""
-        if not self.is_tuned or self.status() != "done" or not (best := self.chosen()):
+        if not self.is_tuned or not (best := self.chosen()):
             return
         for index, grid in enumerate(self.crossing.grids):
             for side in (-1, 1) if grid.has_edges else ():
@@ -101,7 +97,8 @@ class Search:
 
     def _extend(self, index: int, side: int, plan: Planner) -> None:
         grid, edge = self.crossing.grids[index], _edge(self._values[index], side)
-        for value in grid.beyond(edge, side, self._steps(index, side) + 1):
+        is_whole = isinstance(tables.read(self.jobs[0].point.config).get(grid.key), int)
+        for value in grid.beyond(edge, side, self._steps(index, side) + 1, is_whole=is_whole):
             new = [[value] if place == index else own for place, own in enumerate(self._values)]
             with warnings.catch_warnings(action="ignore"):  # the given candidates have warned
                 jobs = self._planned(new, plan)
@@ -140,12 +137,20 @@ def validation_score(job: Job) -> float:
     """
     config, rows, headline = job.point.config, job.folder.metrics(), headline_of(job)
     assert isinstance(config, Config)
-    scores = rows[f"{headline}_validation"].to_numpy(float, copy=True)
+    scores = rows[f"{headline}_validation"].to_numpy(float)
+    if config.patience:
+        return float(max(scores, key=lambda score: merit(headline, score)))
     limits = config.stop_at.to_table() if config.stop_at else {}
     # How far from the last evaluation but one to the last each cost was reached.
     shares = [np.interp(limit, rows[cost].iloc[-2:], [0, 1]) for cost, limit in limits.items()]
-    if (share := min(shares, default=1)) < 1:
-        scores[-1] = scores[-2] + share * (scores[-1] - scores[-2])
-    if config.patience:
-        return float(max(scores, key=lambda score: merit(headline, score)))
-    return float(scores[-1])
+    return float(np.interp(min(shares, default=1), [0, 1], scores[-2:]))
+
+
+def shortfall(job: Job) -> str:
+    """Return a warning if a finished candidate ran out of rounds before the cost of ``stop_at``."""
+    config = job.point.config
+    if not isinstance(config, Config) or not config.stop_at or job.status() != "done":
+        return ""
+    last = job.folder.metrics().iloc[-1]
+    history = History(int(last["round"]), totals=last[list(CUMULATIVE)].to_dict())
+    return Timetable.of(config).shortfall(history, may_be_free=True)

@@ -23,6 +23,11 @@ class Validating:
     def parse(self, table: Table) -> Training:
         work = Training.parse(table, self._given)
         config, fraction = work.config, work.config.data.validation_fraction
+        if config.patience and config.stop_at:
+            raise InputError(
+                "patience: a run that stops early cannot be compared at the cost of stop_at; "
+                "remove one of the two from a tuned sweep"
+            )
         if fraction == 0:
             raise InputError(
                 "data.validation_fraction: is 0, but [tune] chooses on validation data; remove it"
