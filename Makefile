@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Many tests start a new process, which would otherwise compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint docs references bench gpu-check
 
@@ -8,7 +10,7 @@ run: .venv/.installed
 	$(BIN)/python waveforms/overview.py runs/first
 
 test: lint docs
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 --dist worksteal -q
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -37,11 +39,12 @@ gpu-check:
 	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt
 	touch $@
 
-# torch goes in first, so that no other package chooses its build.
+# torch goes in first, so that no other package chooses its build. Most modules are never
+# imported, so compiling them is left to Python.
 .venv/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
 
 # Sionna's two lines share one package name, so the TensorFlow line needs its own environment.
