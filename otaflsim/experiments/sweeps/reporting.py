@@ -50,13 +50,13 @@ class BarMonitor:
 def warn_of_outcome(search: Search, held: dict[Path, list[str]]) -> None:
     """Warn of what went wrong at a point. ``held`` is what a `BarMonitor` kept back."""
     status, chosen = search.status(), search.chosen()
-    if status == "done" and chosen and search.is_tuned:
+    if search.is_tuned and chosen:
         for message in held.get(chosen.folder.path, ()):
             _warn(chosen.point, message)
         # Such a candidate spent less than its rivals, and may have lost for that reason alone.
         for job in search.jobs:
             if job is not chosen and (message := shortfall(job)):
-                _warn(job.point, f"{message}, since it may have lost for want of rounds")
+                _warn(job.point, f"{message}, since this candidate might then win")
         for key, value in search.left_at_edge().items():
             problem = f"the best value, {value:g}, is still at the edge of the extended grid"
             _warn(search.crossing, f"tune.{key}: {problem}; move the grid that way")

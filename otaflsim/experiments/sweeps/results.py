@@ -62,7 +62,7 @@ def _column(key: str, keys: list[str]) -> str:
 
 
 def _following(search: Search, keys: list[str]) -> list[str]:
-    """The keys that follow from a choice. Their cells stay empty, or would set seeds apart."""
+    """List the keys that vary with the choice. A value there would split the seeds' series."""
     first, *others = (_cells(job, keys) for job in search.given) if search.is_tuned else [{}]
     return [key for key in first if any(other[key] != first[key] for other in others)]
 
@@ -70,9 +70,8 @@ def _following(search: Search, keys: list[str]) -> list[str]:
 def _head(job: Job, keys: list[str], following: list[str]) -> Table:
     cells = _cells(job, keys) | dict.fromkeys(following)
     point = job.point
-    for grid, value in zip(
-        point.crossing.grids if point.crossing else (), point.choice, strict=True
-    ):
+    grids = point.crossing.grids if point.crossing else ()
+    for grid, value in zip(grids, point.choice, strict=True):
         cells[_column(grid.key, keys)] = _cell(_choice(value))
     return {"point": job.folder.path.name, "label": point.label, "seed": point.config.seed} | cells
 

@@ -44,7 +44,7 @@ class Search:
         return bool(self.crossing.grids)
 
     def status(self) -> str:
-        """A candidate that diverged only loses. One that failed might have won, so none does."""
+        """The crossing's status. A candidate that failed might have won, so it fails too."""
         statuses = {job.status() for job in self.jobs}
         return next(s for s in ("pending", "failed", "done", "diverged") if s in statuses)
 
