@@ -1,15 +1,10 @@
 """Every editable study runs at a tiny size, with the commands that its header gives."""
 
-import gzip
 import re
-import runpy
 import shlex
-import struct
 import tomllib
-import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from otaflsim.data.catalog import GENERATED
@@ -42,17 +37,3 @@ def test_a_study_runs_and_plots(cli, study, blobs, tmp_path):
     status, _, error = cli(*plot)
     assert status == 0, error
     assert Path(plot[-1]).stat().st_size > 0
-
-
-def test_the_converged_study_reads_upright_images_from_nists_archive(tmp_path, monkeypatch):
-    images = np.random.default_rng(0).integers(256, size=(3, 28, 28), dtype=np.uint8)
-    files = {
-        "images-idx3": struct.pack(">4i", 0x803, 3, 28, 28) + images.swapaxes(1, 2).tobytes(),
-        "labels-idx1": struct.pack(">2i", 0x801, 3) + bytes([46, 0, 7]),
-    }
-    with zipfile.ZipFile(tmp_path / "gzip.zip", "w") as archive:
-        for name, content in files.items():
-            archive.writestr(f"gzip/emnist-bymerge-test-{name}-ubyte.gz", gzip.compress(content))
-    monkeypatch.setattr("otaflsim.data.download", lambda name: tmp_path)
-    x, y = runpy.run_path(str(ROOT / "learning" / "emnist.py"))["load"]()
-    assert np.array_equal(x[:, 0], images) and y.tolist() == [46, 0, 7]

@@ -1,14 +1,16 @@
 """The recipes that compare tuned methods, at their quick size."""
 
 import math
-from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import exp1
 
+from otaflsim import __version__
 from otaflsim.core.errors import InputError
+from otaflsim.experiments.sweeps.grids import without_tune
 from otaflsim.experiments.sweeps.points import expand
 from otaflsim.figures import plot
 from otaflsim.papers import RECIPES, choose
@@ -32,10 +34,14 @@ def quick(tmp_path, monkeypatch):
 
     def run(name, changes=None):
         assert RECIPES[name].make(Request(tmp_path, True, changes or {})).is_complete
-        [folder] = [p for p in tmp_path.glob(f"sweeps/{name}-*") if "tuning" not in p.name]
-        return pd.read_csv(tmp_path / f"{name}-quick.csv"), pd.read_csv(folder / "results.csv")
+        return [pd.read_csv(tmp_path / f"{name}{end}-quick.csv") for end in ("", "-runs")]
 
     return run
+
+
+def configs(name):
+    """The config of each case of a trial run, by label."""
+    return {s.label: s.config for s in RECIPES[name].settings(Request(Path(), True))[1]}
 
 
 def last(runs, label):
@@ -45,11 +51,10 @@ def last(runs, label):
 @pytest.mark.parametrize("name", COMPARISONS)
 def test_every_case_of_the_full_size_is_valid_and_has_three_seeds(name, tmp_path):
     recipe = RECIPES[name]
-    flat, rivals = recipe.candidates(Request(tmp_path))
+    flat, settings = recipe.settings(Request(tmp_path))
     assert len(flat["sweep.seed"]) >= 3
-    assert recipe.grids.keys() <= {group[0].label for group in rivals}
-    for setting in {group[-1].label: group[-1] for group in rivals}.values():
-        assert len(expand(recipe.config_of(setting))) == 1
+    for setting in {setting.label: setting for setting in settings}.values():
+        assert len(expand(without_tune(setting.config))) == 1  # tuning would read the data
 
 
 def test_a_paper_names_all_its_recipes():
@@ -89,7 +94,9 @@ def test_zhu_the_ideal_link_hears_the_same_clients(quick):
 
 
 def test_amiri_both_payloads_fill_the_same_channel_uses(quick):
-    fixed = {"algorithm.beta": 0.01, "link.bits": 2, "link.compressor.fraction": 0.05}
+    fixed = {
+        "algorithm.beta": 0.01,
+    }
     _, runs = quick("amiri2020", fixed)
     d, clients, rounds, uses = 7850, 20, 2, 1963
     analog = last(runs, "Analog")
@@ -110,8 +117,10 @@ def test_amiri_both_payloads_fill_the_same_channel_uses(quick):
         ({"link.scheme": "cotaf"}, "the sweep sets it"),
         (
             {
-                "sweep.cases": [{"label": "Ideal", "link.scheme": "ideal"}],
-                "link.compressor.fraction": 0.1,
+                "sweep.cases": [
+                    {"label": "A", "link.scheme": "ideal", "tune.algorithm.beta": False}
+                ],
+                "algorithm.beta": 0.1,
             },
             "none of",
         ),
@@ -122,32 +131,25 @@ def test_amiri_refuses_what_it_cannot_compare(changes, cause, tmp_path):
         RECIPES["amiri2020"].make(Request(tmp_path, True, changes))
 
 
-def test_cao_tunes_on_another_seed_and_meets_the_closed_form(cli, tmp_path):
+def test_cao_inversion_meets_the_least_value_of_its_closed_form(cli, tmp_path):
     status, _, error = cli("reproduce", "cao2020-independent", "--quick")
     assert status == 0, error
     stem = tmp_path / "runs/papers/cao2020-independent"
-    tried = pd.read_csv(f"{stem}-tuning-quick.csv")
-    best = tried.groupby("link.snr_db")["mse"].idxmin()
-    assert tried.index[tried["chosen"]].tolist() == best.tolist()
-    assert tried.loc[best, "link.threshold"].nunique() == 2
-    assert not set(tried["seed"]) & {0, 1}
-
     drawn = pd.read_csv(f"{stem}-quick.csv").set_index(["label", "link.snr_db"])
-    for _, row in tried[tried["chosen"]].iterrows():
-        t, noise = row["link.threshold"], 10 ** (-row["link.snr_db"] / 10)
-        expected = math.expm1(t) / 20 + noise * math.exp(2 * t) / (t * 20**2)
+    t = np.linspace(1e-3, 2, 2000)
+    for snr_db in (0, 20):
+        expected = min(np.expm1(t) / 20 + 10 ** (-snr_db / 10) * np.exp(2 * t) / (t * 20**2))
         # The loudest of 20 clients is about 6% above the others' power, and raises the noise.
-        assert (
-            0.95 < drawn.at[("Truncated inversion", row["link.snr_db"]), "mean"] / expected < 1.12
-        )
+        assert 0.95 < drawn.at[("Truncated inversion", snr_db), "mean"] / expected < 1.12
     assert (drawn["mean"].unstack().idxmin() == "Threshold power control").all()
     assert plot(f"{stem}-quick.csv").axes[0].get_yscale() == "log"
 
 
 def test_cao_unbiased_inversion_does_not_mind_correlated_updates(quick):
-    drawn, _ = quick("cao2020-correlated", {"sweep.link.snr_db": [-10], "link.threshold": 0.8})
+    drawn, _ = quick("cao2020-correlated", {"sweep.link.snr_db": [-10]})
     inversion = drawn.set_index("label").at["Truncated inversion", "mean"]
-    expected = math.expm1(0.8) / 20 + 10 * math.exp(1.6) / (0.8 * 20**2)
+    t = np.linspace(1e-3, 2, 2000)
+    expected = min(np.expm1(t) / 20 + 10 * np.exp(2 * t) / (t * 20**2))
     assert 0.95 < inversion / expected < 1.12
 
 
@@ -194,14 +196,18 @@ def test_wen_the_methods_spend_the_same(quick):
     maml, fedsgd = last(runs, "MAML, over"), last(runs, "FedSGD, over")
     d = 785 * 16 + 17 * 10
     assert maml["channel_uses"] == fedsgd["channel_uses"] == 2 * (0.4 * d / 2 + 16 * 5)
-    assert fedsgd["algorithm.batch_size"] == 2 * maml["algorithm.batch_size"]
+    batches = {
+        label: own["algorithm.batch_size"] for label, own in configs("wen2024-accuracy").items()
+    }
+    assert batches["FedSGD, ideal"] == 2 * batches["MAML, ideal"]
     assert last(runs, "MAML, ideal")["mse"] == 0
     assert runs.loc[runs["round"] == 0, "accuracy_new"].nunique() == 1
 
 
 def test_wen_the_gap_is_taken_at_equal_steps(quick):
     drawn, runs = quick("wen2024-gap")
-    assert runs[["algorithm.alpha", "algorithm.beta"]].nunique().tolist() == [1, 1]
+    steps = {(c["algorithm.alpha"], c["algorithm.beta"]) for c in configs("wen2024-gap").values()}
+    assert len(steps) == 1
     gaps = drawn[drawn["plot_panel"] == 2].set_index("label")["mean"]
     for label in ("MAML, over the air", "MAML, ideal"):
         run = last(runs, label)
@@ -216,16 +222,19 @@ def test_a_case_that_ignores_an_axis_is_one_level(quick):
     assert drawn["seeds"].tolist() == [2, 2, 2]
 
 
-def test_a_candidate_that_diverges_is_recorded_and_not_chosen(tiny, tmp_path):
-    config = tiny(rounds=3, link__scheme="ideal", sweep__seed=[1000], sweep__cases=[{"label": "A"}])
-    grids = {"A": {"algorithm.beta": [1e30, 0.1]}}
-    recipe = replace(RECIPES["cao2020-independent"], config=config, figures={}, grids=grids)
-    assert replace(recipe, score="accuracy").make(Request(tmp_path)).is_complete
-    tried = pd.read_csv(tmp_path / "cao2020-independent-tuning.csv")
-    assert tried[["seed", "status", "chosen"]].to_numpy().tolist() == [
-        [1001, "diverged", False],
-        [1001, "done", True],
+def test_a_recipe_records_its_candidates_by_validation_data_with_the_version(tiny, tmp_path):
+    config = tiny(rounds=3, link__scheme="ideal", sweep__seed=[0], sweep__cases=[{"label": "A"}])
+    config |= {"tune.algorithm.beta": [1e-9, 0.1, 1e30]}
+    recipe = Comparison("mine", "", config, {}, {})
+    assert recipe.make(Request(tmp_path)).is_complete
+    tried, runs = (pd.read_csv(tmp_path / f"mine-{end}.csv") for end in ("tuning", "runs"))
+    assert tried[["algorithm.beta", "status", "chosen"]].to_numpy().tolist() == [
+        [1e-9, "done", False],
+        [0.1, "done", True],
+        [1e30, "diverged", False],
     ]
+    assert "accuracy" not in tried and set(runs["algorithm.beta"]) == {0.1}
+    assert {*tried["version"], *runs["version"]} == {__version__}
 
 
 def test_a_recipe_without_a_data_set_refuses_one(cli):
@@ -244,6 +253,7 @@ def test_chen_more_chips_take_more_symbols_and_the_same_energy(quick):
     _, runs = quick("chen2026", {"rounds": 1})
     one, four = (last(runs, f"REED, M = {chips}") for chips in (1, 4))
     assert four["channel_uses"] - one["channel_uses"] == 2 * 3 * 7850
-    assert one["link.snr_db"] + 10 * math.log10(2) == pytest.approx(20)
-    assert four["link.snr_db"] + 10 * math.log10(8) == pytest.approx(20)
+    for chips in (1, 4):
+        snr_db = configs("chen2026")[f"REED, M = {chips}"]["link.snr_db"]
+        assert snr_db + 10 * math.log10(2 * chips) == pytest.approx(20)
     assert four["nmse"] < one["nmse"] / 2

@@ -5,9 +5,11 @@ import pandas as pd
 import pytest
 
 from otaflsim.core.defaults import changed_keys
+from otaflsim.experiments.sweeps.grids import without_tune
 from otaflsim.experiments.sweeps.points import expand
 from otaflsim.papers import RECIPES
 from otaflsim.papers.cells import Cells
+from otaflsim.papers.comparison import Comparison
 from otaflsim.papers.request import Request
 
 SMALLER = {
@@ -39,6 +41,11 @@ def test_every_point_of_every_recipe_is_valid(name, quick, tmp_path):
         flat = {"sweep.cases": [{"label": label, **cell.config} for label, cell in cells.items()]}
         assert all(len(recipe.published[row]) == len(recipe.columns) for row in recipe.published)
         assert recipe.published.keys() <= recipe.rows.keys()
+    elif isinstance(recipe, Comparison):
+        _, settings = recipe.settings(request)
+        # Tuning reads the data, which only a trial run has here.
+        cases = {str(s): s.config if quick else without_tune(s.config) for s in settings}
+        flat = {"sweep.cases": [{"label": label, **case} for label, case in cases.items()]}
     else:
         flat = request.adapt(recipe.config, recipe.quick)
     for config in (point.config for point in expand(flat)):
@@ -50,6 +57,7 @@ def test_every_point_of_every_recipe_is_valid(name, quick, tmp_path):
         assert config.algorithm.sends_over_link or changed_keys(config.link) == ["scheme"]
 
 
+@pytest.mark.filterwarnings("ignore::otaflsim.SimulationWarning")  # one round is too few for some
 @pytest.mark.parametrize(
     "name",
     ["fig2", "fig4", "fading", "metavers-snr", "embedding", "novel", "table7"],
