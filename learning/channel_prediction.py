@@ -225,6 +225,7 @@ def main(arguments: Sequence[str] | None = None) -> pd.DataFrame:
     options = parser.parse_args(arguments)
     size = QUICK if options.quick else Size()
     results = pd.DataFrame(row for seed in options.seeds for row in study(seed, size, options.out))
+    results["version"] = otaflsim.__version__
     results.to_csv(options.out / "channel-prediction-runs.csv", index=False)
     draw(results, options.out)
     return results

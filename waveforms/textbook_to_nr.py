@@ -64,7 +64,7 @@ def last_rows(results: pd.DataFrame) -> pd.DataFrame:
     rows = last.assign(
         accuracy=100 * last["accuracy"], airtime=1e3 * last["airtime_seconds"] / last["round"]
     )
-    return rows[["label", "seed", *PANELS]]
+    return rows[["label", "seed", *PANELS]].assign(version=otaflsim.__version__)
 
 
 def draw(rows: pd.DataFrame, out: Path) -> None:

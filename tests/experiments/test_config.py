@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import tomli_w
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from otaflsim import Config, InputError
@@ -47,7 +47,10 @@ def test_a_resolved_config_survives_toml(scheme, names):
         names |= {"link.power": {}, "link.cell": {}}
     if names["protocol.name"] == "buffered":  # which refuses some algorithms and schedulers
         names |= {"protocol.name": "synchronous", "devices.clock_hz": [1e9, 2e9]}
-    config = parse_run({"link.scheme": scheme, **names})
+    try:
+        config = parse_run({"link.scheme": scheme, **names})
+    except InputError:
+        reject()  # some parts refuse each other, and Hypothesis fails the test if most do
     assert Config.parse(tomllib.loads(tomli_w.dumps(config.to_table()))) == config
 
 
