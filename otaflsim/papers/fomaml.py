@@ -20,11 +20,12 @@ _COMMON = {
     "model.name": "mlp",
     "model.hidden": [64],
     "link.snr_db": 0,
-    "tune.algorithm.beta": [0.1, 0.3, 1],
+    "tune.algorithm.beta": [0.03, 0.1, 0.3],
     "sweep.seed": [0, 1, 2],
 }
 _QUICK = {"rounds": 6, "eval_every": 3, "sweep.seed": [0, 1]}
-_INNER = {"tune.algorithm.alpha": [0.01, 0.03, 0.1]}
+# A larger inner step suits a larger outer one.
+_INNER = {"tune.algorithm.alpha": [0.01, 0.03, 0.1], "tune.algorithm.beta": [0.1, 0.3, 1]}
 _PERCENT = {"unit": "percent"}
 
 # Each method takes 3,200 gradient samples a round. Training alone takes them five clients a round.
@@ -144,15 +145,13 @@ RECIPES: list[Recipe] = [
     _recipe(
         "fading",
         "Remark 3: accuracy over the mean and the spread of the fading",
-        _FADING
-        | {"tune.algorithm.beta": [0.03, 0.1, 0.3]}
-        | {"sweep.link.channel.mu_h": [0.5, 1, 2], "sweep.link.channel.sigma_h": [0, 1, 2]},
+        _FADING | {"sweep.link.channel.mu_h": [0.5, 1, 2], "sweep.link.channel.sigma_h": [0, 1, 2]},
         {"": [{"x": "link.channel.mu_h", "y": "link.channel.sigma_h", **_PERCENT}]},
     ),
     _recipe(
         "noise",
         "Remark 3: accuracy against the noise",
-        {"tune.algorithm.beta": [0.03, 0.1, 0.3], "sweep.link.sigma_g": [0.001, 0.01, 0.03, 0.1]},
+        {"sweep.link.sigma_g": [0.001, 0.01, 0.03, 0.1]},
         {"": [{"x": "link.sigma_g", "log": "x", **_PERCENT}]},
     ),
     _recipe(
