@@ -111,7 +111,7 @@ RECIPES: list[Recipe] = [
     _recipe(
         "fig3",
         "FOMAML against MAML, with adapted FedSGD and training alone",
-        _INNER | {"rounds": 1000, "eval_every": 100, "sweep.cases": _METHODS},
+        _INNER | {"rounds": 600, "eval_every": 100, "sweep.cases": _METHODS},
         {"": [_PERCENT]},
     ),
     _recipe(
