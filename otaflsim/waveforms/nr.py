@@ -10,13 +10,17 @@ from pydantic import PositiveInt, model_validator
 from otaflsim.core.lazy import torch
 from otaflsim.core.settings import BadKey
 from otaflsim.waveforms.base import Bank, Numerology, advance
-from otaflsim.waveforms.frame import Frame, to_bins, to_samples
+from otaflsim.waveforms.frame import Frame
 
-_CHANNELS_MHZ = (5, 10, 15, 20, 25, 30, 40, 50, 60, 80, 100)
+_CHANNELS_MHZ = (5, 10, 15, 20, 25, 30, 35, 40, 45, 50, 60, 70, 80, 90, 100)
+_TABLE = {  # Table 5.3.2-1 of TS 38.101-1, by spacing, with 0 where it has no such channel
+    15: (25, 52, 79, 106, 133, 160, 188, 216, 242, 270, 0, 0, 0, 0, 0),
+    30: (11, 24, 38, 51, 65, 78, 92, 106, 119, 133, 162, 189, 217, 245, 273),
+    60: (0, 11, 18, 24, 31, 38, 44, 51, 58, 65, 79, 93, 107, 121, 135),
+}
 _RESOURCE_BLOCKS = {
-    15: dict(zip(_CHANNELS_MHZ, (25, 52, 79, 106, 133, 160, 216, 270), strict=False)),
-    30: dict(zip(_CHANNELS_MHZ, (11, 24, 38, 51, 65, 78, 106, 133, 162, 217, 273), strict=True)),
-    60: dict(zip(_CHANNELS_MHZ[1:], (11, 18, 24, 31, 38, 51, 65, 79, 107, 135), strict=True)),
+    khz: {mhz: count for mhz, count in zip(_CHANNELS_MHZ, row, strict=True) if count}
+    for khz, row in _TABLE.items()
 }
 _SUBCARRIERS = 12  # in a resource block
 _FULLEST = 0.85  # of the FFT: nearer its edges, the taps no longer follow the channel's paths
@@ -28,7 +32,7 @@ class NewRadio(Bank):
     It sets ``link.bandwidth_hz`` to its FFT size times the spacing.
     """
 
-    channel_mhz: Literal[5, 10, 15, 20, 25, 30, 40, 50, 60, 80, 100] = 20
+    channel_mhz: Literal[5, 10, 15, 20, 25, 30, 35, 40, 45, 50, 60, 70, 80, 90, 100] = 20
     """The width of the channel."""
     spacing_khz: Literal[15, 30, 60] = 30
     """The subcarrier spacing."""
@@ -40,10 +44,11 @@ class NewRadio(Bank):
     """A prefix of a quarter of each block, which NR has at 60 kHz only."""
 
     def spread(self, symbols: torch.Tensor) -> torch.Tensor:
-        return to_bins(symbols) if self.transform_precoding else symbols
+        # TS 38.211, 6.3.1.4: line 0 of the DFT goes on the lowest subcarrier, and not on DC.
+        return torch.fft.fft(symbols, norm="ortho") if self.transform_precoding else symbols
 
     def despread(self, bins: torch.Tensor, symbols: int) -> torch.Tensor:
-        return to_samples(bins) if self.transform_precoding else bins
+        return torch.fft.ifft(bins, norm="ortho") if self.transform_precoding else bins
 
     def frame(self, early: int = 0, late: int = 0) -> Frame:
         size, used = self._fft_size, _SUBCARRIERS * (self.resource_blocks or self._allowed[-1])

@@ -13,7 +13,12 @@ def nr(**keys):
 
 
 @pytest.mark.parametrize(
-    ("mhz", "khz", "guard_khz"), [(20, 15, 452.5), (20, 30, 805), (100, 30, 845), (25, 15, 522.5)]
+    ("mhz", "khz", "guard_khz"),
+    [
+        *[(20, 15, 452.5), (25, 15, 522.5), (35, 15, 572.5), (45, 15, 712.5)],
+        *[(20, 30, 805), (35, 30, 925), (45, 30, 1065), (70, 30, 965), (90, 30, 885)],
+        *[(100, 30, 845), (35, 60, 1630), (45, 60, 1590), (70, 60, 1490), (90, 60, 1410)],
+    ],
 )
 def test_the_guard_bands_are_the_standard_s(mhz, khz, guard_khz):
     frame = nr(channel_mhz=mhz, spacing_khz=khz).frame()
@@ -33,6 +38,15 @@ def test_one_long_prefix_and_thirteen_short_ones_fill_a_slot():
         np.testing.assert_allclose(bins, sent[3276 * block :][:3276], atol=1e-12)
         start += prefix + 4096
     assert start == len(samples)
+
+
+def test_transform_precoding_is_the_sum_of_ts_38_211():
+    frame = nr(channel_mhz=5, spacing_khz=15, oversampling=1, transform_precoding=True).frame()
+    sent, k = np.random.default_rng(0).normal(size=600).view(complex), np.arange(300)
+    lines = np.exp(-2j * np.pi * np.outer(k, k) / 300) @ sent / np.sqrt(300)  # 6.3.1.4
+    time = np.arange(-40, 512)
+    wanted = np.exp(2j * np.pi * np.outer(time, k - 150) / 512) @ lines / np.sqrt(512)  # 5.3.1
+    np.testing.assert_allclose(frame.synthesise(torch.from_numpy(sent)), wanted, atol=1e-10)
 
 
 @given(

@@ -84,6 +84,11 @@ WRONG_LINKS: dict[str, Callable[[Old], object]] = {
     "its moving clients began every round on the same taps": lambda old: (
         old.get("link.channel.speed_mps") and old.get("link.channel.correlation") == 1
     ),
+    "its transform precoding was shifted by half of its subcarriers": lambda old: (
+        old.part("link.waveform") == "nr"
+        and old.get("link.waveform.transform_precoding")
+        and old.is_over_the_air
+    ),
     "its mse_sem took the rounds as independent": lambda old: (
         not old.trains and _had_dependent_rounds(old)
     ),
