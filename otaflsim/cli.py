@@ -184,13 +184,16 @@ def export(
     file: ConfigFile = None,
     assignments: Assignments = None,
     gradients: Gradients = False,
+    sounding: Annotated[
+        bool, Option("--sounding", help="Add a frame in which the clients take turns.")
+    ] = False,
 ) -> None:
     """Write one round as SigMF recordings: each client's, and the server's."""
     config = _config(file, assignments, "export writes one round, so give it a config without it")
 
     from otaflsim.experiments.recordings import export as exports
 
-    framed = exports.export(config, out, gradients=gradients)
+    framed = exports.export(config, out, gradients=gradients, sounding=sounding)
     print(f"assumed: {config.link.stated_assumptions(framed.simulated.snr_db)}")
     rate = f"{framed.signals.sample_rate / 1e6:g} MHz"
     print(f"{len(framed.clients)} clients at {rate}, NMSE {framed.simulated.nmse:.4g}, in {out}")
@@ -199,20 +202,46 @@ def export(
 @app.command()
 def decode(
     folder: Annotated[Path, Argument(metavar="DIR", help="What `export` wrote.")],
-    recording: Annotated[Path, Argument(metavar="RECORDING", help="A .sigmf-meta file.")],
+    recording: Annotated[Path, Argument(metavar="RECORDING", help="A .sigmf-meta or .cfile.")],
     out: Annotated[Path | None, Option(metavar="FILE", help="A .npy for the estimate.")] = None,
+    rate: Annotated[
+        float | None, Option(metavar="HZ", help="The sample rate, if the recording states none.")
+    ] = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Decode the sounding alone, to a .npz of taps.")
+    ] = None,
 ) -> None:
     """Find an exported round in a recording, and decode it."""
+    if out and trace:
+        raise InputError("--out: --trace decodes the sounding, and not the round; give one of them")
     if out and out.suffix != ".npy":
         raise InputError(f"--out {out}: the estimate is a numpy array; end the name in .npy")
-    if out and out.resolve().parent == folder.resolve() and out.name in ("updates.npy", "taps.npy"):
-        raise InputError(f"--out {out}: is a part of the export; choose another name")
+    if trace and trace.suffix != ".npz":
+        raise InputError(f"--trace {trace}: the taps are numpy arrays; end the name in .npz")
 
     from otaflsim.core.files import write_array
     from otaflsim.experiments.recordings import decode as decoding
+    from otaflsim.experiments.recordings.record import Record, refuse_to_replace
+    from otaflsim.experiments.recordings.survey import TRACE_KEYS, Survey
 
-    found = decoding.decode(folder, recording)
-    print(f"frame at sample {found.start:.2f}, carrier offset {found.offset_hz:.1f} Hz")
+    refuse_to_replace(folder, out or trace)
+    if trace:
+        survey = Survey.of(folder, recording, rate)
+        print(survey)
+        taps, missed = survey.write_trace(trace)
+        print(f"{taps} taps in {trace}, which miss at most {missed:.2%} of a client's channel")
+        print(
+            f'to precode for them, set in [link.channel]: path = "{trace.as_posix()}", {TRACE_KEYS}'
+        )
+        return
+    if Record.read(folder).has_sounding:
+        try:
+            print(Survey.of(folder, recording, rate))
+        except InputError as error:  # the round may be whole all the same
+            print(f"the clients' own offsets are not measured: {error}")
+    found = decoding.decode(folder, recording, rate)
+    offsets = f"carrier offset {found.offset_hz:.1f} Hz, clock offset {found.clock_ppm:.1f} ppm"
+    print(f"the clients' sum: frame at sample {found.start:.2f}, {offsets}")
     print(f"NMSE {found.nmse:.4g} (as simulated: {found.simulated_nmse:.4g})")
     if found.approximate:
         print(f"this result is approximate: {found.approximate}")

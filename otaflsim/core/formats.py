@@ -7,7 +7,7 @@ from pathlib import Path
 from otaflsim.core.errors import InputError
 
 FORMAT = 3
-EXPORT_FORMAT = 2
+EXPORT_FORMAT = 3
 MANIFEST = "manifest.json"
 CONFIG = "config.toml"
 CONTENT = " content"

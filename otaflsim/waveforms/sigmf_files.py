@@ -1,8 +1,11 @@
-"""Samples in SigMF recordings, by the ``sigmf`` package."""
+"""Samples in SigMF recordings, by the ``sigmf`` package, and in GNU Radio's raw files."""
 
 from __future__ import annotations
 
+import json
+import math
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,8 @@ from otaflsim.core.lazy import np
 
 MAX_RECORDING_SAMPLES = 2**25
 """Over all channels."""
+_PAIR = (".sigmf-meta", ".sigmf-data")
+_RAW = (".cfile", ".cf32", ".fc32")  # complex float32, as GNU Radio's file sink writes it
 
 
 @dataclass(frozen=True)
@@ -50,19 +55,41 @@ def write(stem: Path, recording: Recording, description: str, parts: dict[str, r
         file.tofile(scratch, overwrite=True)
 
 
-def read(path: Path) -> Recording:
-    """Any of SigMF's sample types. A stored checksum is verified."""
+def read(path: Path, rate: float | None = None) -> Recording:
+    """Read SigMF of any sample type, or a raw file. A stored checksum is verified.
+
+    ``rate`` is the sample rate in Hz that the user gave.
+    """
+    if rate is not None and not 0 < rate < math.inf:
+        raise InputError(f"--rate {rate:g}: is no sample rate; give it in Hz, such as 20e6")
+    if path.suffix.lower() in _RAW:
+        return _read_raw(path, rate)
+    recording = _read_sigmf(path)
+    if rate and (stated := recording.sample_rate) and not math.isclose(rate, stated):
+        raise InputError(
+            f"--rate {rate:.10g}: {path} states {stated:.10g} Hz; remove --rate, or correct "
+            "core:sample_rate"
+        )
+    return Recording(recording.samples, rate or recording.sample_rate)
+
+
+def _read_raw(path: Path, rate: float | None) -> Recording:
+    if not path.is_file() or not (count := path.stat().st_size // np.dtype("<c8").itemsize):
+        raise InputError(f"{path}: is missing or empty; give the file that the radio wrote")
+    if rate is None:
+        raise InputError(f"{path}: a raw file states no sample rate; give it in Hz with --rate")
+    _check_size(path, count)
+    return Recording(np.fromfile(path, "<c8", count)[None], rate)
+
+
+def _read_sigmf(path: Path) -> Recording:
     sigmf = require_sigmf()
     try:
-        file = sigmf.fromfile(path)
+        file = _open_pair(sigmf, path) if path.suffix in _PAIR else sigmf.fromfile(path)
         channels = int(file.get_global_field("core:num_channels", 1))
-        if (count := file.sample_count * channels) > MAX_RECORDING_SAMPLES:
-            raise InputError(
-                f"{path}: has {count:,} samples, over the limit of {MAX_RECORDING_SAMPLES:,}; "
-                "cut it down to about one frame"
-            )
+        _check_size(path, file.sample_count * channels)
         rate = file.get_global_field("core:sample_rate")
-        return Recording(file.read_samples().reshape(-1, channels).T, rate and float(rate))
+        return Recording(_samples(path, file).reshape(-1, channels).T, rate and float(rate))
     except InputError:
         raise
     except Exception as error:  # the package has many errors for a damaged recording
@@ -70,5 +97,47 @@ def read(path: Path) -> Recording:
         raise InputError(
             f"{path}: cannot be read as SigMF ({problem}); give a .sigmf archive, or a "
             ".sigmf-meta beside its .sigmf-data, named in lower case, in plain UTF-8 and with "
-            "whole samples"
+            "whole samples, or name a raw file of complex float32 .cfile"
         ) from error
+
+
+def _open_pair(sigmf: Any, path: Path) -> Any:
+    """Open a recording of two files. Left to itself, the package maps later headers as samples."""
+    meta = path.with_suffix(".sigmf-meta")
+    file = sigmf.SigMFFile(metadata := json.loads(meta.read_bytes()))
+    if not (data := sigmf.sigmffile.get_dataset_filename_from_metadata(meta, metadata)):
+        raise InputError(f"{meta}: has no samples; put {meta.stem}.sigmf-data beside it")
+    other_bytes = sum(_headers(file)) + file.get_global_field("core:trailing_bytes", 0)
+    file.set_data_file(data, size_bytes=data.stat().st_size - other_bytes)
+    return file
+
+
+def _headers(file: Any) -> list[int]:
+    return [capture.get("core:header_bytes", 0) for capture in file.get_captures()]
+
+
+def _samples(path: Path, file: Any) -> np.ndarray:
+    """Read the samples between the captures' headers. The package skips the first one at most."""
+    headers, is_pair = _headers(file), path.suffix in _PAIR
+    if not is_pair and any(headers[1:]):
+        raise InputError(f"{path}: its captures have headers; unpack it, and give its .sigmf-meta")
+    if not (is_pair and any(headers)):
+        return np.asarray(file.read_samples())
+    starts = [capture["core:sample_start"] for capture in file.get_captures()]
+    # SigMF counts samples from core:offset, but some recorders count from the file's start.
+    edges = [0, *(start - min(file.offset, starts[0]) for start in starts), file.sample_count]
+    if edges != sorted(edges):
+        raise InputError(f"{path}: its captures are out of order or cut; correct core:sample_start")
+    parts, file.data_offset = [], 0
+    for header, (first, end) in zip([0, *headers], pairwise(edges), strict=True):
+        file.data_offset += header
+        parts += [file.read_samples(first, end - first)] if end > first else []
+    return np.concatenate(parts)
+
+
+def _check_size(path: Path, count: int) -> None:
+    if count > MAX_RECORDING_SAMPLES:
+        raise InputError(
+            f"{path}: has {count:,} samples, over the limit of {MAX_RECORDING_SAMPLES:,}; "
+            "cut it down to about one frame"
+        )

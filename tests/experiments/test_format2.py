@@ -23,6 +23,7 @@ from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
 from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.migrate import errata, keys
 from otaflsim.experiments.store.migrate.old import Old
+from otaflsim.waveforms.timing import Timing
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*begun with other versions", "ignore:.*status is running"
@@ -250,14 +251,18 @@ def test_seeds_of_two_formats_are_averaged(old, cli):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["plain", "interleaved", "pilots", "surface", "echoes"])
-def test_an_export_decodes(name, cli):
+@pytest.mark.parametrize("name", ["plain", "interleaved", "pilots", "surface", "echoes", "spread"])
+def test_an_export_decodes(name, cli, monkeypatch):
     folder, expected = STORED / "exports" / name, EXPECTED[f"exports/{name}"]
-    found, estimate = decode(folder, folder / "received.sigmf-meta"), np.array(expected["estimate"])
-    error = np.linalg.norm(found.estimate - estimate) / np.linalg.norm(estimate)
-    assert error < (0.1 if name == "pilots" else 1e-4)
     out = cli("decode", folder, folder / "received.sigmf-meta")[1]
     assert ("approximate" in out) == (name == "pilots")
+    nmse, simulated = map(float, re.search(r"NMSE (\S+) \D+(\S+)\)", out).groups())
+    assert nmse == pytest.approx(simulated, rel=0.1 if name == "pilots" else 0.01)
+    # That release took the recording's mean for its DC offset, and fitted none.
+    monkeypatch.setattr(Timing, "dc", lambda _, indices: np.zeros(indices.shape))
+    found, estimate = decode(folder, folder / "received.sigmf-meta"), np.array(expected["estimate"])
+    error = np.linalg.norm(found.estimate - estimate) / np.linalg.norm(estimate)
+    assert error < (0.1 if name == "pilots" else 1e-3)
 
 
 def test_an_export_is_planned_from_its_taps_if_the_seed_now_gives_others(old):
@@ -311,6 +316,7 @@ def test_a_run_whose_link_was_wrong_is_not_extended(old, cli, steps, name, cause
         ({"privacy.delta": 0.1, "channel.name": "tdl"}, {"channel.name": "rician"}),
         ({"scheme": "digital", "channel.name": "multipath"}, {"channel.taps": 1}),
         ({"scheme": "obda", "compressor.name": "projection"}, {"scheme": "cotaf"}),
+        ({"waveform.name": "nr", "waveform.transform_precoding": True}, {"scheme": "ideal"}),
     ],
     ids=str,
 )

@@ -16,7 +16,10 @@ from otaflsim.experiments.recordings.decode import decode
 from otaflsim.experiments.recordings.export import export
 from otaflsim.experiments.recordings.record import Record
 from otaflsim.waveforms import sigmf_files
-from otaflsim.waveforms.acquisition import Template, acquire
+from otaflsim.waveforms.acquisition import acquire
+from otaflsim.waveforms.dft_spread import DftSpread
+from otaflsim.waveforms.nr import NewRadio
+from otaflsim.waveforms.synchronisation import Template
 
 RATE = 61.44e6
 LINK = {"scheme": "inversion", "snr_db": 25, "channel": {"name": "multipath", "taps": 6}}
@@ -182,13 +185,11 @@ def test_any_start_offset_and_gain_is_found_below_the_noise(start, cycles, gain_
     frame = np.fft.ifft(spectrum)
     template = Template(frame[None, :16_384], 40_000 - 2 * 16_384, frame[None, -16_384:], 4096)
     heard = on_the_air(frame, start, cycles * RATE, 10 ** (gain_db / 20), noise=1.5)
-    found = acquire(heard[None], template)
+    recovered, found = acquire(heard[None], template)
     assert found.start == pytest.approx(start, abs=0.15)
     assert found.cycles_per_sample == pytest.approx(cycles, abs=1e-6)
     payload = frame[16_384:-16_384]
-    assert np.vdot(payload, found.payload[0]) / np.vdot(payload, payload) == pytest.approx(
-        1, abs=0.1
-    )
+    assert np.vdot(payload, recovered[0]) / np.vdot(payload, payload) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -199,12 +200,13 @@ def test_any_start_offset_and_gain_is_found_below_the_noise(start, cycles, gain_
         (lambda x: x[:100] + 1, {}, "no frame"),
         (lambda x: x[:40_000], {}, "cut: it ends .* samples too soon"),
         (lambda x: x[9000:], {}, "cut: its beginning is missing"),
-        (lambda x: np.pad(x[:40_000], (0, 50_000)), {}, "cut: its postamble"),
+        (lambda x: np.pad(x[:40_000], (0, 50_000)), {}, "its postamble is not where"),
         (lambda x: np.delete(x, range(30_000, 30_020)), {}, "samples are dropped"),
         (lambda x: np.delete(x, [30_000, 30_001]), {}, "samples are dropped"),
         (lambda x: x * np.where(np.arange(len(x)) < 30_000, 1, 0.7), {}, "gain is changed"),
         (np.conj, {}, "spectrum is mirrored"),
-        (lambda x: x, {"rate": 30.72e6}, "sample rate is 30720000 Hz, .* 61440000 Hz; resample"),
+        (lambda x: x, {"rate": 30.72e6}, "no frame .* rate"),
+        (lambda x: x, {"rate": 10e6}, "rate is 10000000 Hz, .* needs 15360000"),
         (lambda x: x, {"kind": "rf32_le"}, "holds real samples"),
     ],
 )
@@ -222,17 +224,17 @@ def test_damaged_and_foreign_files_are_refused(cli, tmp_path, monkeypatch):
     meta = path / "received.sigmf-meta"
     assert "holds no whole export" in cli("decode", tmp_path, meta)[2]
     assert "cannot be read as SigMF" in cli("decode", path, path / "round.json")[2]
+    with monkeypatch.context() as patch:
+        patch.setattr(sigmf_files, "MAX_RECORDING_SAMPLES", 100)
+        assert "over the limit of 100" in cli("decode", path, meta)[2]
+    whole = (data := meta.with_suffix(".sigmf-data")).read_bytes()
+    data.write_bytes(b"changed!" + whole[8:])
+    assert "hash does not match" in cli("decode", path, meta)[2]
     assert "is a part of the export" in cli("decode", path, meta, "--out", "round/updates.npy")[2]
     (path / "receiver.npz").write_bytes((path / "receiver.npz").read_bytes()[:-9])
     assert "receiver.npz is damaged" in cli("decode", path, meta)[2]
     np.save(path / "updates.npy", 3 * np.load(path / "updates.npy"))
     assert "have changed; restore them" in cli("decode", path, meta)[2]
-    with monkeypatch.context() as patch:
-        patch.setattr(sigmf_files, "MAX_RECORDING_SAMPLES", 100)
-        assert "over the limit of 100" in cli("decode", path, meta)[2]
-    with meta.with_suffix(".sigmf-data").open("r+b") as file:
-        file.write(b"changed!")
-    assert "hash does not match" in cli("decode", path, meta)[2]
     assert "makes no samples" in cli("export", "--set", "link.scheme=digital", "--out", "b")[2]
     monkeypatch.setitem(sys.modules, "sigmf", None)
     assert 'pip install ".[sdr]"' in cli("export", "--out", "b")[2]
@@ -243,6 +245,52 @@ def test_two_channels_come_back_exactly(tmp_path):
     sent = np.random.default_rng(0).normal(size=(2, 20)).astype("f4").view("c8")
     sigmf_files.write(tmp_path / "a", sigmf_files.Recording(sent, 1e6), "", {})
     np.testing.assert_array_equal(sigmf_files.read(tmp_path / "a.sigmf-meta").samples, sent)
+
+
+@pytest.mark.parametrize(
+    ("headers", "offset", "channels"),
+    [((16, 16, 16), 0, 1), ((0, 5, 2), 0, 1), ((12, 0, 0), 1000, 1), ((4, 8, 4), 0, 2)],
+)
+def test_the_captures_headers_are_skipped(headers, offset, channels, tmp_path):
+    stored = np.arange(60 * channels, dtype="<i2").reshape(3, 10, channels, 2)
+    parts = (b"\x7f" * size + part.tobytes() for size, part in zip(headers, stored, strict=True))
+    (tmp_path / "a.dat").write_bytes(b"".join(parts) + b"end")
+    entries = {"datatype": "ci16_le", "version": "1.2.0", "dataset": "a.dat", "offset": offset}
+    entries |= {"trailing_bytes": 3, "num_channels": channels}
+    captures = [
+        {"core:sample_start": offset + 10 * n, "core:header_bytes": size}
+        for n, size in enumerate(headers)
+    ]
+    meta = {"global": {f"core:{k}": v for k, v in entries.items()}, "captures": captures}
+    (tmp_path / "a.sigmf-meta").write_text(json.dumps(meta | {"annotations": []}))
+    found = sigmf_files.read(tmp_path / "a.sigmf-meta").samples
+    np.testing.assert_array_equal(found.T * 2**15, stored.reshape(30, channels, 2) @ [1, 1j])
+
+
+def test_a_rate_is_honoured_or_refused(folder, cli, tmp_path):
+    path, meta = folder[0], folder[0] / "received.sigmf-meta"
+    samples(path / "received").tofile("a.cfile")
+    assert cli("decode", path, "a.cfile", "--rate", RATE) == cli("decode", path, meta)
+    for arguments, cause in [
+        (["a.cfile"], "a.cfile: .* --rate"),
+        (["b.cfile", "--rate=1e6"], "b.cfile: is missing"),
+        (["a.cfile", "--rate=61.44"], "a.cfile: its sample rate is 61.44 Hz"),
+        (["a.cfile", "--rate=nan"], "--rate nan"),
+        ([meta, "--rate=20e6"], "--rate 20000000: .* states 61440000"),
+    ]:
+        status, _, error = cli("decode", path, *arguments)
+        assert status == 2 and re.search(cause, error)
+
+
+def test_an_export_of_format_2_keeps_its_transform_precoding(tmp_path, monkeypatch):
+    waveform = {"name": "nr", "channel_mhz": 5, "oversampling": 1, "transform_precoding": True}
+    with monkeypatch.context() as then:
+        then.setattr(NewRadio, "spread", DftSpread.spread)
+        then.setattr(NewRadio, "despread", DftSpread.despread)
+        then.setattr("otaflsim.experiments.recordings.export.EXPORT_FORMAT", 2)
+        simulated = exported(tmp_path, waveform=waveform, channel="constant")
+    found = decode(tmp_path, tmp_path / "received.sigmf-meta")
+    assert found.nmse == pytest.approx(simulated.nmse, rel=0.02) and not found.approximate
 
 
 def test_sigmf_s_own_example_reads(real_data):

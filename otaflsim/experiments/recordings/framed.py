@@ -16,8 +16,8 @@ from otaflsim.core.keys import Key
 from otaflsim.experiments import memory
 from otaflsim.experiments.recordings.receiver import Receiver
 from otaflsim.links import AirLink, Link, Reception, Signals
-from otaflsim.waveforms.acquisition import Template
 from otaflsim.waveforms.sigmf_files import MAX_RECORDING_SAMPLES
+from otaflsim.waveforms.synchronisation import Template
 
 _FEWEST_SYMBOLS = 4096
 _PAYLOAD_PER_PREAMBLE = 16  # a longer frame needs a finer first guess of the carrier offset
@@ -82,15 +82,16 @@ class FramedRound:
         return torch.cat(list(parts), 1).numpy()
 
     def received(self) -> np.ndarray:
-        """The frame at the server, [antennas, T]. The ambles get noise like the payload's."""
+        """The frame at the server, [antennas, T]."""
+        first, last = self.noisy(self.template.ambles, "ambles")
+        return np.concatenate([first, self.signals.output.numpy(), last], axis=1)
+
+    def noisy(self, samples: np.ndarray, purpose: str) -> np.ndarray:
+        """Add white noise as strong as the payload's."""
         # The median leaves impulses out.
         rms = float(self.signals.noise.abs().double().median()) / math.sqrt(math.log(2))
-        rng, template = Key(self.seed).child("ambles", "noise").numpy(), self.template
-        first, last = (
-            known + rms * complex_normal(rng, known.shape)
-            for known in (template.preamble, template.postamble)
-        )
-        return np.concatenate([first, self.signals.output.numpy(), last], axis=1)
+        rng = Key(self.seed).child(purpose, "noise").numpy()
+        return np.asarray(samples + rms * complex_normal(rng, samples.shape))
 
     @property
     def _blocks(self) -> int:

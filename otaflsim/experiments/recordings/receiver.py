@@ -23,7 +23,7 @@ from otaflsim.links.reception import ReceiverPlan
 from otaflsim.links.state import Memory
 from otaflsim.links.transport import BatchReception, Slot, Transmission
 from otaflsim.waveforms import Frame
-from otaflsim.waveforms.acquisition import Template
+from otaflsim.waveforms.synchronisation import Template
 
 _LAYOUT = ("symbols", "prefix", "advance", "guard", "extra", "period")
 _SCALARS = ("rms", "noise", "is_interleaved", "error_feedback")

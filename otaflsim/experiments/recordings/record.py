@@ -18,8 +18,10 @@ from otaflsim.experiments import tables
 from otaflsim.experiments.recordings.receiver import Receiver
 from otaflsim.links import AirLink, make_link
 from otaflsim.links.arrays import as_rows
+from otaflsim.waveforms.sounding import Sounding
 
 ROUND, UPDATES, TAPS, RECEIVER = "round.json", "updates.npy", "taps.npy", "receiver.npz"
+SOUNDING = "sounding.npy"
 
 # The stored plan holds all that these did to the round, so their files and plug-ins may be gone.
 _BEFORE_THE_PLAN = (
@@ -36,6 +38,8 @@ class Record:
     clients: tuple[int, ...]
     population: int
     first_lag: int
+    oversampling: int
+    has_sounding: bool
     nmse: float
     """Of the round as it was simulated."""
     link: Table
@@ -61,6 +65,8 @@ class Record:
                 tuple(map(int, stored["clients"])),
                 int(stored["population"]),
                 int(stored["first_lag"]),
+                int(stored["oversampling"]),
+                SOUNDING in stored.get("sha256", {}),
                 float(stored["nmse"]),
                 tables.read(stored["link"]),
                 as_rows(np.load(folder / UPDATES)),
@@ -80,6 +86,18 @@ class Record:
             raise InputError(f"{self.folder / ROUND}: names no over-the-air link; restore it")
         senders = self.clients, self.population, self.updates.shape[1]
         return Receiver.load(self.folder / RECEIVER, link, self.seed, *senders)
+
+    def sounding(self) -> Sounding:
+        if not self.has_sounding:
+            raise InputError(f"{self.folder}: holds no sounding; export it again with --sounding")
+        return Sounding(np.load(self.folder / SOUNDING), self.oversampling)
+
+
+def refuse_to_replace(folder: Path, path: Path | None) -> None:
+    """Raise if writing ``path`` would replace a file of the export in ``folder``."""
+    own = (folder / name for name in (UPDATES, TAPS, RECEIVER, SOUNDING))
+    if path and path.resolve() in map(Path.resolve, own):
+        raise InputError(f"{path}: is a part of the export; choose another name")
 
 
 def plug_in_checksums(link: Table) -> dict[str, str]:

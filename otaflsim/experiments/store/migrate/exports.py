@@ -1,4 +1,4 @@
-"""The exports of format 1, which lack the receiver's plan."""
+"""The exports of formats 1 and 2. Those of format 1 lack the receiver's plan."""
 
 import warnings
 from collections.abc import Sequence
@@ -25,11 +25,23 @@ from otaflsim.links.radio.estimators import Estimator
 from otaflsim.links.radio.fading import Fading
 from otaflsim.links.radio.radio import Radio
 from otaflsim.links.radio.reflection import Reflection
+from otaflsim.links.reception import ReceiverPlan
 from otaflsim.links.state import Memory
 from otaflsim.links.transport import Slot, Transmission
+from otaflsim.waveforms.dft_spread import DftSpread
+from otaflsim.waveforms.nr import NewRadio
 
-_FOLDER_FORMAT = 2  # of the release that wrote these exports
+FIRST_WITH_A_PLAN, FIRST_WITH_NR_ORDER = 2, 3  # formats of exports
+_FOLDER_FORMAT = 2  # of the release that wrote format 1
 _GROUP = 64
+
+
+def as_it_was_sent(plan: ReceiverPlan) -> ReceiverPlan:
+    """Give ``plan`` the NR transform precoding of these formats, with line 0 of the DFT on DC."""
+    bank = plan.frame.bank
+    if not (isinstance(bank, NewRadio) and bank.transform_precoding):
+        return plan
+    return replace(plan, frame=replace(plan.frame, bank=DftSpread(oversampling=bank.oversampling)))
 
 
 def replanned(table: Table, taps: Path, first_lag: int) -> tuple[Link, list[str]]:

@@ -1,0 +1,82 @@
+"""A user's recording, checked and made ready for the receiver of an export."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+import numpy as np
+
+from otaflsim.core.errors import InputError
+from otaflsim.experiments.recordings.receiver import Receiver
+from otaflsim.waveforms import sigmf_files
+from otaflsim.waveforms.acquisition import NoFrame
+from otaflsim.waveforms.timing import Timing
+
+Found = TypeVar("Found")
+_MOST_OVERSAMPLED = 256  # times the bandwidth
+
+
+@dataclass(frozen=True)
+class Baseband:
+    path: Path
+    samples: np.ndarray
+    """[channels, T], less their mean."""
+    rate: float
+    """In Hz, as stated."""
+    step: float
+    """That rate over the export's."""
+    antennas: int
+    """The server's."""
+
+    @classmethod
+    def read(cls, path: Path, rate: float | None, receiver: Receiver) -> Self:
+        """Read the file at ``path``. Without any stated rate, it has the export's."""
+        recording = sigmf_files.read(path, rate)
+        samples, rate = recording.samples, recording.sample_rate or receiver.sample_rate
+        frame, bandwidth = receiver.plan.frame, receiver.link.bandwidth_hz
+        antennas = len(receiver.template.preamble)
+        lowest, highest = bandwidth * frame.bins / frame.size, bandwidth * _MOST_OVERSAMPLED
+        if not lowest * (1 - 1e-6) <= rate <= highest:
+            problem = (
+                f"its sample rate is {rate:.10g} Hz, and this export's signal needs {lowest:.10g} "
+                f"to {highest:.10g} Hz; give the rate in Hz, or record at another one"
+            )
+        elif not np.iscomplexobj(samples):
+            problem = "holds real samples; record complex baseband, such as ci16_le or cf32_le"
+        elif not np.isfinite(samples).all():
+            problem = "holds NaN or infinity; check core:datatype, which is cf32_le in a raw file"
+        elif antennas not in (1, len(samples)):
+            problem = f"needs a channel for each of {antennas} antennas, and has {len(samples)}"
+        else:
+            # Direct conversion adds a constant, which would hide a weak frame.
+            mean = samples.mean(axis=1, keepdims=True, dtype=complex).astype(samples.dtype)
+            return cls(path, samples - mean, rate, rate / receiver.sample_rate, antennas)
+        raise InputError(f"{path}: {problem}")
+
+    def search(self, find: Callable[[np.ndarray], Found]) -> Found:
+        """Call ``find`` on the server's antennas [antennas, T], naming the file in a refusal."""
+        try:
+            try:
+                return self._on_any_channel(find, self.samples)
+            except NoFrame as absent:
+                try:
+                    self._on_any_channel(find, self.samples.conj())
+                except NoFrame:
+                    raise absent from None
+            raise InputError("its spectrum is mirrored; swap I and Q, or negate Q")
+        except InputError as error:
+            raise InputError(f"{self.path}: {error}") from None
+
+    def offsets(self, timing: Timing) -> tuple[float, float]:
+        """Return how far the sender's carrier in Hz, and clock in ppm, are above the receiver's."""
+        return timing.cycles_per_sample * self.rate, (self.step / timing.step - 1) * 1e6
+
+    def _on_any_channel(self, find: Callable[[np.ndarray], Found], samples: np.ndarray) -> Found:
+        """For a server with one antenna, the first channel that holds a frame is taken."""
+        *others, last = np.split(samples, len(samples) // self.antennas)
+        for channels in others:
+            with suppress(NoFrame):
+                return find(channels)
+        return find(last)

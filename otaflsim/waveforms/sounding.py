@@ -1,0 +1,140 @@
+"""A frame in which the clients take turns, and what a recording of it says about each of them.
+
+Every client sends known QPSK on OFDM in a turn of its own, and then all do so again. A client's two
+turns are the ambles of a frame, so its offsets are measured apart from the others'.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from otaflsim.core.errors import InputError
+from otaflsim.core.lazy import np, torch
+from otaflsim.waveforms.acquisition import NoFrame, locate
+from otaflsim.waveforms.frame import Frame
+from otaflsim.waveforms.ofdm import Ofdm
+from otaflsim.waveforms.synchronisation import Template
+from otaflsim.waveforms.timing import Timing
+
+# Exports are stored with this layout.
+_SIZE, _PREFIX = 1024, 256
+_FEWEST_SYMBOLS = 4096
+_LARGEST_TURN_ERROR = 0.1  # cycles between a client's turns; at a half, a whole one is miscounted
+
+
+@dataclass(frozen=True)
+class Sounded:
+    """One client, as it is in the middle of the sounding."""
+
+    response: np.ndarray
+    """[antennas, K], from the lowest frequency on, with its strongest path at a delay of 0."""
+    noise: float
+    """The variance of an entry of `response`."""
+    snr: float
+    """On one bin of one block, averaged over the bins and the antennas."""
+    timing: Timing
+    """Of the whole sounding, by this client's strongest path."""
+    cycles_error: float
+    """The standard error of the timing's carrier offset."""
+
+
+@dataclass(frozen=True)
+class Sounding:
+    pilots: np.ndarray
+    """Quarter turns [clients, 2, blocks, K] of the symbols, for each client's two turns."""
+    oversampling: int
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator, clients: int, payload: Frame) -> Self:
+        """Draw a sounding that covers the bins of ``payload``, and leaves its guards empty."""
+        bins = 2 * math.ceil(_SIZE * payload.bins / payload.size / 2)
+        shape = clients, 2, math.ceil(_FEWEST_SYMBOLS / bins), bins
+        return cls(rng.integers(4, size=shape, dtype=np.uint8), payload.bank.oversampling)
+
+    @property
+    def frame(self) -> Frame:
+        bins, bank = self.pilots.shape[-1], Ofdm(oversampling=self.oversampling)
+        return Frame(bank, bins, _PREFIX, _PREFIX // 2, _SIZE - bins)
+
+    @property
+    def length(self) -> int:
+        """In samples."""
+        return 2 * len(self.pilots) * self._turn
+
+    def sent(self, client: int) -> np.ndarray:
+        """Make one client's samples [`length`], with unit power on each bin in its turns."""
+        turns = np.zeros((2, len(self.pilots), self._turn), complex)
+        turns[:, client, _PREFIX * self.oversampling :] = self._template(client).ambles[:, 0]
+        return turns.ravel()
+
+    def measure(self, samples: np.ndarray, step: float) -> list[Sounded]:
+        """Measure every client in a recording [antennas, T], whose rate is ``step`` times ours."""
+        timings = [self._timing(0, samples, 0, step)]
+        for client in range(1, len(self.pilots)):
+            # Each client is looked for within a turn of where the first one's timing puts it.
+            places = (client - 1) * self._turn, self.length // 2 + (client + 2) * self._turn
+            first, last = (max(round(timings[0].at(place)), 0) for place in places)
+            timings.append(self._timing(client, samples[:, first:last], first, step))
+        middle = timings[0].at(self.length / 2)
+        return [self._sounded(n, samples, timing, middle) for n, timing in enumerate(timings)]
+
+    @property
+    def _turn(self) -> int:
+        """The samples of a turn, which begins with silence for the echoes of the one before."""
+        return (_PREFIX + self.frame.duration(self.pilots.shape[2])) * self.oversampling
+
+    def _begins(self, client: int) -> int:
+        return client * self._turn + _PREFIX * self.oversampling
+
+    def _symbols(self, client: int) -> np.ndarray:
+        return np.exp(0.5j * np.pi * self.pilots[client].astype(float))
+
+    def _template(self, client: int) -> Template:
+        symbols = self._symbols(client)
+        first, last = self.frame.modulate(torch.from_numpy(symbols)).numpy()[:, None]
+        return Template(first, self.length // 2 - first.shape[1], last, symbols[0].size)
+
+    def _timing(self, client: int, samples: np.ndarray, skipped: int, step: float) -> Timing:
+        """Locate a client in a recording that lacks its first ``skipped`` samples."""
+        if client == 0:  # the others' turns must follow, and a fast clock may bring them early
+            rest = (len(self.pilots) - 1) * self._turn - _PREFIX * self.oversampling
+            samples = samples[:, : max(samples.shape[1] - max(round(rest * step), 0), 0)]
+        try:
+            timing = locate(samples, self._template(client), step)
+        except NoFrame:
+            raise NoFrame(
+                f"client {client} is not heard in its turn of the sounding; record the whole of "
+                "this export with a stronger signal, start all clients together, and check the rate"
+            ) from None
+        except InputError as error:
+            raise InputError(f"in the sounding of client {client}, {error}") from None
+        return replace(timing, start=skipped + timing.at(-self._begins(client)))
+
+    def _sounded(self, client: int, samples: np.ndarray, timing: Timing, middle: float) -> Sounded:
+        """Demodulate a client's turns, and refer its phase to the recording's sample ``middle``."""
+        template, own = (
+            self._template(client),
+            replace(timing, start=timing.at(self._begins(client))),
+        )
+        each, tone = (
+            self.frame.demodulate(torch.from_numpy(x)).numpy()
+            * self._symbols(client).conj()[:, None]
+            for x in (template.heard(samples, own), own.dc(template.indices))
+        )
+        # Unlike the channel, DC does not follow the pilots from block to block.
+        varying = tone - tone.mean(axis=(0, 2), keepdims=True)
+        dc = np.sum(each * varying.conj(), axis=(0, 2, 3), keepdims=True)
+        each = each - tone * dc / max(np.vdot(varying, varying).real, 1e-9)
+        response = each.mean(axis=(0, 2)) * np.exp(2j * np.pi * timing.cycles_per_sample * middle)
+        noise, blocks = float(each.var(axis=(0, 2), ddof=1).mean()), 2 * each.shape[2]
+        power = float(np.mean(abs(response) ** 2)) - noise / blocks
+        snr = max(power, 1e-9 * noise) / max(noise, 1e-15 * power)
+        turns = 1 / (2 * np.pi * math.sqrt(snr * template.symbols * len(response)))
+        if 2 * turns * template.gap / template.amble_length > _LARGEST_TURN_ERROR:
+            raise InputError(
+                f"client {client} has an SNR of {10 * math.log10(snr):.1f} dB, too low to follow "
+                "its carrier from turn to turn; raise its gain, or sound fewer clients"
+            )
+        return Sounded(response, noise / blocks, snr, timing, turns / template.gap / timing.step)
