@@ -229,20 +229,25 @@ def decode(
         survey = Survey.of(folder, recording, rate)
         print(survey)
         taps, missed = survey.write_trace(trace)
-        print(f"{taps} taps in {trace}, which miss at most {missed:.2%} of a client's channel")
+        print(
+            f"{taps} taps in {trace}, which miss at most {100 * missed:.2g}% of a client's channel"
+        )
         print(
             f'to precode for them, set in [link.channel]: path = "{trace.as_posix()}", {TRACE_KEYS}'
         )
         return
+    unmeasured = None
     if Record.read(folder).has_sounding:
         try:
             print(Survey.of(folder, recording, rate))
         except InputError as error:  # the round may be whole all the same
-            print(f"the clients' own offsets are not measured: {error}")
+            unmeasured = error
     found = decoding.decode(folder, recording, rate)
-    offsets = f"carrier offset {found.offset_hz:.1f} Hz, clock offset {found.clock_ppm:.1f} ppm"
+    offsets = f"carrier offset {found.offset_hz:z.1f} Hz, clock offset {found.clock_ppm:z.1f} ppm"
     print(f"the clients' sum: frame at sample {found.start:.2f}, {offsets}")
     print(f"NMSE {found.nmse:.4g} (as simulated: {found.simulated_nmse:.4g})")
+    if unmeasured:
+        print(f"the clients' own offsets are not measured: {unmeasured}")
     if found.approximate:
         print(f"this result is approximate: {found.approximate}")
     if out:

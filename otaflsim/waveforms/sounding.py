@@ -15,7 +15,7 @@ from otaflsim.core.lazy import np, torch
 from otaflsim.waveforms.acquisition import NoFrame, locate
 from otaflsim.waveforms.frame import Frame
 from otaflsim.waveforms.ofdm import Ofdm
-from otaflsim.waveforms.synchronisation import Template
+from otaflsim.waveforms.synchronisation import Template, peak_of
 from otaflsim.waveforms.timing import Timing
 
 # Exports are stored with this layout.
@@ -112,29 +112,51 @@ class Sounding:
             raise InputError(f"in the sounding of client {client}, {error}") from None
         return replace(timing, start=skipped + timing.at(-self._begins(client)))
 
-    def _sounded(self, client: int, samples: np.ndarray, timing: Timing, middle: float) -> Sounded:
-        """Demodulate a client's turns, and refer its phase to the recording's sample ``middle``."""
-        template, own = (
-            self._template(client),
-            replace(timing, start=timing.at(self._begins(client))),
-        )
+    def _responses(self, client: int, samples: np.ndarray, timing: Timing) -> np.ndarray:
+        """Demodulate a client's turns, which gives H in each block, [2, antennas, blocks, K]."""
+        template, pilots = self._template(client), self._symbols(client)[:, None]
+        own = replace(timing, start=timing.at(self._begins(client)))
         each, tone = (
-            self.frame.demodulate(torch.from_numpy(x)).numpy()
-            * self._symbols(client).conj()[:, None]
+            self.frame.demodulate(torch.from_numpy(x)).numpy() / pilots
             for x in (template.heard(samples, own), own.dc(template.indices))
         )
         # Unlike the channel, DC does not follow the pilots from block to block.
-        varying = tone - tone.mean(axis=(0, 2), keepdims=True)
+        varying = tone - tone.mean(axis=2, keepdims=True)
         dc = np.sum(each * varying.conj(), axis=(0, 2, 3), keepdims=True)
-        each = each - tone * dc / max(np.vdot(varying, varying).real, 1e-9)
+        return np.asarray(each - tone * dc / max(np.vdot(varying, varying).real, 1e-9))
+
+    def _polished(self, client: int, samples: np.ndarray, timing: Timing) -> Timing:
+        """Refine the offsets behind the prefixes, where echoes add no error of their own."""
+        first, last = self._responses(client, samples, timing).mean(axis=2)
+        cross = np.pad(np.sum(last * first.conj(), axis=0), self.frame.guard // 2)
+        slip, turn = peak_of(np.fft.ifftshift(cross)[None])
+        gap, pivot = self.length / 2, (client + 0.5) * self._turn + self.length / 4
+        step = timing.step * (1 + slip * self.oversampling / gap)
+        cycles = timing.cycles_per_sample + turn / (2 * np.pi * gap * step)
+        return Timing(timing.at(pivot) - pivot * step, step, cycles)
+
+    def _sounded(self, client: int, samples: np.ndarray, timing: Timing, middle: float) -> Sounded:
+        """Measure a client, and refer its phase to the recording's sample ``middle``."""
+        timing = self._polished(client, samples, timing)
+        each = self._responses(client, samples, timing)
         response = each.mean(axis=(0, 2)) * np.exp(2j * np.pi * timing.cycles_per_sample * middle)
-        noise, blocks = float(each.var(axis=(0, 2), ddof=1).mean()), 2 * each.shape[2]
-        power = float(np.mean(abs(response) ** 2)) - noise / blocks
+        noise, blocks = float(each.var(axis=(0, 2), ddof=1).mean()), each.shape[2]
+        powers = np.mean(abs(response) ** 2, axis=0)
+        power = float(powers.mean()) - noise / (2 * blocks)
         snr = max(power, 1e-9 * noise) / max(noise, 1e-15 * power)
-        turns = 1 / (2 * np.pi * math.sqrt(snr * template.symbols * len(response)))
-        if 2 * turns * template.gap / template.amble_length > _LARGEST_TURN_ERROR:
+        # The error in cycles from turn to turn. The halves of a turn, which count the whole cycles,
+        # have the same error over a time that is 2N times shorter.
+        error = 1 / (2 * np.pi * math.sqrt(snr * each[0].size))
+        if 2 * len(self.pilots) * error > _LARGEST_TURN_ERROR:
             raise InputError(
                 f"client {client} has an SNR of {10 * math.log10(snr):.1f} dB, too low to follow "
                 "its carrier from turn to turn; raise its gain, or sound fewer clients"
             )
-        return Sounded(response, noise / blocks, snr, timing, turns / template.gap / timing.step)
+        # It grows by the product of the two turns' noise, and where the power lies to one side.
+        mean, square = (
+            powers @ self.frame.frequencies().numpy() ** n / powers.sum() for n in (1, 2)
+        )
+        error *= math.sqrt((1 + 1 / (2 * snr * blocks)) * square / (square - mean**2))
+        return Sounded(
+            response, noise / (2 * blocks), snr, timing, 2 * error / self.length / timing.step
+        )

@@ -96,10 +96,10 @@ def _refined(
         for part in (slice(half), slice(half, 2 * half))
     )
     within = (late * early.conj()).sum(axis=(0, 1))
-    stretch, bend = _peak(within[None])
+    stretch, bend = peak_of(within[None])
     first, last = early + late
-    slip, turn = _peak((last * first.conj()).sum(axis=0, keepdims=True))
-    delay, _ = _peak(first + last * _advance(half, slip) * np.exp(-1j * turn))
+    slip, turn = peak_of((last * first.conj()).sum(axis=0, keepdims=True))
+    delay, _ = peak_of(first + last * _advance(half, slip) * np.exp(-1j * turn))
 
     fine = bend / (2 * np.pi * half)
     cycles = rough + fine + math.remainder(turn / (2 * np.pi) - fine * gap, 1) / gap
@@ -119,7 +119,7 @@ def _response(heard: np.ndarray, known: np.ndarray, reach: float) -> np.ndarray:
     return np.fft.fft(correlation * (abs(np.fft.fftfreq(points, 1 / points)) <= reach))
 
 
-def _peak(cross: np.ndarray) -> tuple[float, float]:
+def peak_of(cross: np.ndarray) -> tuple[float, float]:
     """Find the delay in samples at which cross spectra [n, F] peak, and the first one's phase."""
     from scipy.optimize import minimize_scalar
 

@@ -13,6 +13,8 @@ from otaflsim.experiments.config import Config
 from otaflsim.experiments.recordings.decode import decode
 from otaflsim.experiments.recordings.export import export
 from otaflsim.experiments.recordings.survey import Survey
+from otaflsim.waveforms import BANKS
+from otaflsim.waveforms.sounding import Sounding
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -115,7 +117,7 @@ def test_a_sounding_precodes_the_next_export_for_the_real_channels(sounded, cli)
 def test_each_client_s_own_offsets_are_reported(sounded, cli, tmp_path):
     (folder, sent), ppms, hertz = sounded, [20, -12, 20.01], np.array([70e3, -42e3, 70_035])
     air = sum(map(detuned, map(through, sent, PATHS), ppms, hertz))
-    with pytest.warns(SimulationWarning, match="carriers are up to 11203.* Hz apart"):
+    with pytest.warns(SimulationWarning, match=r"carriers are up to 11203.* Hz apart"):
         survey = Survey.of(folder, recorded(tmp_path / "air.cfile", air, noise=0.01), RECORDED)
     assert np.all(abs(survey.carrier_hz - hertz) < 5 * survey.carrier_error_hz)
     assert survey.carrier_error_hz.max() < 1
@@ -125,10 +127,18 @@ def test_each_client_s_own_offsets_are_reported(sounded, cli, tmp_path):
     assert re.search(r"client 1: carrier offset -4(2000|1999)\.", out) and "cut" not in error
 
 
+@pytest.mark.parametrize("noise", [0.05, 1e-4])
+def test_the_carriers_standard_errors_hold_under_echoes(noise, sounded, tmp_path):
+    path = recorded(tmp_path / "air.cfile", detuned(summed(sounded[1])), noise, RATE)
+    survey = Survey.of(sounded[0], path, RATE)
+    # This is χ² with three degrees of freedom, which leaves these bounds once in 500 times.
+    assert 0.024 < np.sum(((survey.carrier_hz - HERTZ) / survey.carrier_error_hz) ** 2) < 16.3
+
+
 def test_carriers_that_differ_are_named_without_a_sounding(tmp_path):
     sent = exported(tmp_path / "round", channel="constant")
     air = sum(map(detuned, sent, [0] * 3, [0, 70, -70]))
-    with pytest.raises(InputError, match="gain of its preamble, .* carriers differ"):
+    with pytest.raises(InputError, match=r"gain of its preamble, .* carriers differ"):
         decode(tmp_path / "round", recorded(tmp_path / "air.cfile", air, rate=RATE), RATE)
 
 
@@ -163,6 +173,24 @@ def test_a_faulty_sounding_gives_no_trace(change, cause, sounded, cli):
     recorded("air.cfile", change(sounded[1]), noise=1e-3, rate=RATE)
     status, _, error = cli("decode", sounded[0], "air.cfile", "--rate", RATE, "--trace=lab.npz")
     assert status == 2 and re.search(cause, error) and not Path("lab.npz").exists()
+
+
+def test_an_echo_beyond_the_trace_gets_a_warning(sounded, tmp_path):
+    air = summed(sounded[1]) + through(sounded[1][2], {20_000: 0.3})
+    survey = Survey.of(sounded[0], recorded(tmp_path / "air.cfile", air, 1e-3, RATE), RATE)
+    with pytest.warns(SimulationWarning, match="misses 1.\\..% of the channel of client 2"):
+        survey.write_trace(tmp_path / "lab.npz")
+
+
+def test_a_carrier_is_followed_only_if_its_client_is_strong_enough():
+    rng = np.random.default_rng(0)
+    sounding = Sounding.draw(rng, 16, BANKS.build({"name": "ofdm", "oversampling": 1}).frame())
+    sent, noise = sum(map(sounding.sent, range(16))), rng.normal(size=2 * sounding.length)
+    found = sounding.measure((sent + noise.view(complex) / 20**0.5)[None], 1)
+    # Each client's noise is measured on 7,168 values.
+    assert np.mean([each.snr for each in found]) == pytest.approx(10, rel=5 / (16 * 7168) ** 0.5)
+    with pytest.raises(InputError, match=r"client 0 has an SNR of -[23]\.. dB"):
+        sounding.measure((sent + noise.view(complex))[None], 1)
 
 
 def test_a_sounding_that_cannot_give_a_trace_is_refused(sounded, cli):

@@ -53,9 +53,9 @@ class Survey:
 
     def __str__(self) -> str:
         return "\n".join(
-            f"client {n}: carrier offset {self.carrier_hz[n]:.2f} ± {self.carrier_error_hz[n]:.2f} "
-            f"Hz, clock offset {self.clock_ppm[n]:.1f} ppm, delay "
-            f"{self.delay_seconds[n] * 1e9:.0f} ns, SNR {self.snr_db[n]:.1f} dB"
+            f"client {n}: carrier offset {self.carrier_hz[n]:z.3f} +/- "
+            f"{self.carrier_error_hz[n]:.2g} Hz, clock offset {self.clock_ppm[n]:z.1f} ppm, delay "
+            f"{self.delay_seconds[n] * 1e9:z.0f} ns, SNR {self.snr_db[n]:.1f} dB"
             for n in range(len(self.clients))
         )
 
@@ -71,10 +71,12 @@ class Survey:
         responses = np.stack([each.response for each in self.clients]) * ramps
         noise = np.array([each.noise for each in self.clients])
         taps, missed = fit_taps(responses, self.frequencies, noise)
-        if missed.max() > _MOST_MISSED:
+        # Paths that are no stronger than the noise are missed without any fault.
+        excess = missed - noise / np.mean(abs(responses) ** 2, axis=(1, 2))
+        if excess[worst := excess.argmax()] > _MOST_MISSED:
             warn(
-                f"{path} misses {missed.max():.1%} of the channel of client {missed.argmax()}, "
-                f"whose echoes outlast {MAX_TAPS} taps; lower link.bandwidth_hz, and sound again"
+                f"{path} misses {missed[worst]:.1%} of the channel of client {worst}, which needs "
+                f"over {MAX_TAPS} taps; lower link.bandwidth_hz or set a guard, and sound again"
             )
         with replacing(path) as scratch:
             # With the delays beside the taps, `trace` refuses a link of another bandwidth.
