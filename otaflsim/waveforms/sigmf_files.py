@@ -96,8 +96,9 @@ def _read_sigmf(path: Path) -> Recording:
         problem = f"{type(error).__name__}: {error}".splitlines()[0]
         raise InputError(
             f"{path}: cannot be read as SigMF ({problem}); give a .sigmf archive, or a "
-            ".sigmf-meta beside its .sigmf-data, named in lower case, in plain UTF-8 and with "
-            "whole samples, or name a raw file of complex float32 .cfile"
+            ".sigmf-meta beside its .sigmf-data, named in lower case, in valid JSON with "
+            "integers for counts and with whole samples, or name a raw file of complex "
+            "float32 .cfile"
         ) from error
 
 

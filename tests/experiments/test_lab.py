@@ -110,7 +110,7 @@ def test_a_sounding_precodes_the_next_export_for_the_real_channels(sounded, cli)
     channel = dict(key.split(" = ") for key in keys) | {"path_loss": "path_loss = true" in keys}
     assert nmse("precoded", channel=channel, snr_db=60) < 2e-4
     assert nmse("unaware", channel="constant", snr_db=60) > 0.3
-    with pytest.raises(InputError, match="lab.npz holds the delays"):
+    with pytest.raises(InputError, match=r"lab\.npz holds the delays"):
         exported(Path("wider"), channel=channel, waveform={})
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import sigmf
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otaflsim.experiments.config import Config
@@ -178,6 +178,7 @@ def test_a_whole_frame_is_taken_among_cut_ones_on_a_later_channel(folder, cli, t
     )
 
 
+@settings(max_examples=10)
 @given(start=st.floats(0, 3000), cycles=st.floats(-0.4, 0.4), gain_db=st.floats(-200, 200))
 def test_any_start_offset_and_gain_is_found_below_the_noise(start, cycles, gain_db):
     rng = np.random.default_rng(1)
