@@ -11,8 +11,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from otaflsim.core.errors import InputError
-from otaflsim.data.catalog import CATALOG
-from otaflsim.data.downloads import download
+from otaflsim.data.downloads import download, published_files
 from otaflsim.data.readers.files import fingerprint, read_files
 from otaflsim.data.readers.images import decode
 from otaflsim.tasks.base import Client, Tasks
@@ -97,7 +96,7 @@ def _read(path: Path, state: str) -> tuple[list[list[_Character]], str]:
     """The characters of each of the two sets, and a checksum. They are kept while ``state`` is."""
     if not (path.is_dir() or path.name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz"))):
         raise InputError(f"is no folder or archive; {_WHOLE}")
-    archives = [path / remote.filename for remote in CATALOG["omniglot"].remotes]
+    archives = [path / file for file in published_files("omniglot")]
     files = {
         member.parts[-4:]: content
         for place in (archives if all(map(Path.is_file, archives)) else [path])

@@ -1,18 +1,15 @@
-import errno
 import gzip
 import hashlib
-import os
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from otaflsim.core.errors import InputError
 from otaflsim.data import download, downloads
-from otaflsim.data.catalog import CATALOG, Remote
 
 IMAGES = gzip.compress(struct.pack(">4I", 0x803, 10, 28, 28) + bytes(range(245)) * 32, 0)
 LABELS = gzip.compress(struct.pack(">2I", 0x801, 10) + bytes(range(10)))
@@ -34,37 +31,30 @@ class Handler(BaseHTTPRequestHandler):
         content = b"<html>Sign in</html>" if manner == "wrong" else FILES[name]
         tries = self.server.requests.count(name)
         status = 404 if manner == "missing" else 503 if manner == "busy" and tries < 3 else 200
-        if manner in ("dribbling", "stalling") and "Range" in self.headers:
-            status, content = 206, content[int(self.headers["Range"][len("bytes=") : -1]) :]
         self.send_response(status)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         is_cut = manner == "cut" or (manner == "cut-once" and tries == 1)
-        is_slow = manner in ("dribbling", "stalling")
-        self.wfile.write(content[: 20 if is_cut else 2048 if is_slow else None])
-        if manner == "stalling" and len(content) > 2048:
-            self.rfile.read(1)  # until the client hangs up
+        self.wfile.write(content[: 20 if is_cut else None])
 
     def log_message(self, *arguments):
         pass
 
 
 @pytest.fixture
-def publish(monkeypatch):
-    """Points mnist at mirrors on a local server, and gives the list of requests."""
+def publish(monkeypatch, tmp_path):
+    """Points mnist at a local server, and gives the list of requests."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(downloads, "_PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
+    monkeypatch.setattr(downloads, "_REGISTRY", tmp_path / "registry.txt")
     server = HTTPServer(("127.0.0.1", 0), Handler)
     server.requests = []
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
 
-    def point(*manners):
-        mirrors = [f"http://127.0.0.1:{server.server_port}/{manner}" for manner in manners]
-        remotes = [
-            Remote(name, hashlib.sha256(content).hexdigest(), [f"{m}/{name}" for m in mirrors])
-            for name, content in FILES.items()
-        ]
-        monkeypatch.setitem(CATALOG, "mnist", replace(CATALOG["mnist"], remotes=remotes))
+    def point(manner):
+        url = f"http://127.0.0.1:{server.server_port}/{manner}"
+        lines = [f"mnist/{n} {hashlib.sha256(c).hexdigest()} {url}/{n}\n" for n, c in FILES.items()]
+        (tmp_path / "registry.txt").write_text("".join(lines))
         return server.requests
 
     yield point
@@ -88,35 +78,16 @@ def test_a_damaged_copy_is_fetched_again(publish, source):
     assert requests[4:] == ["t10k-labels-idx1-ubyte.gz"]
 
 
-def test_the_next_mirror_is_tried(publish):
-    publish("wrong", "good")
-    assert {file.name for file in download("mnist").iterdir()} == FILES.keys()
-
-
-@pytest.mark.parametrize(("manner", "tries"), [("busy", 3), ("cut-once", 2), ("dribbling", 4)])
-def test_a_passing_fault_is_retried_from_where_the_server_allows(publish, manner, tries):
+@pytest.mark.parametrize(("manner", "tries"), [("busy", 3), ("cut-once", 2)])
+def test_a_passing_fault_is_retried(publish, manner, tries):
     requests = publish(manner)
     assert {file.name: file.read_bytes() for file in download("mnist").iterdir()} == FILES
     assert requests.count("train-images-idx3-ubyte.gz") == tries
 
 
-def test_a_stalled_transfer_keeps_what_has_arrived(publish, monkeypatch):
-    monkeypatch.setattr(downloads, "_TIMEOUT_SECONDS", 0.3)
-    publish("stalling")  # no answer holds a whole file of images
-    assert {file.name: file.read_bytes() for file in download("mnist").iterdir()} == FILES
-
-
-@pytest.mark.parametrize(("manner", "tries"), [("missing", 1), ("wrong", 1), ("cut", 3)])
-def test_a_lasting_fault_is_given_up(publish, manner, tries):
-    requests = publish(manner)
-    with pytest.raises(InputError, match="could not download"):
-        download("mnist")
-    assert len(requests) == tries
-
-
 @pytest.mark.parametrize(
     ("manner", "problem"),
-    [("missing", "404"), ("wrong", "checksum"), ("cut", "interrupted"), ("silent", "not answer")],
+    [("missing", "404"), ("wrong", "checksum"), ("cut", "broken"), ("silent", "closed")],
 )
 def test_a_failure_is_one_line_and_leaves_nothing(publish, refusal, cache_folder, manner, problem):
     publish(manner)
@@ -125,34 +96,19 @@ def test_a_failure_is_one_line_and_leaves_nothing(publish, refusal, cache_folder
     assert not list((cache_folder / "mnist").iterdir())
 
 
-@pytest.mark.parametrize(
-    ("fault", "status", "message"),
-    [
-        (OSError(errno.ENOSPC, "No space left on device"), 2, "No space left on device; OTAFLSIM_"),
-        (KeyboardInterrupt(), 130, "interrupted"),
-    ],
-)
-def test_a_full_disk_or_ctrl_c_keeps_the_files_that_arrived(
-    publish, cli, cache_folder, monkeypatch, fault, status, message
-):
-    requests = publish("good")
-
-    def sync(descriptor):
-        if len(requests) == 3:
-            raise fault
-
-    monkeypatch.setattr(os, "fsync", sync)
-    stopped, _, error = cli("data", "mnist")
-    assert stopped == status and message in error
-    assert {file.name for file in (cache_folder / "mnist").iterdir()} == set(list(FILES)[:2])
-    assert cli("data", "mnist")[0] == 0
-    assert requests[3:] == list(FILES)[2:]
+def test_a_shared_cache_is_readable_and_need_not_be_writable(publish, cache_folder, monkeypatch):
+    publish("good")
+    (cache_folder / "mnist").mkdir(parents=True)
+    (cache_folder / "mnist").chmod(0o750)
+    assert all(file.stat().st_mode & 0o040 for file in download("mnist").iterdir())
+    monkeypatch.delattr("otaflsim.core.locks.acquire")
+    assert download("mnist") == cache_folder / "mnist"
 
 
 def test_what_a_killed_download_left_is_removed(publish, cache_folder):
     publish("good")
     (cache_folder / "mnist").mkdir(parents=True)
-    (cache_folder / "mnist" / ".partial-1-train-images-idx3-ubyte.gz").write_bytes(IMAGES[:20])
+    (cache_folder / "mnist" / "tmp0a1b2c3d").write_bytes(IMAGES[:20])
     assert {file.name: file.read_bytes() for file in download("mnist").iterdir()} == FILES
 
 
@@ -181,6 +137,7 @@ def test_data_sets_with_nothing_to_fetch():
 def test_the_catalogue_agrees_with_the_recorded_sources(real_data):
     rows = [line.split("\t") for line in (real_data / "sources.tsv").read_text().splitlines()]
     recorded = {row[1]: (f"md5:{row[3]}", f"sha256:{row[4]}") for row in rows}
-    for name in CATALOG.keys() - {"omniglot"}:  # the record has no row for it
-        for remote in CATALOG[name].remotes:
-            assert all(remote.checksum in recorded[url] for url in remote.urls)
+    for line in downloads._REGISTRY.read_text().splitlines()[1:]:
+        file, checksum, url = line.split()
+        if not file.startswith("omniglot/"):  # the record has no row for it
+            assert checksum in recorded[url] and url.endswith(file.split("/")[1])

@@ -3,7 +3,6 @@
 import hashlib
 import shutil
 import threading
-from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -12,7 +11,6 @@ import torch
 from PIL import Image
 
 import otaflsim
-from otaflsim.data.catalog import CATALOG, Remote
 
 SETS = "images_background", "images_evaluation"
 TABLE = {"clients": 12, "new_clients": 4, "ways": 3, "shots": 5}
@@ -53,13 +51,14 @@ def test_tasks_keep_characters_and_drawings_apart(federation, folder):
 def test_a_download_is_the_same_data_as_a_folder(federation, folder, tmp_path, monkeypatch):
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     server = HTTPServer(("127.0.0.1", 0), handler)
-    remotes = []
+    lines = []
     for name in SETS:
         shutil.make_archive(tmp_path / name, "zip", folder, name)
         digest = hashlib.md5((tmp_path / f"{name}.zip").read_bytes()).hexdigest()
         url = f"http://127.0.0.1:{server.server_port}/{name}.zip"
-        remotes.append(Remote(f"{name}.zip", f"md5:{digest}", (url,)))
-    monkeypatch.setitem(CATALOG, "omniglot", replace(CATALOG["omniglot"], remotes=remotes))
+        lines.append(f"omniglot/{name}.zip md5:{digest} {url}\n")
+    (tmp_path / "registry.txt").write_text("".join(lines))
+    monkeypatch.setattr("otaflsim.data.downloads._REGISTRY", tmp_path / "registry.txt")
     monkeypatch.setenv("OTAFLSIM_DATA", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -8,6 +8,7 @@ import numpy as np
 from otaflsim.core.errors import InputError
 from otaflsim.data.catalog import CATALOG, EMNIST_CLASSES
 from otaflsim.data.config import DataConfig
+from otaflsim.data.downloads import published_files
 from otaflsim.data.readers.files import by_name, read_files
 from otaflsim.data.readers.idx import read_idx
 from otaflsim.data.readers.images import read_images
@@ -25,9 +26,8 @@ _MINI_CLASSES: dict[Part, int] = {"train": 64, "test": 20, "validation": 16}
 
 def read_named(name: str, path: Path, config: DataConfig) -> Parts:
     """A named data set from its archive, the folder that holds that, or the unpacked folder."""
-    remotes = CATALOG[name].remotes
-    if len(remotes) == 1 and (path / remotes[0].filename).is_file():
-        path /= remotes[0].filename
+    if len(files := published_files(name)) == 1 and (path / files[0]).is_file():
+        path /= files[0]
     parts = _read_official(name, path, config)
     if not parts:
         parts = read_images(path, CATALOG[name].shape[-1] if name == "miniimagenet" else None)
