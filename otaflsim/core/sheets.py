@@ -1,98 +1,182 @@
-"""Delimited text as people and spreadsheets save it. Errors name the line, but not the file."""
+"""Tables in text, Parquet and workbooks, as DataFrames of cells. Errors omit the file's name."""
 
 from __future__ import annotations
 
 import csv
 import gzip
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
 
+import pandas as pd
+
 from otaflsim.core.errors import InputError
-from otaflsim.core.spelling import MINUS_SIGNS
+from otaflsim.core.settings import suggest
+from otaflsim.core.spelling import ASCII_MINUS, MINUS_SIGNS
+from otaflsim.core.suffixes import PARQUET, WORKBOOKS
 
 MAX_LINE_CHARACTERS = 2**24
+MAX_PARQUET_CELLS = 2**31
 
 _SIGN = f"[-+{MINUS_SIGNS}]?"
-FRACTION = re.compile(rf"{_SIGN}\d*([.,])\d+([eE]{_SIGN}\d+)?")
-"""A number with either decimal mark."""
-GROUPED = re.compile(rf"{_SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}")
-"""One whose mark could as well group thousands."""
-
+_FRACTION = re.compile(rf"\s*{_SIGN}\d*([.,])\d+([eE]{_SIGN}\d+)?\s*")
+# Its mark could as well group thousands.
+_GROUPED = re.compile(rf"\s*{_SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}\s*")
+_ASCII_MARKS = ASCII_MINUS | {0xFF0E: "."}  # a full-width point; Python reads such digits
 _DELIMITERS = "\t;|,"
 _TITLE_LINES = 50
-_SAMPLED_ROWS = 1000
+_BLOCK_CELLS = 2**20
+
+Rate = Callable[[list[str]], int]
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """A table in a UTF-8 file, which may be gzipped."""
+    """A file's table. Text is UTF-8, and may be gzipped."""
 
     path: Path
-    delimiter: str
     header: list[str]
     skipped: int
     """How many lines lie above the rows."""
+    delimiter: str = ""
+    grid: pd.DataFrame | None = None
+    """The cells of a file that is not text, in their stored types."""
 
     @classmethod
-    def find(cls, path: Path, rate: Callable[[list[str]], int]) -> Sheet | None:
-        """The table under the first line whose cells ``rate`` highest; None if all rate zero."""
-        found, best = None, 0
-        lines = list(islice(_lines(path), _TITLE_LINES))
-        # Spaces part the words of titles and names too, so they count only where nothing else does.
-        delimiters = [mark for mark in _DELIMITERS if any(mark in line for line in lines)] or [" "]
-        for above, delimiter in product(range(len(lines)), delimiters):
-            # A quote that is left open continues the header on the next line.
-            is_open = lines[above].count('"') % 2 == 1
-            text = lines[above:] if is_open else [lines[above]]
-            reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=is_open)
-            with suppress(csv.Error):  # a wrong delimiter can leave a cell of any length
-                header = [cell.strip() for cell in next(reader)]
-                while header and not header[-1]:
-                    header.pop()
-                if len(header) > 1 and (rating := rate(header)) > best:
-                    found, best = cls(path, delimiter, header, above + reader.line_num), rating
-        return found
+    def find(cls, path: Path, rate: Rate, name: str | None = None) -> Sheet | None:
+        """The table under the first line whose cells ``rate`` highest; None if all rate zero.
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """The line number and the cells, one for each column, of every row that is not empty."""
+        ``name`` chooses one of a workbook's sheets.
+        """
+        if path.suffix.lower() in WORKBOOKS:
+            return _in_workbook(path, rate, name)
+        is_parquet = path.suffix.lower() in PARQUET
+        return _best(iter([_in_parquet(path)]) if is_parquet else _in_text(path), rate)
+
+    def blocks(
+        self, numeric: Sequence[int], remedy: str, decimal: str | None = None
+    ) -> Iterator[pd.DataFrame]:
+        """The rows that are not empty, by the name of their line and the number of their column.
+
+        The ``numeric`` columns come with decimal points. Their stored mark is ``decimal``, or that
+        of their first number that has one reading. ``remedy`` says what to do if none has.
+        """
+        for cells in self._text_blocks() if self.grid is None else self._grid_blocks(self.grid):
+            decimal = decimal or self._decimal_mark(cells[list(numeric)], remedy)
+            if decimal == ",":
+                cells[list(numeric)] = _with_points(cells[list(numeric)])
+            yield cells
+
+    def _text_blocks(self) -> Iterator[pd.DataFrame]:
+        rows, width = self._text_rows(), len(self.header)
+        while block := dict(islice(rows, _BLOCK_CELLS // width + 1)):
+            yield pd.DataFrame(block.values(), list(block), dtype=object)
+
+    def _text_rows(self) -> Iterator[tuple[str, list[str]]]:
+        # Not pandas.read_csv, which pads a short row and may take a long one's start for an index.
         lines = islice(_lines(self.path), self.skipped, None)
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
         width = len(self.header)
         try:
-            for cells in reader:
-                if not "".join(cells).strip():
-                    continue
-                line = self.skipped + reader.line_num
+            for cells in (cells for cells in reader if "".join(cells).strip()):
+                line = f"line {self.skipped + reader.line_num}"
                 if len(cells) < width or "".join(cells[width:]).strip():
                     raise InputError(
-                        f"line {line}: has {len(cells)} cells instead of {width}; mend or remove it"
+                        f"{line}: has {len(cells)} cells instead of {width}; mend or remove it"
                     )
                 yield line, cells[:width]
         except csv.Error as error:
-            line = self.skipped + reader.line_num
-            raise InputError(f"line {line}: {error}; mend its quotes") from None
+            line = f"line {self.skipped + reader.line_num}"
+            raise InputError(f"{line}: {error}; mend its quotes") from None
 
-    def decimal_mark(self, columns: Sequence[int], remedy: str) -> str:
-        """The mark of the first number in ``columns`` that can be read in one way only.
+    def _grid_blocks(self, grid: pd.DataFrame) -> Iterator[pd.DataFrame]:
+        width = len(self.header)
+        step = _BLOCK_CELLS // width + 1
+        for start in range(self.skipped, len(grid), step):
+            cells = grid.iloc[start : start + step].rename(index=lambda row: f"row {row + 1}")
+            is_filled = cells.notna()
+            for row in cells.index[is_filled.iloc[:, width:].any(axis="columns")]:
+                raise InputError(f"{row}: has a cell beyond the header's last; name or clear it")
+            if is_filled.any(axis=None):
+                yield cells.loc[is_filled.any(axis="columns")].iloc[:, :width].copy()
 
-        Without one it is the point, which is doubted between semicolons: where those are the
-        custom, points group thousands.
-        """
-        doubt = ""
-        for line, cells in islice(self.rows(), _SAMPLED_ROWS):
-            for cell in (cells[at].strip() for at in columns if not cells[at].isdigit()):
-                if fraction := FRACTION.fullmatch(cell):
-                    if not GROUPED.fullmatch(cell):
-                        return fraction[1]
-                    if self.delimiter == ";" and not doubt:
-                        doubt = f"line {line}: {cell!r} may be a fraction or thousands; {remedy}"
-        if doubt:
-            raise InputError(doubt)
-        return "."
+    def _decimal_mark(self, cells: pd.DataFrame, remedy: str) -> str | None:
+        """Only semicolons and workbooks cast doubt on a point: there it may group thousands."""
+        doubt = None
+        for cell in strings(cells):
+            if not cell.isdigit() and (fraction := _FRACTION.fullmatch(cell)):
+                if not _GROUPED.fullmatch(cell):
+                    return fraction[1]
+                doubt = doubt or cell
+        if doubt and self.delimiter in (";", ""):
+            place = _place(cells, doubt)
+            raise InputError(f"{place}: {doubt!r} may be a fraction or thousands; {remedy}")
+        return "." if doubt else None
+
+
+def strings(cells: pd.DataFrame) -> list[str]:
+    """The cells that are text, row by row."""
+    mixed = cells.select_dtypes(exclude=["number", "bool"]).to_numpy()
+    return [cell for cell in mixed.ravel().tolist() if isinstance(cell, str)]
+
+
+def texts(column: pd.Series) -> pd.Series:
+    """A column of cells as text, empty where missing."""
+    return column.astype(object).where(column.notna(), "").map(str).astype(object)
+
+
+def number(text: str) -> float | None:
+    """The number that a cell holds: NaN if it is empty, None if it is other text."""
+    try:
+        return None if "_" in text else float(text.translate(_ASCII_MARKS) or "nan")
+    except ValueError:
+        return None
+
+
+def _with_points(cells: pd.DataFrame) -> pd.DataFrame:
+    def with_point(cell: object) -> object:
+        if not isinstance(cell, str):
+            return cell
+        if "." in cell and _GROUPED.fullmatch(cell):
+            problem = f"{cell!r} stands among decimal commas; remove thousands separators"
+            raise InputError(f"{_place(cells, cell)}: {problem}")
+        return cell.replace(",", ".") if _FRACTION.fullmatch(cell) else cell
+
+    return cells.map(with_point)
+
+
+def _place(cells: pd.DataFrame, text: str) -> str:
+    return str(cells.apply(texts).eq(text).any(axis="columns").idxmax())
+
+
+def _best(sheets: Iterator[Sheet], rate: Rate) -> Sheet | None:
+    fitting = (sheet for sheet in sheets if len(sheet.header) > 1 and rate(sheet.header))
+    return max(fitting, key=lambda sheet: rate(sheet.header), default=None)
+
+
+def _header(cells: Sequence[object]) -> list[str]:
+    header = ["" if pd.isna(cell) else str(cell).strip() for cell in cells]
+    while header and not header[-1]:
+        header.pop()
+    return header
+
+
+def _in_text(path: Path) -> Iterator[Sheet]:
+    """The table that each of the first lines would head, under each delimiter."""
+    lines = list(islice(_lines(path), _TITLE_LINES))
+    # Spaces part the words of titles and names too, so they count only where nothing else does.
+    delimiters = [mark for mark in _DELIMITERS if any(mark in line for line in lines)] or [" "]
+    for above, delimiter in product(range(len(lines)), delimiters):
+        # A quote that is left open continues the header on the next line.
+        is_open = lines[above].count('"') % 2 == 1
+        text = lines[above:] if is_open else [lines[above]]
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=is_open)
+        with suppress(csv.Error):  # a wrong delimiter can leave a cell of any length
+            yield Sheet(path, _header(next(reader)), above + reader.line_num, delimiter)
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -105,3 +189,44 @@ def _lines(path: Path) -> Iterator[str]:
                 yield line
         except UnicodeDecodeError:
             raise InputError("is not UTF-8 text; save it as CSV UTF-8") from None
+
+
+def _in_parquet(path: Path) -> Sheet:
+    from pyarrow.dataset import dataset
+
+    stored = dataset(path)
+    if (count := stored.count_rows() * len(stored.schema)) > MAX_PARQUET_CELLS:
+        raise InputError(f"has {count:,} cells, over the limit of {MAX_PARQUET_CELLS:,}; use fewer")
+    grid = pd.read_parquet(path)
+    # An index with a name is a column that pandas has set aside.
+    grid = grid.reset_index([name for name in grid.index.names if name and name not in grid])
+    header = _header(grid.columns)
+    # As objects, times are no numbers.
+    others = grid.select_dtypes(exclude=["number", "bool"]).columns
+    grid = grid.astype(dict.fromkeys([*others, *grid.select_dtypes("timedelta")], object))
+    grid = grid.reset_index(drop=True).set_axis(range(grid.shape[1]), axis="columns")
+    return Sheet(path, header, 0, grid=grid)
+
+
+def _in_workbook(path: Path, rate: Rate, name: str | None) -> Sheet | None:
+    found = {}
+    # Calamine addresses its deprecations to pandas, which calls it.
+    quiet = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+    with quiet, pd.ExcelFile(path, engine="calamine") as book:
+        titles = [t for t in book.sheet_names if name is None or t.casefold() == name.casefold()]
+        if name is not None and not titles:
+            raise InputError(f"has no sheet {name!r}; {suggest(name, book.sheet_names)}")
+        for title in titles:
+            grid = pd.read_excel(book, title, header=None, dtype=object, na_filter=False)
+            grid = grid.mask(grid.apply(lambda column: texts(column).str.strip() == ""))
+            grid = grid.dropna(axis="columns", how="all")
+            grid.columns = range(grid.shape[1])
+            heads = enumerate(grid[:_TITLE_LINES].to_numpy(), 1)
+            if sheet := _best((Sheet(path, _header(h), row, grid=grid) for row, h in heads), rate):
+                found[title] = sheet
+    if len(found) > 1:
+        raise InputError(
+            f"has tables in the sheets {', '.join(map(repr, found))}; keep one or, if they hold "
+            "samples, name one in data.sheet"
+        )
+    return next(iter(found.values()), None)

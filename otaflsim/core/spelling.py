@@ -17,10 +17,11 @@ def plain(name: str) -> str:
 
 
 def check_spelling(names: Iterable[str], noun: str) -> None:
-    """Refuse two names that differ only in case, spacing, Unicode form or idle zeros."""
+    """Refuse two names that differ only in case, spacing, Unicode form, idle zeros or colour."""
     spellings: dict[str, str] = {}
     for name in names:
-        words = unicodedata.normalize("NFKC", name).casefold().split()
+        shown = re.sub(r"\x1b\[[\d;]*m|\x00", "", name)  # a terminal's colours, and padding
+        words = unicodedata.normalize("NFKC", shown).casefold().split()
         other = spellings.setdefault(re.sub(r"^0*(\d+)(\.0+)?$", r"\1", " ".join(words)), name)
         # Single letters, as in EMNIST, are names of their own in each case.
         if other != name and not (len(name) == 1 and name.isalpha()):

@@ -6,15 +6,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from otaflsim.core import suffixes
 from otaflsim.core.settings import BadKey, Settings, suggest
 from otaflsim.data.catalog import CATALOG, TASKS, canonical
 from otaflsim.data.limits import MAX_CLIENTS
 
-Format = Literal["variables", "table", "files"]
+Format = Literal["variables", "table", "leaf", "files"]
 
 _SUFFIXES: dict[Format, tuple[str, ...]] = {
-    "variables": (".npz", ".mat", ".h5", ".hdf5", ".hdf"),
-    "table": (".csv", ".tsv", ".txt", ".csv.gz"),
+    "variables": suffixes.ARRAYS,
+    "table": suffixes.TABLES,
+    "leaf": (".json",),
 }
 _LAYOUT_KEYS = {"channel_axis", "shape"}
 _OWN_DATA_KEYS = {"allow_odd_labels", "allow_sorted_inputs"}
@@ -23,7 +25,8 @@ _FORMAT_KEYS: dict[Format, set[str]] = {
     | {"x_key", "y_key", "x_test_key", "y_test_key", "group_key"}
     | {"sample_axis", "max_samples", "min_snr_db"},
     "table": _LAYOUT_KEYS | {"x_key", "y_key", "client_key", "group_key", "decimal"},
-    "files": {"image_size", "channel_axis"},
+    "leaf": _LAYOUT_KEYS,
+    "files": _LAYOUT_KEYS | {"image_size"},
 }
 _PARTITION_KEYS = {
     "dirichlet": {"clients", "concentration", "min_samples"},
@@ -163,6 +166,8 @@ class DataConfig(Settings):
     """Read only the samples whose SNR, in RadioML's variable ``Z``, is at least this."""
     decimal: Literal[".", ","] | None = None
     """A table's decimal mark. Default: that of its first number that has only one reading."""
+    sheet: str | None = None
+    """The name of a workbook's sheet. Default: the one sheet that has a column of labels."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Scale and centre-crop image files to a square of this side. Default: as stored."""
 
@@ -218,9 +223,7 @@ class DataConfig(Settings):
             if key not in applicable:
                 remedy = self._other_suffix(key) or "; remove it"
                 raise BadKey(key, f"not used {self._unused_because(key, source)}{remedy}")
-        if self.partition == "natural" and not (self.loader or "client_key" in applicable):
-            if remedy := self._other_suffix("client_key"):
-                raise BadKey("partition", f"natural is not used with {source}{remedy}")
+        if self.partition == "natural" and not self.loader and (self.name or not self.path):
             raise BadKey("partition", f"{source} does not say whose each sample is; choose another")
         if self.name == "miniimagenet" and self.path is None:
             raise BadKey("path", "miniimagenet is not downloaded; give the path of your own copy")
@@ -234,16 +237,16 @@ class DataConfig(Settings):
         """The cause and the remedy, if ``key`` is unused only for want of a known suffix."""
         if self.path is None or self.name or self.loader or format_of(self.path) != "files":
             return ""
-        suffixes = [
+        fitting = [
             suffix
             for own in _SUFFIXES.values()
             for suffix in own
             if key in data_keys({**self.to_table(), "path": f"a{suffix}"})
         ]
-        if not suffixes:
+        if not fitting:
             return ""
         return (
-            f", whose suffix is none of {', '.join(suffixes)}; give the file the suffix of its "
+            f", whose suffix is none of {', '.join(fitting)}; give the file the suffix of its "
             "format, save it in one of these or, for images or IDX files, remove the key"
         )
 
@@ -262,7 +265,7 @@ class DataConfig(Settings):
 
 
 def format_of(path: Path) -> Format:
-    """How a path is read: as named arrays, as a table, or as a folder or archive of files."""
+    """How a path is read: as named arrays, a table, LEAF's JSON, or a folder or archive."""
     name = path.name.lower()
     return next((kind for kind, suffixes in _SUFFIXES.items() if name.endswith(suffixes)), "files")
 
@@ -282,6 +285,8 @@ def data_keys(table: Mapping[str, Any]) -> set[str]:
     elif "path" in given and "name" not in given:
         kind = format_of(Path(str(given["path"])))
         keys |= {"name", "path", *_OWN_DATA_KEYS, *_FORMAT_KEYS[kind]}
+        if str(given["path"]).lower().endswith(suffixes.WORKBOOKS):
+            keys.add("sheet")
         if kind == "variables" and partition == "natural":
             keys |= {"client_key", "client_test_key"}
     else:

@@ -14,22 +14,6 @@ Shape = tuple[int, ...]
 _MAX_CHANNELS = 4
 
 
-def sample_axis(shape: Shape, samples: int, name: str, given: int | None) -> int:
-    """The axis of the array ``name`` that runs over its ``samples`` samples."""
-    fitting = [axis for axis, length in enumerate(shape) if length == samples]
-    chosen = [axis for axis in fitting if given in (None, axis, axis - len(shape))]
-    if len(chosen) == 1:
-        return chosen[0]
-    found = f"{name} has shape {list(shape)} and there are {samples} labels"
-    if not fitting:
-        raise InputError(f"{found}; give one label for each sample")
-    problem = "fit several axes" if given is None else f"do not fit axis {given}"
-    axes = " or ".join(map(str, fitting))
-    raise InputError(
-        f"{found}, which {problem}; set data.sample_axis to {axes} (axes count from 0)"
-    )
-
-
 def sample_axes(
     inputs: Sequence[Shape], targets: Sequence[Shape], given: int | None, found: str
 ) -> tuple[int, int]:
@@ -50,7 +34,7 @@ def sample_axes(
         problem = "fit along several axes" if given is None else f"do not fit along axis {given}"
         raise InputError(
             f"{found}, which {problem}; give one target for each sample, and set data.sample_axis "
-            f"to the inputs' axis of samples, {' or '.join(map(str, axes))} (axes count from 0)"
+            f"to {' or '.join(map(str, axes))} (axes count from 0), the inputs' axis of samples"
         )
     owns = [own for axis, own in pairs if axis == chosen[0]]
     # Square targets keep their samples where the inputs do.

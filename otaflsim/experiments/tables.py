@@ -12,6 +12,7 @@ from otaflsim.channels.base import CHANNELS
 from otaflsim.core.errors import InputError
 from otaflsim.core.family import Family, reference_file
 from otaflsim.core.settings import Settings, Table
+from otaflsim.core.suffixes import ARRAYS, PARQUET, WORKBOOKS
 from otaflsim.frontends import FRONT_ENDS, FrontEnd
 from otaflsim.learning.algorithms import ALGORITHMS
 from otaflsim.learning.models import MODELS
@@ -56,7 +57,7 @@ BARE_NAMES = (
 """Families whose bare name stays as it is spelt, which then also names a sweep's column."""
 _FRONT_END_TABLES = ("link.transmitter", "link.receiver")
 _NONE = "<None>"
-_DATA_SUFFIXES = {".mat", ".npz", ".npy", ".h5", ".hdf5", ".csv", ".pkl"}
+_DATA_SUFFIXES = {*ARRAYS, *WORKBOOKS, *PARQUET, ".npy", ".csv", ".pkl"}
 _TOML_FORMS = "in plain ASCII, write 0.01, -3, true, \"text\" or, for a path, 'C:\\data.mat'"
 
 

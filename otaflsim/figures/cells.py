@@ -1,19 +1,17 @@
-"""CSV files and DataFrames as tables of cells, and those cells as numbers or settings."""
+"""Files and DataFrames as tables of cells, and those cells as numbers or settings."""
 
 import math
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 from typing import TypeAlias
 
 import pandas as pd
 from pandas.api.types import is_any_real_numeric_dtype
 
-from otaflsim.core.errors import InputError
+from otaflsim.core.errors import InputError, reading
 from otaflsim.core.files import write_text
-from otaflsim.core.sheets import FRACTION, GROUPED, Sheet
-from otaflsim.core.spelling import ASCII_MINUS
+from otaflsim.core.sheets import Sheet, number, texts
 
 Source: TypeAlias = str | Path | pd.DataFrame
 
@@ -25,6 +23,8 @@ _QUOTED_OR_ROW_END = re.compile(r'("[^"]*")|\r(\n)')
 # A spreadsheet takes these for formulas, unless an apostrophe stands before them.
 _FORMULA = re.compile(r"'*\s*[-+=@]")
 _APOSTROPHE = re.compile(rf"\A'(?={_FORMULA.pattern})")
+# A negative number as accountants write it, or a formula's error.
+_SPREADSHEET_NUMBER = r"\(\d+([.,]\d+)?\)|\d+([.,]\d+)?-|#N/A|#[A-Z/0]+[!?]"
 
 
 def read_cells(source: Source, names: Collection[str]) -> pd.DataFrame:
@@ -65,7 +65,7 @@ def has_column(source: Source, name: str) -> bool:
     """Whether a table has a column of this lower-case name, in any letter case."""
     if isinstance(source, pd.DataFrame):
         return name in [str(column).lower() for column in source.columns]
-    with _blaming(Path(source)):
+    with reading(Path(source)):
         return _find(Path(source), [name]) is not None
 
 
@@ -83,59 +83,24 @@ def _quoted(cell: object) -> object:
     return f"'{cell}" if is_formula else cell
 
 
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except (OSError, EOFError) as error:
-        raise InputError(f"{path}: cannot be read ({error}); give a CSV file") from None
-
-
 def _find(path: Path, names: Collection[str]) -> Sheet | None:
     return Sheet.find(path, lambda header: len({word.lower() for word in header} & set(names)))
 
 
 def _read_file(path: Path, names: Collection[str]) -> pd.DataFrame:
-    with _blaming(path):
+    with reading(path):
         sheet = _find(path, names)
         if sheet is None:
             raise InputError(
                 f"no header names such columns as {', '.join(list(names)[:4])}; add one, separated "
                 "by commas, semicolons or tabs"
             )
-        rows = dict(sheet.rows())
-        cells = pd.DataFrame(rows.values(), list(rows), range(len(sheet.header)), dtype=object)
         numeric = [at for at, word in enumerate(sheet.header) if word.lower() not in _TEXT_COLUMNS]
-        if sheet.decimal_mark(numeric, "save the file with commas between its cells") == ",":
-            cells[numeric] = cells[numeric].apply(_with_points)
+        blocks = list(sheet.blocks(numeric, "save the file with commas between its cells"))
+    cells = pd.concat(blocks) if blocks else pd.DataFrame(columns=sheet.header)
     cells = cells.replace(_APOSTROPHE, "", regex=True)
     header = [_APOSTROPHE.sub("", word) for word in sheet.header]
-    return cells.set_axis(header, axis="columns").add_prefix(f"{path}: line ", axis="index")
-
-
-def _with_points(column: pd.Series) -> pd.Series:
-    """A column of a file that has decimal commas."""
-    bare = column.str.strip()
-    for line, cell in bare[bare.str.fullmatch(GROUPED) & ~bare.str.contains(",")].items():
-        raise InputError(
-            f"line {line}: {cell!r} stands among decimal commas; remove thousands separators"
-        )
-    return column.mask(bare.str.fullmatch(FRACTION), bare.str.replace(",", "."))
-
-
-def texts(column: pd.Series) -> pd.Series:
-    """A column of cells as text, empty where missing."""
-    return column.astype(object).where(column.notna(), "").map(str).astype(object)
-
-
-def number(text: str) -> float | None:
-    """The number that a cell holds: NaN if it is empty, None if it is other text."""
-    try:
-        return None if "_" in text else float(text.translate(ASCII_MINUS) or "nan")
-    except ValueError:
-        return None
+    return cells.set_axis(header, axis="columns").add_prefix(f"{path}: ", axis="index")
 
 
 def numbers(column: pd.Series) -> pd.Series:
@@ -161,6 +126,12 @@ def setting(value: object) -> str:
     if text.isdecimal():
         return str(int(text))
     return repr(parsed + 0.0).removesuffix(".0")
+
+
+def check_settings(cells: pd.Series) -> None:
+    """Refuse a spreadsheet's spelling of a number, which would become a category of its own."""
+    for place, cell in cells[cells.str.fullmatch(_SPREADSHEET_NUMBER)].items():
+        raise InputError(f"{place}: {cells.name} is {cell!r}; write a number such as -0.75")
 
 
 def is_numeric(column: pd.Series) -> bool:

@@ -9,7 +9,15 @@ import pandas as pd
 
 from otaflsim.core.errors import InputError
 from otaflsim.figures import labels, tuning
-from otaflsim.figures.cells import Source, number, numbers, read_cells, setting, texts
+from otaflsim.figures.cells import (
+    Source,
+    check_settings,
+    number,
+    numbers,
+    read_cells,
+    setting,
+    texts,
+)
 from otaflsim.figures.display import Display, Name, texts_of
 
 LOGS = ("auto", "x", "y", "xy", "none")
@@ -182,6 +190,8 @@ def from_table(source: Source) -> tuple[list[Chart], str | None]:
 def _stored(cells: pd.DataFrame, places: list[str]) -> pd.DataFrame:
     """A chart's rows, from their cells."""
     rows = cells[[*places, *COLUMNS]]
+    for key in set(places) - {"label", "source"}:
+        check_settings(rows[key])
     rows = rows.assign(**{name: numbers(rows[name]) for name in (*ESTIMATES, *COUNTS)})
     uncounted = rows.index[rows[list(COUNTS)].isna().any(axis="columns") | (rows["seeds"] < 1)]
     if len(uncounted):

@@ -10,14 +10,17 @@ import pandas as pd
 from otaflsim.core.errors import InputError
 from otaflsim.core.settings import suggest
 from otaflsim.figures import experiments, tuning
-from otaflsim.figures.cells import Source, number, numbers, ordered, read_cells, setting, texts
-from otaflsim.figures.folders import (
-    in_todays_form,
-    read_config,
-    read_identity,
-    read_manifest,
-    refuse_edited,
+from otaflsim.figures.cells import (
+    Source,
+    check_settings,
+    number,
+    numbers,
+    ordered,
+    read_cells,
+    setting,
+    texts,
 )
+from otaflsim.figures.folders import in_todays_form, read_config, read_identity, read_status
 from otaflsim.figures.labels import METRICS, SCORES, TUNED
 from otaflsim.figures.names import find_key
 
@@ -26,8 +29,6 @@ POINT_NAME = "point name"
 """The column that keeps what a source calls a run, once ``point`` numbers the runs."""
 _IDENTITY = ("point", "source", "label", "seed", "status", TUNED)
 _KNOWN = ("seed", "status", *METRICS, "point", "source", "label", "runaway")
-# A negative number as accountants write it, or a formula's error.
-_SPREADSHEET_NUMBER = r"\(\d+([.,]\d+)?\)|\d+([.,]\d+)?-|#N/A|#[A-Z/0]+[!?]"
 _LAYOUT = "lay the columns out as in results.csv: seed, the swept keys, status, the metrics"
 
 
@@ -161,7 +162,6 @@ def _read(source: Source) -> Results:
     path = Path(source)
     if path.is_file():
         return _typed(in_todays_form(read_cells(path, _KNOWN), path), str(path))
-    manifest = read_manifest(path)
     if (path / "results.csv").is_file():
         sweep = _read(path / "results.csv")
         if not sweep.metrics and (sweep.rows["status"] == "pending").all():
@@ -178,9 +178,8 @@ def _read(source: Source) -> Results:
     if not (path / "metrics.csv").is_file():
         problem = "has no results.csv or metrics.csv" if path.is_dir() else "does not exist"
         raise InputError(f"{path} {problem}; give the --out folder of a run or sweep, or a CSV")
-    run, status = _read(path / "metrics.csv"), manifest.get("status")
-    if status == "done":
-        refuse_edited(path / "metrics.csv", manifest)
+    # The status comes first, so that a run which ends meanwhile is not taken as done too early.
+    status, run = read_status(path), _read(path / "metrics.csv")
     return replace(run, rows=run.rows.assign(status=status if status in STATUSES else "pending"))
 
 
@@ -197,7 +196,7 @@ def _typed(cells: pd.DataFrame, name: str) -> Results:
     metrics = [column for column in others if column not in keys and _is_metric(cells[column])]
     rows = cells.reindex(columns=["point", "label", "seed", *keys], fill_value="").apply(texts)
     for key in keys:
-        _check_settings(rows[key])
+        check_settings(rows[key])
     rows[["seed", *keys]] = rows[["seed", *keys]].map(setting)
     rows["status"] = statuses(texts(cells["status"])) if "status" in columns else "done"
     rows = rows.assign(**{metric: numbers(cells[metric]) for metric in metrics})
@@ -206,12 +205,6 @@ def _typed(cells: pd.DataFrame, name: str) -> Results:
     if TUNED in columns:
         rows = tuning.without_choices(rows, keys, texts(cells[TUNED]))
     return Results(rows, ("label", *keys), tuple(metrics))
-
-
-def _check_settings(cells: pd.Series) -> None:
-    """Refuse a spreadsheet's spelling of a number, which would become a category of its own."""
-    for place, cell in cells[cells.str.fullmatch(_SPREADSHEET_NUMBER)].items():
-        raise InputError(f"{place}: {cells.name} is {cell!r}; write a number such as -0.75")
 
 
 def _check_whole(rows: pd.DataFrame, identity: list[str]) -> None:

@@ -1,16 +1,13 @@
 """N-way tasks on the handwritten characters of Lake, Salakhutdinov and Tenenbaum (2015)."""
 
 import hashlib
-import tarfile
-import zipfile
-import zlib
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from otaflsim.core.errors import InputError
+from otaflsim.core.errors import InputError, reading
 from otaflsim.data.downloads import download, published_files
 from otaflsim.data.readers.files import fingerprint, read_files
 from otaflsim.data.readers.images import decode
@@ -82,13 +79,8 @@ class Omniglot(Tasks):
         path = self.config.path.expanduser() if self.config.path else download("omniglot")
         if not path.exists():
             raise InputError(f"data.path: {path} does not exist; correct the path")
-        try:
+        with reading(path):
             return _read(path, fingerprint(path))
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
-        except (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error) as error:
-            problem = " ".join(str(error).split())
-            raise InputError(f"{path}: cannot be read ({problem}); {_WHOLE}") from None
 
 
 @lru_cache(1)

@@ -16,6 +16,8 @@ SOURCES = [
     {"name": "cifar10", "path": "cifar.npz"},
     {"path": "a.npz"},
     {"path": "a.CSV"},
+    {"path": "a.xlsx"},
+    {"path": "leaf.json"},
     {"path": "images"},
     {"loader": "mine.py:load"},
 ]
@@ -45,6 +47,7 @@ VALUES = {
     "max_samples": 9,
     "min_snr_db": 0.0,
     "decimal": ",",
+    "sheet": "May",
     "image_size": 8,
 }
 
@@ -101,8 +104,8 @@ def test_each_key_round_trips_where_it_applies_and_is_refused_elsewhere(source, 
         ({"partition": "natural", "path": "a.npz", "clients": 3}, "by the natural partition"),
         ({"novel_classes": True, "test_fraction": 0.1}, "with novel_classes"),
         ({"path": "glass.data", "y_key": -1}, "glass.data, whose suffix is none of .npz, "),
-        ({"path": "a.dat", "decimal": ","}, "none of .csv, .tsv, .txt, .csv.gz; give the file the"),
-        ({"path": "a.xlsx", "partition": "natural"}, "a.xlsx, whose suffix is none of"),
+        ({"path": "a.dat", "decimal": ","}, "suffix is none of .csv, "),
+        ({"path": "a.csv", "sheet": "May"}, "data.sheet: not used with a.csv"),
         ({"path": "a.npz", "decimal": ","}, "data.decimal: not used with a.npz; remove it"),
         ({"path": "a.csv", "y_key": []}, "data.y_key: list one or more columns"),
         ({"path": "a.csv", "y_key": ["a", 1]}, "all by name or all by number"),

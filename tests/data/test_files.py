@@ -284,7 +284,7 @@ def test_idx_files_give_values_and_class_folders_do_not(source, refusal, pack):
 
 
 def test_an_unknown_format(refusal, pack):
-    assert "of no known format" in refusal(pack({"a.xlsx": b""}) / "a.xlsx")
+    assert "of no known format" in refusal(pack({"a.sav": b""}) / "a.sav")
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar.gz"])

@@ -99,7 +99,7 @@ def replaced(items, at, item):
         ({"x": replaced(cells(X), 4, np.ones((7, 4)))}, {}, "x{5} is [7, 4], y{5} is [1, 7]"),
         ({"y": replaced(cells(Y), 4, Y[:6])}, {}, "x{5} is [7, 5], y{5} is [1, 6]"),
         ({"y": replaced(cells(Y), 2, np.array(["am"]))}, {}, "y{3} and y{1} mix text and numbers"),
-        ({"x": [X[:5]] * 2, "y": [Y[:5]] * 2}, {}, "axis of samples, 0 or 1"),
+        ({"x": [X[:5]] * 2, "y": [Y[:5]] * 2}, {}, "data.sample_axis to 0 or 1"),
         ({}, {"sample_axis": 1}, "do not fit along axis 1"),
         ({"client": OWNERS}, {}, "give an id for each cell"),
         ({"y": Y[:11], "client": Y[:11]}, {}, "join them in MATLAB with cat"),

@@ -31,6 +31,7 @@ def saved(tmp_path):
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("\n", "\n\n,,,\n"),
+        CLEAN.replace("-", "\u2212").replace("1.5", "１．５"),
         CLEAN.replace("label,client", "Label,CLIENT"),
         "Drive test, May\n\nby label\n" + CLEAN,
         "Labels,,,\n" + CLEAN,
@@ -76,6 +77,13 @@ def test_what_savetxt_writes(source, tmp_path, header, table):
     np.savetxt(tmp_path / "a.txt", np.c_[X, [1, 2, 1]], "%16.7e", header=header, comments="")
     read = source(tmp_path / "a.txt", **table)
     assert (read.x.tolist(), read.y.tolist()) == (X, [0, 1, 0])
+
+
+def test_a_doubtful_number_is_found_in_any_block(source, refusal, saved, monkeypatch):
+    monkeypatch.setattr("otaflsim.core.sheets._BLOCK_CELLS", 2)
+    whole = "a;y\n1;0\n2;1\n3;0\n"
+    assert source(saved(whole + "4,5;1\n6;0\n1,234;1\n")).x.T.tolist() == [[1, 2, 3, 4.5, 6, 1.234]]
+    assert "line 5: '1.234'" in refusal(saved(whole + "1.234;1\n"))
 
 
 def test_no_header(source, saved):
@@ -127,8 +135,9 @@ def test_other_columns_and_listed_ones_are_read(source, tmp_path, column, x_key)
         ("a,y\n1,am\n2,fm\n3,Total\n", {}, "'Total' stands alone"),
         ("a,y\n1,01\n2,1\n3,2\n", {}, "labels '01' and '1' look alike"),
         ("a,y\n1,a b\n2,a\xa0b\n3,c\n", {}, r"'a b' and 'a\xa0b' look alike"),
+        ("a,y\n1,am\n2,\x1b[32mam\x1b[0m\n3,fm\n", {}, "look alike"),
         ("a,y\n", {}, "no rows"),
-        ("a,y\n\u22121.5,0\n", {}, r"it reads '\u22121.5', so retype it in ASCII"),
+        ("a,y\n2024_05,0\n", {}, "line 2: '2024_05' in column 'a'"),
         ("a,y\n?,0\n", {}, "fill in the missing value"),
         ('a,y\n"1,234.5",0\n', {}, "is no number; remove thousands separators"),
         ("a,b\n1,0\n2,1\n", {"y_key": -1}, "line 1 has no number, so it is a header or a title"),

@@ -38,7 +38,7 @@ def test_targets_come_back(source, stored, file, kind, axis):
 def test_only_matlab_leaves_the_sample_axis_in_doubt(source, refusal, stored, file):
     path = stored(file, x=X, y=2 * X)
     if file.endswith(".mat"):
-        assert "axis of samples, 0 or 1" in refusal(path, classes=False)
+        assert "data.sample_axis to 0 or 1" in refusal(path, classes=False)
     else:
         assert np.array_equal(source(path, classes=False).values, 2 * X)
     assert np.array_equal(source(path, classes=False, sample_axis=0).values, 2 * X)
@@ -98,7 +98,7 @@ def test_whole_numbers_in_a_table_are_values(source, tmp_path):
         ("a,y\n1,2\n2,fm\n", {}, "line 3: 'fm' in column 'y' is no number; mend it, or for class"),
         ("a,y\n1,2\n2,NA\n", {}, "line 3: 'NA' in column 'y' is no number; fill in the missing"),
         ("a;y\n1;1.500\n", {}, "line 2: '1.500' may be a fraction or thousands"),
-        ("site,a,y\nA,1,2\nB,3,4\nTotal,4,6\n", {"x_key": "a"}, "line 4: 'Total' is no sample"),
+        ("site,a,y\nA,1,2\nB,3,4\nTotal,4,6\n", {"x_key": "a"}, "line 4: 'Total'"),
         (TABLE, {"y_key": ["re", "imag"]}, "has nothing named 'imag', for data.y_key"),
         (TABLE, {"y_key": ["re", "RE"]}, "column 're' has two roles"),
     ],

@@ -115,3 +115,12 @@ def test_numbers_keep_their_last_digit_and_their_gaps_in_any_type(tmp_path, dtyp
     table.to_csv(tmp_path / "a.csv", sep=";", decimal="," if dtype == "float64" else ".")
     for source in (table, tmp_path / "a.csv"):
         np.testing.assert_array_equal(numbers(read_cells(source, ["round"])["mse"]), values)
+
+
+def test_results_in_parquet_or_a_workbook(tmp_path):
+    table = pd.read_csv(io.StringIO(RESULTS))
+    table.to_parquet(tmp_path / "r.parquet")
+    table.to_excel(tmp_path / "r.xlsx", index=False)
+    for name in ("r.parquet", "r.xlsx"):
+        text = plot(tmp_path / name, out=tmp_path / "t.md")
+        assert "| Bruité, 1 | 60 ± 10 |\n| 1,5 | 25.0<sup>n=1</sup> |" in text

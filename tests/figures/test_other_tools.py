@@ -37,7 +37,10 @@ def test_a_metric_in_another_unit_is_refused(metric, values, cause):
 
 
 @pytest.mark.parametrize("cell", ["(10)", "2.5-", "#DIV/0!"])
-def test_a_spreadsheet_s_number_is_no_category(cell):
+def test_a_spreadsheet_s_number_is_no_category(cell, tmp_path):
+    plot(results(**{"link.snr_db": [5, 10], "accuracy": 0.5}), x="snr_db", out=tmp_path / "a.md")
+    with pytest.raises(InputError, match=r"row 1: link\.snr_db is"):
+        plot(pd.read_csv(tmp_path / "a.csv").assign(**{"link.snr_db": ["5", cell]}))
     with pytest.raises(InputError, match=r"row 1: link\.snr_db is"):
         plot(results(**{"link.snr_db": ["5", cell], "accuracy": 0.5}), x="snr_db")
 

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from otaflsim.core.errors import InputError
+from otaflsim.core.errors import InputError, reading
 from otaflsim.data.config import DataConfig, format_of
 from otaflsim.data.downloads import cache_folder, download, mnist5k_file
 from otaflsim.data.readers.files import fingerprint
 from otaflsim.data.readers.idx import read_idx
 from otaflsim.data.readers.images import read_images
+from otaflsim.data.readers.leaf import read_leaf
 from otaflsim.data.readers.loader import call_loader
 from otaflsim.data.readers.named import check_named, read_named
 from otaflsim.data.readers.table import read_table
@@ -48,7 +49,11 @@ def read(config: DataConfig, *, classes: bool = True) -> Source:
     identity = _identity(path, config, classes)
     if identity not in _last:
         _last.clear()
-        _last[identity] = _read(path, config, classes)
+        with reading(path):
+            source = Source.join(_read_parts(path, config, classes), classes=classes)
+            if config.name is not None and classes:
+                check_named(config.name, config.split, source)
+        _last[identity] = source
     return _last[identity]
 
 
@@ -76,23 +81,6 @@ def _identity(path: Path, config: DataConfig, classes: bool) -> tuple[object, ..
     )
 
 
-def _read(path: Path, config: DataConfig, classes: bool) -> Source:
-    try:
-        source = Source.join(_read_parts(path, config, classes), classes=classes)
-        if config.name is not None and classes:
-            check_named(config.name, config.split, source)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except MemoryError:
-        raise InputError(f"{path}: too large for this machine's memory; use less of it") from None
-    except Exception as error:  # a damaged file can make its library raise anything
-        problem = " ".join(str(error).split())[:200] or type(error).__name__
-        raise InputError(
-            f"{path}: cannot be read ({problem}); check that it is whole and of its suffix's format"
-        ) from error
-    return source
-
-
 def _read_parts(path: Path, config: DataConfig, classes: bool) -> Parts:
     kind = format_of(path)
     if kind == "variables":
@@ -101,20 +89,21 @@ def _read_parts(path: Path, config: DataConfig, classes: bool) -> Parts:
         return read_named(config.name, path, config)
     if kind == "table":
         return read_table(path, config, classes=classes)
-    if parts := read_idx(path, config, classes=classes):
+    if parts := read_leaf(path, config, classes=classes) or read_idx(path, config, classes=classes):
         if config.image_size is not None:
-            raise InputError("IDX files are not resized; remove data.image_size")
-        return parts
-    if config.channel_axis is not None:
-        raise InputError("image files know their channels; remove data.channel_axis")
-    if parts := read_images(path, config.image_size):
-        if not classes:
-            raise InputError(
-                'class folders give no values to predict; use objective = "classification", or '
-                "give the images with their targets in an .npz file or by data.loader"
-            )
-        return parts
-    raise InputError(
-        "holds no class folders of images and no IDX files; correct data.path, which for a table "
-        "or a file of arrays names that file itself, unpacked"
-    )
+            raise InputError("only image files are resized; remove data.image_size")
+    elif not (parts := read_images(path, config.image_size)):
+        raise InputError(
+            "holds no class folders of images, IDX files or LEAF's JSON; correct data.path, which "
+            "for a table, a file of arrays or LEAF's data names the unpacked file or folder"
+        )
+    elif config.channel_axis is not None or config.shape is not None:
+        raise InputError("image files know their layout; remove data.channel_axis and data.shape")
+    elif not classes:
+        raise InputError(
+            'class folders give no values to predict; use objective = "classification", or '
+            "give the images with their targets in an .npz file or by data.loader"
+        )
+    if config.partition == "natural" and any(own.client is None for own in parts.values()):
+        raise InputError("does not say whose each sample is; choose another data.partition")
+    return parts

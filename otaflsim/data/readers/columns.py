@@ -20,7 +20,7 @@ def find_columns(
     given = _listed(config.y_key)
     if classes and len(given) > 1:
         raise InputError(f"data.y_key lists {len(given)} columns; give one or, {FOR_VALUES}")
-    sheet = _find_sheet(path, given)
+    sheet = _find_sheet(path, given, config.sheet)
     names = sheet.header
 
     def from_start(column: object) -> object:
@@ -63,22 +63,28 @@ def _listed(key: object) -> tuple[object, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
-def _find_sheet(path: Path, given: tuple[object, ...]) -> Sheet:
+def _find_sheet(path: Path, given: tuple[object, ...], title: str | None) -> Sheet:
     """Without a header, the columns are named by their numbers."""
     numbered = isinstance(given[0], int)
     wanted = set(USUAL["y"]) if given == (None,) else {plain(str(key)) for key in given}
-    sheet = Sheet.find(path, lambda names: numbered or not wanted.isdisjoint(map(plain, names)))
+    sheet = Sheet.find(
+        path, lambda names: numbered or not wanted.isdisjoint(map(plain, names)), title
+    )
     if sheet is None:
         if numbered:
             raise InputError("has no line with a separator; use commas, semicolons or tabs")
         raise InputError(
-            f"no header names a column {given[0] or 'label'!r} beside others, separated by "
-            "commas, semicolons or tabs; set data.y_key to the label column's name or, with no "
+            f"no header names a column {given[0] or 'label'!r} beside others, in text separated "
+            "by commas, semicolons or tabs; set data.y_key to the label column's name or, with no "
             "header, to its number (0 is the first, -1 the last)"
         )
     if not numbered:
         return sheet
     numbers = [str(column) for column in range(len(sheet.header))]
+    if not sheet.skipped:  # Parquet, whose names are no row
+        if sheet.header != numbers:
+            raise InputError("names its columns; set data.y_key to a name, and not to a number")
+        return sheet
     if sheet.header[:-1] == numbers[:-1] and len(numbers) > 2:
         raise InputError(
             f"line {sheet.skipped} counts the columns, as a header would; give the label column a "

@@ -8,7 +8,7 @@ _FEWEST_ROWS = 12  # fewer may be in order by chance
 _LEAST_COLLISIONS = 20
 
 
-def refuse_counters(x: np.ndarray, names: tuple[str, ...], labels: np.ndarray | None) -> None:
+def refuse_counters(x: np.ndarray, names: list[str], labels: np.ndarray | None) -> None:
     """Refuse a column of a table ``x`` [m, inputs] that counts the rows.
 
     Where the ``labels`` come in runs, a sorted column or a counter that restarts is refused too.

@@ -82,8 +82,8 @@ def _entries(path: Path) -> Iterator[Entry]:
                     yield member.name, member.size, partial(tarred.extractfile, member)
     else:
         raise InputError(
-            "is of no known format; give a .npz, .mat, .h5 or .csv file, or a folder, .zip or .tar "
-            "of images or IDX files, or read it with data.loader"
+            "is of no known format; give a .npz, .mat, .h5, .csv, .parquet, .xlsx or .json file, "
+            "or a folder, .zip or .tar of images or IDX files, or read it with data.loader"
         )
 
 

@@ -27,7 +27,7 @@ _FORMATS = {
 }
 # Skipping these, as other files are skipped, would lose samples.
 _UNREAD = (".avif", ".heic", ".heif", ".jp2", ".jxl")
-_PART_FOLDERS: dict[str, Part] = {
+PART_FOLDERS: dict[str, Part] = {
     "train": "train",
     "training": "train",
     "val": "validation",
@@ -61,7 +61,7 @@ def _parts(members: list[PurePosixPath]) -> list[Part]:
         *above, label = ("", *member.parts[:-1])
         if not label:
             raise InputError(f"{member} is in no class folder; move it into one, or away")
-        part = _PART_FOLDERS.get(above[-1].lower())
+        part = PART_FOLDERS.get(above[-1].lower())
         roots.setdefault((tuple(above[:-1] if part else above), part is None), member)
         parts.append(part or "train")
     if len(roots) > 1:
@@ -70,7 +70,7 @@ def _parts(members: list[PurePosixPath]) -> list[Part]:
             f"{first} and {second} are laid out differently; keep every image as class/image, or "
             "as train/class/image and test/class/image"
         )
-    if {member.parent.name.lower() for member in members} <= _PART_FOLDERS.keys():
+    if {member.parent.name.lower() for member in members} <= PART_FOLDERS.keys():
         raise InputError(f"{members[0]} is in no class folder; keep it as train/class/image")
     return parts
 

@@ -13,7 +13,7 @@ from otaflsim.core.keys import Key
 from otaflsim.core.variable import Variable
 from otaflsim.data.config import DataConfig
 from otaflsim.data.labels import FOR_VALUES, as_vector, is_vector
-from otaflsim.data.layout import channels_first, sample_axes, sample_axis
+from otaflsim.data.layout import channels_first, sample_axes
 from otaflsim.data.limits import check_size
 from otaflsim.data.readers.cells import has_client_cells, join_cells
 from otaflsim.data.readers.counters import refuse_sorted_features
@@ -155,7 +155,8 @@ def _read(
                 f"{chosen[role].name} has {len(column)} entries but {chosen['y'].name} {samples}; "
                 "give one for each sample"
             )
-    axis = sample_axis(x.shape, samples, x.name, axis)
+    found = f"{x.name} has shape {list(x.shape)} and there are {samples} labels"
+    axis, _ = sample_axes([x.shape], [(samples,)], axis, found)
     keep = np.ones(samples, bool) if "snr" not in columns else columns["snr"] >= config.min_snr_db
     if samples and not keep.any():
         raise InputError(f"the highest SNR is {columns['snr'].max():g} dB; lower data.min_snr_db")

@@ -1,12 +1,12 @@
 """A config as a command is given it, which may be the one that a folder keeps."""
 
-import json
 import os
 from pathlib import Path
 
-from otaflsim.core.formats import CONFIG, FORMAT, MANIFEST, refuse_newer
+from otaflsim.core.formats import CONFIG, FORMAT
 from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
+from otaflsim.experiments.store.manifest import Damaged, read_manifest
 from otaflsim.experiments.store.migrate import keys
 
 
@@ -16,11 +16,9 @@ def read_config(source: tables.Source) -> Table:
     if not isinstance(source, str | os.PathLike) or Path(source).name != CONFIG:
         return flat
     try:
-        manifest = dict(json.loads(Path(source).with_name(MANIFEST).read_bytes()))
-    except (OSError, ValueError, TypeError):  # the folder is not one of ours
+        manifest = read_manifest(Path(source).parent) or {}
+    except (OSError, Damaged):  # the folder is not one of ours
         return flat
     is_ours = manifest.get("kind") in ("run", "sweep")
-    if is_ours:
-        refuse_newer(Path(source).parent, manifest)
     is_known = is_ours and manifest.get("format") in range(1, FORMAT + 1)
     return keys.config(flat, manifest) if is_known else flat

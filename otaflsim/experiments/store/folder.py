@@ -17,12 +17,18 @@ import torch
 from otaflsim.core import locks
 from otaflsim.core.errors import InputError
 from otaflsim.core.files import remove_leftovers, write_text
-from otaflsim.core.formats import CONFIG, CONTENT, FORMAT, MANIFEST, metrics_checksum, refuse_newer
+from otaflsim.core.formats import CONFIG, CONTENT, FORMAT, MANIFEST
 from otaflsim.core.settings import Table
 from otaflsim.core.version import __version__
 from otaflsim.experiments.store.checkpoint import CHECKPOINT, Checkpoint
 from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.identity import refuse_other
+from otaflsim.experiments.store.manifest import (
+    Damaged,
+    metrics_checksum,
+    read_manifest,
+    vouches_for,
+)
 from otaflsim.experiments.store.migrate import checkpoints, errata, manifests, scores
 from otaflsim.experiments.tables import as_text, flatten, nest
 
@@ -44,20 +50,13 @@ class Folder:
 
     def manifest(self) -> Table:
         """The manifest in today's form; empty where nothing has been written yet."""
-        path = self.path / MANIFEST
-        if not path.is_file():
+        if (manifest := read_manifest(self.path)) is None:
             return {}
-        try:
-            manifest = dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError):
-            manifest = {}
-        refuse_newer(self.path, manifest)
         if not _is_complete(manifest):
-            remedy = {"run": "delete its folder", "sweep": "move points/ to a new folder"}
-            raise InputError(f"{path} is damaged; restore a copy, or {remedy[self.kind]}")
+            raise Damaged(self.path)
         if (kind := manifest["kind"]) != self.kind:
             raise InputError(f"{self.path} holds a {kind}, not a {self.kind}; use another folder")
-        return manifests.manifest(manifest)
+        return manifest
 
     @contextmanager
     def locked(self, *, wait: bool = False) -> Iterator[None]:
@@ -124,9 +123,7 @@ class Folder:
         path, manifest = self.path / METRICS, self.manifest()
         if not path.exists():
             return pd.DataFrame()
-        content, recorded = path.read_bytes(), manifest.get("metrics_sha256")
-        # A manifest that has changed meanwhile means that another process is extending the run.
-        if recorded in (None, metrics_checksum(content)) or self.manifest() != manifest:
+        if vouches_for(manifest, self.path, content := path.read_bytes()):
             with suppress(ValueError):
                 return scores.table(pd.read_csv(io.BytesIO(content)), manifest)
         raise InputError(f"{path} is damaged or was edited; move it away, and it is written again")
