@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import filterfalse, islice, product
 from pathlib import Path
 
 import pandas as pd
@@ -107,8 +107,8 @@ class Sheet:
     def _decimal_mark(self, cells: pd.DataFrame, remedy: str) -> str | None:
         """Only semicolons and workbooks cast doubt on a point: there it may group thousands."""
         doubt = None
-        for cell in strings(cells):
-            if not cell.isdigit() and (fraction := _FRACTION.fullmatch(cell)):
+        for cell in filterfalse(str.isdigit, strings(cells)):
+            if fraction := _FRACTION.fullmatch(cell):
                 if not _GROUPED.fullmatch(cell):
                     return fraction[1]
                 doubt = doubt or cell

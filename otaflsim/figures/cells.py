@@ -98,7 +98,7 @@ def _read_file(path: Path, names: Collection[str]) -> pd.DataFrame:
         numeric = [at for at, word in enumerate(sheet.header) if word.lower() not in _TEXT_COLUMNS]
         blocks = list(sheet.blocks(numeric, "save the file with commas between its cells"))
     cells = pd.concat(blocks) if blocks else pd.DataFrame(columns=sheet.header)
-    cells = cells.replace(_APOSTROPHE, "", regex=True)
+    cells = cells.apply(lambda column: texts(column).str.replace(_APOSTROPHE, "", regex=True))
     header = [_APOSTROPHE.sub("", word) for word in sheet.header]
     return cells.set_axis(header, axis="columns").add_prefix(f"{path}: ", axis="index")
 
