@@ -1,10 +1,9 @@
 """Finding the samples that have identical inputs."""
 
+import hashlib
 from collections.abc import Iterable
 
 import numpy as np
-
-from otaflsim.core.keys import Key
 
 _FEW = 0.02  # of the samples; so few cannot move a score much
 _MOST_COPIES = 10
@@ -13,30 +12,13 @@ _LEAST_CHANCE = 1e-3  # low, because related features coincide more often than i
 
 
 def first_copies(x: np.ndarray, blocks: Iterable[slice], precision: np.dtype) -> np.ndarray:
-    """Return, for each row of ``x`` [m, ...], the first row that is equal to it in ``precision``.
-
-    Rows are hashed in ``blocks``, and only those with equal hashes are compared.
-    """
-    flat, blocks = x.reshape(len(x), -1), list(blocks)
-
-    def words(rows: slice | np.ndarray) -> np.ndarray:
-        values = flat[rows].astype(precision, copy=False)
-        if precision.kind == "f":
-            values = values + precision.type(0)  # -0.0 becomes 0.0
-        width = np.gcd(values.shape[1] * values.itemsize, 4)
-        return values.view(f"u{width}")
-
-    count = words(slice(1)).size
-    factors = Key(0).child("copies").numpy().integers(2**64, size=count, dtype=np.uint64)
-    hashes = np.concatenate([words(block) @ factors for block in blocks])
-    _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)
-    first = firsts[places]
-    later = np.flatnonzero(first != np.arange(len(x)))
-    for block in blocks:
-        if len(rows := later[block]):
-            unlike = rows[(words(rows) != words(first[rows])).any(axis=1)]
-            first[unlike] = unlike
-    return first
+    """For each row of ``x`` [m, ...], the first row that is equal to it in ``precision``."""
+    seen: dict[bytes, int] = {}
+    # Adding zero turns -0.0 into 0.0.
+    rows = (row for block in blocks for row in x[block].astype(precision) + precision.type(0))
+    return np.array(
+        [seen.setdefault(hashlib.sha256(row).digest(), at) for at, row in enumerate(rows)]
+    )
 
 
 def may_repeat_by_nature(x: np.ndarray, y: np.ndarray, first: np.ndarray) -> bool:
