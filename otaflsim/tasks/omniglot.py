@@ -1,18 +1,14 @@
 """N-way tasks on the handwritten characters of Lake, Salakhutdinov and Tenenbaum (2015)."""
 
 import hashlib
-import tarfile
-import zipfile
-import zlib
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from otaflsim.core.errors import InputError
-from otaflsim.data.catalog import CATALOG
-from otaflsim.data.downloads import download
+from otaflsim.core.errors import InputError, reading
+from otaflsim.data.downloads import download, published_files
 from otaflsim.data.readers.files import fingerprint, read_files
 from otaflsim.data.readers.images import decode
 from otaflsim.tasks.base import Client, Tasks
@@ -83,13 +79,8 @@ class Omniglot(Tasks):
         path = self.config.path.expanduser() if self.config.path else download("omniglot")
         if not path.exists():
             raise InputError(f"data.path: {path} does not exist; correct the path")
-        try:
+        with reading(path):
             return _read(path, fingerprint(path))
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
-        except (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error) as error:
-            problem = " ".join(str(error).split())
-            raise InputError(f"{path}: cannot be read ({problem}); {_WHOLE}") from None
 
 
 @lru_cache(1)
@@ -97,7 +88,7 @@ def _read(path: Path, state: str) -> tuple[list[list[_Character]], str]:
     """The characters of each of the two sets, and a checksum. They are kept while ``state`` is."""
     if not (path.is_dir() or path.name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz"))):
         raise InputError(f"is no folder or archive; {_WHOLE}")
-    archives = [path / remote.filename for remote in CATALOG["omniglot"].remotes]
+    archives = [path / file for file in published_files("omniglot")]
     files = {
         member.parts[-4:]: content
         for place in (archives if all(map(Path.is_file, archives)) else [path])
