@@ -2,6 +2,9 @@
 
 A module that defines settings takes ``np`` and ``torch`` from here, starts with
 ``from __future__ import annotations``, and uses them inside functions only.
+
+``lazy_loader.load`` does not serve here. It puts a stand-in into ``sys.modules``, which any walk
+over the modules loads, and which other threads find half loaded on Python 3.11.
 """
 
 import importlib
