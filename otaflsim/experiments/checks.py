@@ -54,8 +54,7 @@ def check_link(
     ``count`` clients who compute, the protocol may let only so many ``senders`` send together.
     """
     link.check_clock(has_clock)
-    memory.require(link.channel_memory(population, count))
-    memory.require(link.memory_need(population, 1, 2, torch.float32))
+    memory.require(memory.of_link(link, population, count, 2, torch.float32))
     with warnings.catch_warnings(action="ignore"):  # the real rounds will warn
         uplink = link.open(
             Key(0),
@@ -95,7 +94,6 @@ def start_algorithm(
     except BadKey as error:
         raise InputError(f"algorithm.{error.key}: {error}") from None
     check_batch_norm(algorithm, with_newcomers(task, new), module)
-    memory.require(link.channel_memory(len(task.train), count))
     memory.require(memory.of_training(config, task, count))
     if config.has_own_model:
         sample = max(task.train, key=len).x[:_AUDITED_SAMPLES]

@@ -9,7 +9,6 @@ import torch
 
 from otaflsim.core.errors import Diverged, InputError, SimulationWarning
 from otaflsim.core.keys import Key
-from otaflsim.core.needs import Needs
 from otaflsim.core.norms import norms
 from otaflsim.experiments import memory
 from otaflsim.experiments.checks import check_link
@@ -48,10 +47,8 @@ def first_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
 def gaussian_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
     """As `first_round`, with the senders that the scheduler picks."""
     population = stated_population(config)
-    needs: Needs = {
-        ("data.clients", "export fewer clients"): 3 * 8 * population * _GAUSSIAN_ENTRIES
-    }
-    memory.require(needs)
+    held = 3 * 8 * population * _GAUSSIAN_ENTRIES
+    memory.require({("data.clients", "export fewer clients"): held})
     rows = torch.from_numpy(gaussian_updates(config.seed, population, _GAUSSIAN_ENTRIES))
     rows, count = rows.to(getattr(torch, config.dtype)), participants(config, population)
     link, key = config.link, Key(config.seed)

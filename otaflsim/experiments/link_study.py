@@ -13,9 +13,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from otaflsim.core.errors import Diverged, InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.needs import Needs
 from otaflsim.core.settings import BadKey, Settings
-from otaflsim.experiments import participation, standard_error
+from otaflsim.experiments import memory, participation, standard_error
 from otaflsim.experiments.config import MAX_ROUNDS, AnyLink, Seed
 from otaflsim.experiments.mutation import MutationWatch
 from otaflsim.links import build_link, costs, simulation
@@ -112,15 +111,13 @@ class LinkStudy(Settings):
             raise BadKey("link.downlink", "a link-only sweep broadcasts nothing; remove it")
         return self
 
-    def memory_need(self) -> Needs:
+    def memory_need(self) -> memory.Needs:
         (clients, size), dtype = self.updates.shape(), getattr(torch, self.dtype)
         sending = participation.places(self.clients_per_round, clients)
-        # As sent, and twice in double precision, for the closed form; or else the link's stages.
-        closed_form = 2 * clients * size * torch.float64.itemsize
-        stages = self.link.chunk_bytes(sending, size, dtype)
-        held = clients * size * dtype.itemsize + max(closed_form, stages)
-        updates: Needs = {("updates", "send fewer or shorter updates"): held}
-        return updates | self.link.memory_need(clients, sending, size, dtype)
+        # As sent, and twice in double precision, for the closed form.
+        held = clients * size * (dtype.itemsize + 2 * torch.float64.itemsize)
+        needs: memory.Needs = {("updates", "send fewer or shorter updates"): held}
+        return needs | memory.of_link(self.link, clients, sending, size, dtype)
 
     def measure(self) -> dict[str, float]:
         """Means per round, the closed form, and the standard error of ``mse``.

@@ -1,6 +1,6 @@
-"""The memory that an experiment will need, estimated before it is allocated.
+"""The memory of an experiment's few largest arrays, checked before they are allocated.
 
-The estimates err low, so that nothing is refused which would have fitted.
+The estimates err low, since a refusal of what would have fitted is the worse mistake.
 """
 
 import math
@@ -13,17 +13,22 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from otaflsim.core.errors import InputError
-from otaflsim.core.needs import Cause, Needs
 from otaflsim.experiments.config import Config
+from otaflsim.learning.algorithms.one_step import OneStep
 from otaflsim.learning.cohort import Task
-from otaflsim.learning.footprint import CLIENT_DATA, MODEL
+from otaflsim.links.air_link import AirLink
+from otaflsim.links.link import Link
+from otaflsim.links.resending import has_signals
+
+Needs = dict[tuple[str, str], float]
+"""Bytes, by the config key that decides them and the remedy if they are too many."""
 
 VARIABLE = "OTAFLSIM_MEMORY_GIB"
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-_CHUNK = "chunk_size", "compute fewer clients together"
+_MODEL = "model", "choose a smaller model"
 # How many arrays of one size are alive at the peak of a round.
-_MODEL_COPIES, _CLIENT_COPIES = 3, 3
+_MODEL_COPIES, _CLIENT_COPIES, _WAVEFORM_COPIES = 3, 3, 2
 
 
 def limit() -> float:
@@ -75,44 +80,61 @@ class ModelBudget(TorchFunctionMode):
     ) -> Any:
         if func is torch.empty and args:  # which all of torch's layers make their weights with
             self._values += math.prod(args[0] if isinstance(args[0], Sequence) else args)
-            require({MODEL: self._values * self._bytes_each})
+            require({_MODEL: self._values * self._bytes_each})
         return func(*args, **kwargs or {})
 
 
 def of_training(config: Config, task: Task, sending: int) -> Needs:
-    """What a round of ``sending`` clients or an evaluation needs on one thread, with the link."""
-    own, population = config.algorithm.memory_footprint(task, config.rounds), len(task.train)
-    model_bytes = own.weights * own.itemsize
+    """The data and the weights, with the widest backward pass or else the link's signals."""
+    algorithm, dtype = config.algorithm, getattr(torch, config.dtype)
+    upload, largest = algorithm.upload_size(task), max(map(len, task.train))
+    model = max(task.engine.size, upload) * dtype.itemsize
     chunk = min(sending, config.chunk_size or 1)  # an automatic chunk is chosen to fit
-    kept = sending * own.upload_copies * own.upload * own.itemsize
-    versions = config.chosen_protocol.versions(sending)
-    throughout: Needs = {
-        own.weights_cause: (_MODEL_COPIES + _CLIENT_COPIES) * model_bytes,
-        _CHUNK: (chunk - 1) * _CLIENT_COPIES * model_bytes,
-        ("clients_per_round", "let fewer clients take part"): kept,
-        ("protocol", "use a larger buffer or fewer cells"): (versions - 1) * model_bytes,
+    held: Needs = {
+        _MODEL: (_MODEL_COPIES + _CLIENT_COPIES) * model,
+        ("chunk_size", "lower or remove it"): (chunk - 1) * _CLIENT_COPIES * model,
         ("data", "use fewer or smaller samples"): sum(data.x.nbytes for data in task.train),
     }
+    if algorithm.needs_each_upload:  # in rows, and then stacked
+        held["clients_per_round", "let fewer clients take part"] = 2 * sending * model
 
-    passes: dict[Cause, float] = {  # the samples in one pass through the model
-        CLIENT_DATA: own.adaptation,
-        own.batch_cause: own.batch,
-        _CHUNK: chunk * min(own.batch, task.mean_size),
+    sample, batch = _activation_bytes(task), min(largest, algorithm.samples_per_pass(task))
+    together = chunk * min(batch, task.mean_size)
+    # These steps never overlap, so only the largest counts.
+    steps: list[Needs] = [
+        {("algorithm", "use smaller batches"): batch * sample},
+        {("chunk_size", "compute fewer clients together"): together * sample},
+    ]
+    if isinstance(algorithm, OneStep) and algorithm.adapt_steps:
+        adapted_on = min(largest, algorithm.adapt_samples or largest)
+        steps.append({("algorithm.adapt_samples", "adapt on fewer samples"): adapted_on * sample})
+    if algorithm.sends_over_link:
+        steps.append(of_link(config.link, len(task.train), chunk, upload, dtype))
+    return held | max(steps, key=lambda step: sum(step.values()))
+
+
+def of_link(link: Link, population: int, sending: int, d: int, dtype: torch.dtype) -> Needs:
+    """The channels' taps and the signals, when ``sending`` clients send ``d`` values together."""
+    drawn = population if link.chosen_scheduler.reads_channels else sending
+    taps = link.channel.draw_bytes(drawn, link.grid(0, population))
+    signals = link.values_in_a_round(sending, d, population) * dtype.itemsize
+    return {
+        ("link.antennas", "use fewer antennas, or a channel with fewer taps"): taps,
+        ("link", "use fewer antennas or cells, less oversampling, or shorter uploads"): signals,
     }
-    widest = max(passes, key=passes.__getitem__)
-    # The server listens once the clients have computed, so only the largest phase counts.
-    phases: list[Needs] = [{widest: passes[widest] * _activation_bytes(task)}, *own.phases]
-    if config.algorithm.sends_over_link:
-        dtype = getattr(torch, config.dtype)
-        stages = {
-            MODEL if chunk == 1 else _CHUNK: config.link.chunk_bytes(chunk, own.upload, dtype)
-        }
-        phases.append(config.link.memory_need(population, sending, own.upload, dtype) | stages)
-    needs: Needs = {}
-    for part in (throughout, own.held, max(phases, key=lambda phase: sum(phase.values()))):
-        for cause, amount in part.items():
-            needs[cause] = needs.get(cause, 0) + amount
-    return needs
+
+
+def of_replay(link: Link, senders: int, d: int, dtype: torch.dtype) -> Needs:
+    """The uploads [senders, d] of a round that is sent again, and each sender's waveform."""
+    values = senders * d
+    if isinstance(link, AirLink) and has_signals(link):
+        samples = link.coder.uses(link.compressed_size(d)) * link.bank.oversampling
+        values += _WAVEFORM_COPIES * 2 * senders * link.client_antennas * samples
+    remedy = (
+        f"a replay holds the uploads and signals of all {senders} senders, so use a larger "
+        "machine, or a run with fewer clients in a round"
+    )
+    return {("clients_per_round", remedy): values * dtype.itemsize}
 
 
 def _activation_bytes(task: Task) -> float:

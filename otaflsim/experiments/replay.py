@@ -12,13 +12,12 @@ import torch
 from otaflsim.core.errors import Diverged, InputError, SimulationWarning
 from otaflsim.core.settings import Table
 from otaflsim.experiments import memory
-from otaflsim.experiments.experiment import Experiment
 from otaflsim.experiments.original import Original
 from otaflsim.experiments.replay_check import ReplayCheck, recorded_rows
 from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.trainer import Trainer
 from otaflsim.links import Reception
-from otaflsim.links.resending import SentRound, has_signals, resending_bytes
+from otaflsim.links.resending import SentRound, has_signals
 from otaflsim.links.transport import MAIN_STREAM
 from otaflsim.protocols.base import Step
 from otaflsim.protocols.state import RunState
@@ -82,7 +81,9 @@ def replay_without_signals(original: Original, round: int) -> Replayed:
     with warnings.catch_warnings(action="ignore", category=SimulationWarning):
         experiment = original.experiment(manifest)
         trainer = experiment.trainer()
-    _require_memory(experiment, trainer, round)
+    parties, dtype = trainer.parties, getattr(torch, experiment.config.dtype)
+    senders = parties.places_in(round - 1) or parties.population
+    memory.require(memory.of_replay(parties.link, senders, parties.upload_size, dtype))
     check = ReplayCheck(original.path, recorded_rows(checkpoint.history), trainer.new_history())
     with as_in_training(trainer):
         state = _train(trainer, trainer.start, round - 1, check)
@@ -128,17 +129,6 @@ def _check_round(original: Original, manifest: Table, round: object) -> None:
 
 def _diverged_in(manifest: Table, round: int) -> bool:
     return str(manifest["message"]).startswith(f"diverged in round {round}:")
-
-
-def _require_memory(experiment: Experiment, trainer: Trainer, round: int) -> None:
-    parties, dtype = trainer.parties, getattr(torch, experiment.config.dtype)
-    senders = parties.places_in(round - 1) or parties.population
-    remedy = (
-        f"a replay holds the uploads and signals of all {senders} senders, so use a larger "
-        "machine, or a run with fewer clients in a round"
-    )
-    held = resending_bytes(parties.link, senders, parties.upload_size, dtype)
-    memory.require({("clients_per_round", remedy): held})
 
 
 def _train(trainer: Trainer, state: RunState, until: int, check: ReplayCheck) -> RunState:

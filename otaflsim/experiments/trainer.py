@@ -54,7 +54,7 @@ class Trainer:
             task,
             local_task=task if train is data.train else replace(task, train=train),
             places=places,
-            upload_size=int(algorithm.memory_footprint(task, config.rounds).upload) or engine.size,
+            upload_size=algorithm.upload_size(task),
             private=self._private,
             link_private=self._link_private,
             in_chunks=in_rounds.map,

@@ -12,8 +12,6 @@ VARIANCE = 8.0
 _JITTER = 1e-3
 _QUADRATURE_POINTS = 20
 _SERIES_TERMS = 40
-# How many arrays of one size a chain has alive at the peak, as measured.
-_TRAINING_KERNELS, _TEST_KERNELS, _SERIES_COPIES = 10, 4, 4
 # Each chain factors a kernel of its own, so they take turns once these pass so many values.
 _FACTORED_VALUES = 2**23
 
@@ -84,14 +82,6 @@ class GpTree:
         latent = mean[..., None] + (2 * variance).sqrt()[..., None] * points
         expected_log = torch.nn.functional.logsigmoid(latent) @ weights / math.sqrt(math.pi)
         return expected_log.exp().mean(0)
-
-
-def peak_values(samples: int, chains: int, *, training: bool) -> int:
-    """About how many values are alive in `GpTree.loss`, or in `GpTree.predict`, at the root."""
-    given = samples // 2 if training else samples
-    together = min(chains, _chains_together(given))
-    kernels = _TRAINING_KERNELS * chains if training else _TEST_KERNELS * (together + 1)
-    return max(kernels * given**2, _SERIES_COPIES * chains * _SERIES_TERMS * given)
 
 
 def _chains_together(samples: int) -> int:

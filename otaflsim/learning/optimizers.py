@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
@@ -26,9 +26,6 @@ def clip(gradient: torch.Tensor, norm: float) -> torch.Tensor:
 class Optimizer(Component):
     """Turns the received gradient into a change of the shared weights."""
 
-    scratch_arrays: ClassVar[int] = 0
-    """How many arrays of the weights' size a step needs beside its results."""
-
     def step(self, server: State, gradient: torch.Tensor, rate: float, round: int) -> State:
         """``server`` after the update of the zero-based ``round``, at the step size ``rate``."""
         direction, memory = self.direction(server, gradient, round)
@@ -39,10 +36,6 @@ class Optimizer(Component):
         self, server: State, gradient: torch.Tensor, round: int
     ) -> tuple[torch.Tensor, State]:
         """The direction [d] to step against, and the entries of ``server`` to keep for later."""
-
-    def kept_moments(self) -> int:
-        """How many arrays of the weights' size it keeps between rounds."""
-        return 0
 
     def ineffective_keys(self, rounds: int) -> dict[str, str]:
         """As the algorithm's method of this name, and with keys that begin ``optimizer.``."""
@@ -63,9 +56,6 @@ class Sgd(Optimizer):
         velocity = gradient.add(server.get("first_moment", 0), alpha=self.momentum)
         return velocity, {"first_moment": velocity}
 
-    def kept_moments(self) -> int:
-        return 1 if self.momentum else 0
-
     def ineffective_keys(self, rounds: int) -> dict[str, str]:
         return {"optimizer.momentum": _ONE_ROUND} if self.momentum and rounds == 1 else {}
 
@@ -76,8 +66,6 @@ def _moving_average(server: State, name: str, value: torch.Tensor, decay: float)
 
 class Adam(Optimizer):
     """One persistent Adam, with bias correction."""
-
-    scratch_arrays: ClassVar[int] = 2
 
     beta1: Decay = 0.9
     """Decay of the first moment."""
@@ -95,9 +83,6 @@ class Adam(Optimizer):
         direction = first / (1 - self.beta1 ** (round + 1)) / scale
         return direction, {"first_moment": first, "second_moment": second}
 
-    def kept_moments(self) -> int:
-        return 2
-
     def ineffective_keys(self, rounds: int) -> dict[str, str]:
         decays = ("optimizer.beta1", "optimizer.beta2")  # which the bias correction cancels
         return dict.fromkeys(decays, _ONE_ROUND) if rounds == 1 else {}
@@ -109,8 +94,6 @@ class Adota(Optimizer):
     D ← β₁D + (1−β₁)g; v ← v + |D|^α (``adagrad``) or β₂v + (1−β₂)|D|^α (``adam``); the
     direction is D/(v + ε)^(1/α).
     """
-
-    scratch_arrays: ClassVar[int] = 2
 
     rule: Literal["adagrad", "adam"] = "adagrad"
     """How v accumulates."""
@@ -141,9 +124,6 @@ class Adota(Optimizer):
             moment = _moving_average(server, "tail_moment", power, decay)
         direction = momentum / (moment + self.epsilon) ** (1 / self.tail_index)
         return direction, {"first_moment": momentum, "tail_moment": moment}
-
-    def kept_moments(self) -> int:
-        return 2
 
 
 OPTIMIZERS: Family[Optimizer] = Family(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -18,9 +17,8 @@ from otaflsim.core.declarations import still_holds
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
-from otaflsim.core.needs import Needs
 from otaflsim.core.settings import BadKey, Settings, explain
-from otaflsim.links import aged_error, air_memory, assumptions
+from otaflsim.links import aged_error, assumptions
 from otaflsim.links.air_keys import AirKeys
 from otaflsim.links.chosen_gain import GainTrial, measured_gain
 from otaflsim.links.coder import Coder
@@ -219,13 +217,15 @@ class AirLink(AirKeys):
         snr_db = None if self.snr_db is None else self.snr_db + 10 * math.log10(2)
         return scheme.closed_form_mse(self.model_copy(update={"snr_db": snr_db}), updates)
 
-    def memory_need(self, population: int, sending: int, d: int, dtype: torch.dtype) -> Needs:
-        with warnings.catch_warnings(action="ignore"):  # the real rounds will warn
-            radio = self.radio(Slot(Key(0), range(1), (population - 1,), population, 1))
-            return air_memory.of_round(self, self.coder, radio, sending, d, dtype)
-
     def values_in_a_round(self, senders: int, d: int, population: int) -> int:
-        own = air_memory.values_in_a_round(self, self.coder, senders, d)
+        uses = self.coder.uses(self.compressed_size(d))
+        frame = self.bank.fitted(self.bank.frame(), uses)
+        samples = 2 * frame.duration(frame.blocks(uses))
+        cells = 1 + (self.neighbours.cells if self.neighbours else 0)
+        # Under white noise alone, waveforms are formed a piece at a time.
+        is_whole = self.sample_effect or self.impairments.interference or cells > 1
+        samples *= frame.bank.oversampling if is_whole and self.makes_samples else 1
+        own = cells * self.server_antennas * samples + senders * d * self.coder.scheme.holds_uploads
         return super().values_in_a_round(senders, d, population) + own
 
     def cautions(self) -> Iterator[str]:

@@ -13,27 +13,21 @@ from otaflsim.channels.cell import Cell
 from otaflsim.core.defaults import changed_keys
 from otaflsim.core.errors import InputError
 from otaflsim.core.family import Family
-from otaflsim.core.lazy import torch
-from otaflsim.core.needs import Needs
 from otaflsim.core.settings import BadKey, Settings, nothing_if_off, refuse_shadowing, suggest
 from otaflsim.links.attacks import ATTACKS, Attack
 from otaflsim.links.compressors import COMPRESSORS, Compressor
 from otaflsim.links.downlink import Downlink
-from otaflsim.links.held import HELD_BYTES
 from otaflsim.links.radio.budget import LinkBudget, Power
 from otaflsim.links.schedulers import SCHEDULERS, Scheduler
 from otaflsim.links.schedulers.base import NO_DISTANCES
 from otaflsim.links.stages.compression import compressed_size, needs_feedback
 from otaflsim.links.stages.groups import Groups
 
-_FEEDBACK_COPIES = 3  # x + e, what arrived of it, and the next e
 _OVER_THE_AIR_KEYS = (
     *("scaling", "interleave", "packing", "transmitter", "receiver"),
     *("impairments", "median_clip", "privacy"),
 )
 _USUAL_CELL = Cell()
-_ATTACK_COPIES = 3  # the honest rows, their deviations, and the squares of those
-_GROUP_COPIES = 5  # of each group's mean: as summed, as stacked, and in double precision
 
 
 def _scheduling(value: object) -> str | Scheduler:
@@ -117,29 +111,9 @@ class CommonKeys(Settings):
         """The keys that this link's table may hold."""
         return set(cls.model_fields)
 
-    def channel_memory(self, population: int, sending: int) -> Needs:
-        """The bytes of a round's taps. Check these first, since `memory_need` draws some."""
-        drawn = population if self.chosen_scheduler.reads_channels else sending
-        taps = self.channel.draw_bytes(drawn, self.grid(0, population))
-        return {("link.antennas", "use fewer antennas, or a channel with fewer taps"): taps}
-
-    def memory_need(self, population: int, sending: int, d: int, dtype: torch.dtype) -> Needs:
-        """The bytes of a round in which ``sending`` clients each send ``d`` values."""
-        return {}
-
     def values_in_a_round(self, senders: int, d: int, population: int) -> int:
         """Estimate how many real values each round adds to the largest arrays of a batch."""
         return d * (senders if self.compressor or self.attack else 1) + senders
-
-    def chunk_bytes(self, clients: int, d: int, dtype: torch.dtype) -> int:
-        """What the stages around the radio hold while so many clients are added together."""
-        copies = self.compressor.working_copies if self.compressor else 0
-        rows = (copies + _FEEDBACK_COPIES * self._feeds_back) * clients
-        rows += clients + _GROUP_COPIES * self.groups.count if self.groups else 0
-        held = 0
-        if attack := self.attack:
-            rows, held = rows + _ATTACK_COPIES * clients, attack.clients * d * dtype.itemsize
-        return rows * d * dtype.itemsize + min(held, HELD_BYTES)
 
     def cautions(self) -> Iterator[str]:
         """A warning for each key that changes nothing, or that misleads without another."""

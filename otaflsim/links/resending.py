@@ -7,15 +7,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from otaflsim.core.lazy import torch
-from otaflsim.links.air_link import AirLink
 from otaflsim.links.link import Link
 from otaflsim.links.reception import Reception
 from otaflsim.links.state import LinkState, Memory
 from otaflsim.links.transport import Slot, Transport
 from otaflsim.links.uplink import Uplink
-
-# How many arrays of one size are alive while a round's samples are gathered.
-_CLIENT_COPIES, _ANTENNA_COPIES = 2, 6
 
 
 class Resent(NamedTuple):
@@ -58,13 +54,3 @@ class SentRound:
 def has_signals(link: Link) -> bool:
     """Whether a round is one waveform at each antenna."""
     return link.makes_samples and not link.groups
-
-
-def resending_bytes(link: Link, senders: int, d: int, dtype: torch.dtype) -> int:
-    """Estimate the memory of a `SentRound` of uploads [senders, d], and of its signals."""
-    values = senders * d * (3 if link.uplink_has_state else 1)  # the errors before and after
-    if isinstance(link, AirLink) and has_signals(link):
-        samples = link.coder.uses(link.compressed_size(d)) * link.bank.oversampling
-        sent = _CLIENT_COPIES * senders * link.client_antennas
-        values += 2 * samples * (sent + _ANTENNA_COPIES * link.server_antennas)
-    return values * dtype.itemsize

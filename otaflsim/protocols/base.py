@@ -72,10 +72,6 @@ class Protocol(Component):
         """Return how many send together when ``places`` clients work, or raise `InputError`."""
         return places
 
-    def versions(self, places: int) -> int:
-        """Return about how many versions of the server's state are held at once."""
-        return 1
-
     def link_for(self, link: Link) -> Link:
         """Return the config's ``link`` as the clients meet it under this protocol."""
         return link

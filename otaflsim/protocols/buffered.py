@@ -63,6 +63,3 @@ class Buffered(Protocol):
                 f"once; {remedy}"
             )
         return self.size
-
-    def versions(self, places: int) -> int:
-        return -(-places // self.size)

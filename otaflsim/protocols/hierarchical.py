@@ -86,9 +86,6 @@ class Hierarchical(Synchronous):
             )
         return super().senders(places // self.cells, population)
 
-    def versions(self, places: int) -> int:
-        return self.cells
-
     def link_for(self, link: Link) -> Link:
         if self.band == "turns" or self.cells == 1 or not isinstance(link, RadioLink):
             return link

@@ -106,25 +106,13 @@ def test_a_config_past_a_limit_gets_one_line(cli, tmp_path, text, message):
         ({"model__hidden": [10**9]}, "model"),
         ({"model__hidden": [10**30]}, "model"),
         ({"model__hidden": [8, 10**5, 10**5]}, "model"),
-        ({"algorithm": {"name": "fedem", "components": 10**9}}, "algorithm.components"),
-        ({"algorithm": {"name": "metavers", "margin_window": 10**11}}, "algorithm.margin_window"),
-        ({"algorithm": {"name": "pfedgp", "chains": 10**9}}, "algorithm.chains"),
-        ({"algorithm": {"name": "pfedgp", "test_chains": 10**9}}, "algorithm.test_chains"),
-        ({"algorithm": {"name": "ditto", "local_steps": 10**9}}, "algorithm.local_steps"),
-        ({"algorithm": {"name": "pfedhn", "width": 7000}, "link": "ideal"}, "algorithm.width"),
+        ({"algorithm": {"name": "fedem", "components": 10**9}}, "model"),
         (
             {"model__hidden": [10**6], "link__waveform__oversampling": 64}
             | {"link__impairments__interference": {}},
-            "link.waveform",
+            "link",
         ),
-        (
-            {"link__waveform": {"prefix": 2**20, "oversampling": 64}},
-            "link.waveform",
-        ),
-        (
-            {"model__hidden": [10**5], "link": {"scheme": "blind", "antennas": 1024}},
-            "link.antennas",
-        ),
+        ({"model__hidden": [10**5], "link": {"scheme": "blind", "antennas": 1024}}, "link"),
     ],
 )
 def test_too_much_memory_is_refused_with_its_key(tiny, tmp_path, changes, key):
@@ -136,8 +124,8 @@ def test_too_much_memory_is_refused_with_its_key(tiny, tmp_path, changes, key):
 @pytest.mark.parametrize(
     ("changes", "samples", "key"),
     [
-        ({"algorithm": {"name": "fedavg", "batch_size": 10**9}}, 8000, "algorithm.batch_size"),
-        ({}, 8000, "data.clients"),
+        ({"algorithm": {"name": "fedavg", "batch_size": 10**9}}, 8000, "algorithm"),
+        ({}, 8000, "algorithm.adapt_samples"),
         ({"chunk_size": 250}, 32, "chunk_size"),
     ],
 )
@@ -148,51 +136,24 @@ def test_too_many_samples_at_once_are_refused(changes, samples, key):
         otaflsim.run(changes | {"rounds": 1}, model=model, clients=clients)
 
 
-@pytest.mark.parametrize(
-    ("changes", "clients", "samples", "key"),
-    [
-        ({"algorithm": "pfedgp"}, 1, 5000, "algorithm.batch_size"),
-        ({"algorithm": {"name": "pfedgp", "batch_size": 64}}, 1, 10_000, "data.clients"),
-        (
-            {"algorithm": {"name": "metavers", "shots": 10**9}},
-            1,
-            20_000,
-            "algorithm.shots",
-        ),
-        ({"algorithm": "pfedhn", "model.hidden": [20_000]}, 1000, 2, "data.clients"),
-        (
-            {"algorithm": "pfedhn", "model.hidden": [20_000], "clients_per_round": 300},
-            300,
-            2,
-            "clients_per_round",
-        ),
-    ],
-)
-def test_what_an_algorithm_builds_from_its_data_is_counted(changes, clients, samples, key):
-    config = {"model.name": "mlp", "link": "ideal"} | changes
-    with pytest.raises(InputError, match=f"^{key}: needs at least"):
-        prepare(config, images(clients, samples, side=2))
+def test_uploads_that_the_server_keeps_apart_are_counted():
+    config = {"algorithm": "pfedhn", "model": {"name": "mlp", "hidden": [80_000]}, "link": "ideal"}
+    with pytest.raises(InputError, match=r"^clients_per_round: .*memory"):
+        prepare(config | {"clients_per_round": 300}, images(300, 2, side=2))
 
 
-@pytest.mark.parametrize(
-    "algorithm",
-    [
-        {"name": "metavers", "shots": 10**9, "gamma": 1},
-        {"name": "metavers", "shots": 2000, "ways": 2},
-        {"name": "pfedgp", "batch_size": 64, "test_chains": 30},
-    ],
-)
-def test_what_an_algorithm_never_builds_is_not_counted(algorithm):
-    samples = 3000 if algorithm["name"] == "pfedgp" else 20_000
-    experiment = prepare({"model.name": "mlp", "algorithm": algorithm}, images(1, samples, side=2))
-    assert len(experiment.federation.train[0]) == samples
+@pytest.mark.parametrize("keys", [{"adapt_steps": 0}, {"adapt_samples": 64}])
+def test_samples_that_no_client_adapts_on_are_not_counted(keys):
+    model = parse_run({"model.name": "conv4"}).model.build((3, 32, 32), 10)
+    config = parse_run(tables.read({"algorithm": {"name": "fomaml"} | keys}))
+    assert Experiment.prepare(config, model, images(1, 8000)).federation.train
 
 
 def test_recorded_updates_are_sized_without_being_loaded(tmp_path, monkeypatch):
     np.save(tmp_path / "u.npy", np.ones((3, 1000), np.float32))
     monkeypatch.delattr(Updates, "values")
     needs = LinkStudy(updates={"path": tmp_path / "u.npy"}, link="ideal").memory_need()
-    assert sum(needs.values()) == 3000 * 20
+    assert max(needs.values()) == 3000 * 20
 
 
 def test_updates_built_in_place_follow_their_formula_exactly():
@@ -217,7 +178,7 @@ def test_validate_refuses_more_gradients_than_it_can_hold(cli):
 
 def test_real_use_fits_in_two_gibibytes():
     link = otaflsim.make_link({"channel": "tdl"})
-    memory.require(link.memory_need(1000, 1000, 11_000_000, torch.float32))
+    memory.require(memory.of_link(link, 1000, 1000, 11_000_000, torch.float32))
     resnet = prepare({"model.name": "resnet18"}, images(500, 4))
     assert sum(weights.numel() for weights in resnet.module.parameters()) > 11_000_000
     assert len(prepare({}, images(5000, 2, side=16)).federation.train) == 5000
@@ -238,19 +199,8 @@ def test_a_model_whose_activations_cannot_be_measured_still_trains():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"rounds": 1, "model__hidden": [2500, 2500]},
-        {
-            "rounds": 2,
-            "algorithm": {"name": "pfedhn", "width": 2500, "local_steps": 1},
-            "link": "ideal",
-        },
-    ],
-)
-def test_the_estimate_lies_between_half_the_real_peak_and_all_of_it(tiny, monkeypatch, changes):
-    config = tiny(threads=1, data__clients=2, **changes)
+def test_the_estimate_lies_between_half_the_real_peak_and_all_of_it(tiny, monkeypatch):
+    config = tiny(threads=1, data__clients=2, rounds=1, model__hidden=[2500, 2500])
     script = [sys.executable, "-c", PEAK.format(config=config)]
     peak = int(subprocess.run(script, capture_output=True, check=True).stdout)
     monkeypatch.setenv(memory.VARIABLE, str(peak / GIB))

@@ -194,7 +194,7 @@ def test_what_would_fail_later_is_refused_before_any_round(tiny, tmp_path, steps
     with pytest.raises(InputError, match=r"page\.txt: .* \.pdf"):
         inspect_round(run, 1, tmp_path / "page.txt")
     with monkeypatch.context() as patch:
-        patch.setenv("OTAFLSIM_MEMORY_GIB", "0.005")
+        patch.setenv("OTAFLSIM_MEMORY_GIB", "0.003")
         with pytest.raises(InputError, match="a replay holds the uploads and signals of all 6"):
             otaflsim.load(run).replay(1)
     edit(run / "manifest.json", '"device": "cpu"', '"device": "cuda:0"')

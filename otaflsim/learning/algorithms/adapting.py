@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from otaflsim.core.lazy import torch
 from otaflsim.learning.algorithms.base import Algorithm
 from otaflsim.learning.batches import first_rows
-from otaflsim.learning.cohort import Batch, Cohort, Task
+from otaflsim.learning.cohort import Batch, Cohort
 
 
 class Adapting(Algorithm):
@@ -32,12 +32,6 @@ def adapt(
         # In place, as a large model's temporaries cost more than their arithmetic.
         weights = cohort.gradient(weights, batch, track=False)[0].mul_(-alpha).add_(weights)
     return weights
-
-
-def adapted_on(algorithm: Adapting, task: Task, usual: int | Literal["full"]) -> int:
-    """The most samples that a client adapts on."""
-    largest, samples = max(map(len, task.train)), algorithm.adapt_samples or usual
-    return largest if samples == "full" else min(largest, int(samples))
 
 
 def _first(cohort: Cohort, count: int) -> Batch:

@@ -10,7 +10,6 @@ from typing import ClassVar, Literal
 from otaflsim.core.family import Component
 from otaflsim.core.lazy import torch
 from otaflsim.learning.cohort import Cohort, State, Task
-from otaflsim.learning.footprint import Footprint
 
 Scores = Literal["logits", "probabilities"] | None
 
@@ -170,9 +169,6 @@ class Algorithm(Component):
         """
         return {}
 
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        """The sizes that decide the run's memory, asked for before `start`."""
-        size, itemsize = task.engine.size, task.engine.weights().element_size()
-        batch = min(max(map(len, task.train)), self.samples_per_pass(task))
-        copies = 2 if self.needs_each_upload else 0  # in rows, and then stacked
-        return Footprint(itemsize, size, size, batch, upload_copies=copies)
+    def upload_size(self, task: Task) -> int:
+        """The length of a client's `Upload.update`, for a scheduler and the check of memory."""
+        return task.engine.size

@@ -10,7 +10,6 @@ from otaflsim.core.lazy import torch
 from otaflsim.learning.algorithms.base import Upload
 from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
-from otaflsim.learning.footprint import MODEL, Footprint
 
 
 class Ditto(FedAvg):
@@ -41,10 +40,6 @@ class Ditto(FedAvg):
         own, personal = self._personal(server, cohort)
         unadapted = cohort.infer(cohort.weights, inputs)
         return {"accuracy": own.infer(personal, inputs), "accuracy_unadapted": unadapted}
-
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        usual = self.holding_batches(super().memory_footprint(task, rounds), task)
-        return usual.holding(MODEL, 2 * usual.weights)  # the first weights, and a client's own
 
     def _personal(self, server: State, cohort: Cohort) -> tuple[Cohort, torch.Tensor]:
         own = cohort.using(buffers=cohort.recall("v_buffers", server["first_buffers"]))

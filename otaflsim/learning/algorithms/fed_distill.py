@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import ClassVar
 
 from pydantic import Field
@@ -13,7 +12,6 @@ from otaflsim.core.transfer import to_device_of
 from otaflsim.learning.algorithms.base import Received, Upload
 from otaflsim.learning.algorithms.local import Local
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
-from otaflsim.learning.footprint import Footprint
 from otaflsim.learning.prototypes import class_means, holdings
 
 
@@ -97,5 +95,5 @@ class FedDistill(Local):
             keys["distillation"] = "the first round has no logits to imitate; raise rounds"
         return keys
 
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        return replace(super().memory_footprint(task, rounds), upload=task.classes**2)
+    def upload_size(self, task: Task) -> int:
+        return task.classes**2

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -15,7 +14,6 @@ from otaflsim.core.transfer import to_device_of
 from otaflsim.learning.algorithms.base import Scores, Upload
 from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
-from otaflsim.learning.footprint import MODEL, Footprint
 from otaflsim.learning.models.base import seeded
 
 
@@ -78,11 +76,8 @@ class FedEm(FedAvg):
     def has_usable_model(self, task: Task) -> bool:
         return True
 
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        usual = self.holding_batches(super().memory_footprint(task, rounds), task)
-        size, several = self.components * usual.weights, self.components > 1
-        cause = ("algorithm.components", "use fewer or smaller models") if several else MODEL
-        return replace(usual, weights=size, upload=size, weights_cause=cause)
+    def upload_size(self, task: Task) -> int:
+        return self.components * task.engine.size
 
     def _components(self, cohort: Cohort) -> list[tuple[Cohort, torch.Tensor]]:
         """Each component's weights [n, d], with a cohort that holds its statistics."""

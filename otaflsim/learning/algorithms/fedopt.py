@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field, PositiveFloat
 from otaflsim.learning.algorithms.base import Received
 from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import State, Task
-from otaflsim.learning.footprint import MODEL, Footprint
 from otaflsim.learning.optimizers import Optimizer, preferring
 
 _optimizer = preferring("adam", beta2=0.99, epsilon=1e-3)
@@ -31,7 +30,3 @@ class FedOpt(FedAvg):
 
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
         return super().ineffective_keys(task, rounds) | self.optimizer.ineffective_keys(rounds)
-
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        usual = super().memory_footprint(task, rounds)
-        return usual.holding(MODEL, self.optimizer.kept_moments() * usual.weights)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import ClassVar
 
 from pydantic import NonNegativeFloat
@@ -12,7 +11,6 @@ from otaflsim.core.lazy import torch
 from otaflsim.learning.algorithms.base import Received, Scores, Upload
 from otaflsim.learning.algorithms.local_sgd import LocalSgd
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
-from otaflsim.learning.footprint import Footprint
 from otaflsim.learning.optimizers import Decay
 from otaflsim.learning.prototypes import class_means, holdings, squared_distances
 
@@ -101,6 +99,5 @@ class FedProto(LocalSgd):
             keys["penalty"] = "the first round has no prototypes to pull towards; raise rounds"
         return keys
 
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        usual = super().memory_footprint(task, rounds)
-        return replace(usual, upload=task.classes * task.features.size)
+    def upload_size(self, task: Task) -> int:
+        return task.classes * task.features.size

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import ClassVar, Literal, TypeAlias
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -11,7 +10,6 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from otaflsim.core.lazy import torch
 from otaflsim.learning.algorithms.scheduled import Scheduled
 from otaflsim.learning.cohort import Batch, Cohort, Task
-from otaflsim.learning.footprint import BATCH, Footprint
 from otaflsim.learning.optimizers import Decay, clip
 
 Gradient: TypeAlias = "Callable[[torch.Tensor, Batch], tuple[torch.Tensor, torch.Tensor]]"
@@ -45,17 +43,9 @@ class LocalSgd(Scheduled):
             keys["momentum"] = f"{reason}; raise algorithm.local_steps"
         return keys
 
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        return replace(super().memory_footprint(task, rounds), batch_cause=BATCH)
-
     def longest_descent(self) -> int:
         """The most steps in one call of `descend`."""
         return self.local_steps
-
-    def holding_batches(self, footprint: Footprint, task: Task) -> Footprint:
-        """``footprint``, for a method that keeps a visit's `batches` to descend on them again."""
-        values = self.local_steps * footprint.batch * task.train[0].x[0].numel()
-        return footprint.with_phase({("algorithm.local_steps", "take fewer steps"): values})
 
     def batches(self, cohort: Cohort, steps: int | None = None) -> Iterable[Batch]:
         """A batch for each of ``steps``, or of `local_steps`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import ClassVar
 
 from otaflsim.core.lazy import torch
@@ -10,7 +9,6 @@ from otaflsim.learning.algorithms.base import Upload
 from otaflsim.learning.algorithms.meta_steps import MetaSteps
 from otaflsim.learning.batches import batch_length
 from otaflsim.learning.cohort import Cohort, Task
-from otaflsim.learning.footprint import Footprint
 
 
 class Maml(MetaSteps):
@@ -35,12 +33,3 @@ class Maml(MetaSteps):
             (curvature,) = torch.autograd.grad(inner, point, outer)
             outer = outer.add(curvature, alpha=-self.alpha)
         return Upload(outer, logs={"loss": loss, "grad_norm": path[0][1].detach().norm(dim=1)})
-
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        usual, steps = super().memory_footprint(task, rounds), self.inner_steps
-        if steps == 1:
-            return usual
-        # The graph of every inner step is kept.
-        cause = "algorithm.inner_steps", "take fewer steps, or use fomaml"
-        own = replace(usual, batch=steps * usual.batch, batch_cause=cause)
-        return own.holding(cause, 2 * (steps - 1) * usual.weights)

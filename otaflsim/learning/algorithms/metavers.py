@@ -4,7 +4,6 @@ Learning" (WACV 2024), as its authors' release runs it."""
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
@@ -26,11 +25,9 @@ from otaflsim.learning import prototypes
 from otaflsim.learning.algorithms.base import Received, Scores, Upload
 from otaflsim.learning.algorithms.scheduled import Scheduled
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
-from otaflsim.learning.footprint import MODEL, Footprint
 from otaflsim.learning.optimizers import Optimizer, preferring
 
 # Arrays with an entry for each pair of an episode's samples, at the peak of the triplet loss.
-_TRIPLET_COPIES = 4
 
 _optimizer = preferring("adam")
 
@@ -153,26 +150,6 @@ class MetaVers(Scheduled):
         if self.halve_every and self.halve_every >= rounds:
             keys["halve_every"] = "the run ends before the first halving; lower it, or raise rounds"
         return keys
-
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        usual = super().memory_footprint(task, rounds)
-        ways = self.ways if isinstance(self.ways, int) else task.classes
-        everyone = sum(map(len, task.train))
-        episode = max(
-            min(
-                min(ways, len(data.classes)) * (self.shots + self.queries),
-                everyone if self.centralised else len(data),
-            )
-            for data in task.train
-        )
-        larger = "queries" if self.queries > self.shots else "shots"
-        cause = f"algorithm.{larger}", "use smaller episodes"
-        own = replace(usual, batch=episode, batch_cause=cause)
-        if self._reaches_triplets(rounds):
-            own = own.with_phase({cause: _TRIPLET_COPIES * episode**2})
-        own = own.holding(MODEL, self.optimizer.kept_moments() * own.weights)
-        # Two values a round, in the old window and in the new.
-        return own.holding(("algorithm.margin_window", "shorten it"), 4 * self.margin_window)
 
     def _reaches_triplets(self, rounds: int) -> bool:
         last = rounds if self.fine_tune_rate else rounds - 1  # the last test fine-tunes too

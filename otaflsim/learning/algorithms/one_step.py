@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from otaflsim.core.lazy import torch
-from otaflsim.learning.algorithms.adapting import Adapting, adapt, adapted_on
+from otaflsim.learning.algorithms.adapting import Adapting, adapt
 from otaflsim.learning.algorithms.base import Received
 from otaflsim.learning.algorithms.scheduled import Scheduled
 from otaflsim.learning.cohort import Cohort, State, Task
-from otaflsim.learning.footprint import BATCH, MODEL, Footprint
 from otaflsim.learning.optimizers import OPTIMIZERS, AnyOptimizer
 
 
@@ -46,8 +44,3 @@ class OneStep(Adapting, Scheduled):
 
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
         return super().ineffective_keys(task, rounds) | self.optimizer.ineffective_keys(rounds)
-
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        usual = super().memory_footprint(task, rounds)
-        own = replace(usual, batch_cause=BATCH, adaptation=adapted_on(self, task, "full"))
-        return own.holding(MODEL, self.optimizer.kept_moments() * own.weights)

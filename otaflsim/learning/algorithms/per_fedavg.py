@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from pydantic import NonNegativeFloat
 
 from otaflsim.core.lazy import torch
-from otaflsim.learning.algorithms.adapting import Adapting, adapt, adapted_on
+from otaflsim.learning.algorithms.adapting import Adapting, adapt
 from otaflsim.learning.algorithms.fedavg import FedAvg
-from otaflsim.learning.cohort import Batch, Cohort, State, Task
-from otaflsim.learning.footprint import Footprint
+from otaflsim.learning.cohort import Batch, Cohort, State
 
 
 class PerFedAvg(Adapting, FedAvg):
@@ -35,7 +33,3 @@ class PerFedAvg(Adapting, FedAvg):
             "accuracy": cohort.infer(adapted, inputs),
             "accuracy_unadapted": cohort.infer(cohort.weights, inputs),
         }
-
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        usual = super().memory_footprint(task, rounds)
-        return replace(usual, adaptation=adapted_on(self, task, self.batch_size))

@@ -10,9 +10,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from otaflsim.core.lazy import torch
 from otaflsim.learning.algorithms.base import Scores
 from otaflsim.learning.algorithms.fedavg import FedAvg
-from otaflsim.learning.cohort import Batch, Cohort, State, Task
-from otaflsim.learning.footprint import BATCH, CLIENT_DATA, Footprint
-from otaflsim.learning.gp_tree import GpTree, peak_values
+from otaflsim.learning.cohort import Batch, Cohort, State
+from otaflsim.learning.gp_tree import GpTree
 
 
 class PFedGp(FedAvg):
@@ -61,20 +60,6 @@ class PFedGp(FedAvg):
         return {
             "accuracy": [tree.predict(z, data.y, query, classes) for tree, z, data, query in own]
         }
-
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        footprint = super().memory_footprint(task, rounds)
-        # A client with one class has no GP.
-        largest = max((len(data) for data in task.train if len(data.classes) > 1), default=0)
-        for key, chains, cause, samples, training in (
-            ("chains", self.chains, BATCH, min(largest, footprint.batch), True),
-            ("test_chains", self.test_chains, CLIENT_DATA, largest, False),
-        ):
-            if chains > PFedGp.model_fields[key].default:
-                cause = f"algorithm.{key}", "run fewer chains"
-            values = peak_values(samples, chains, training=training)
-            footprint = footprint.with_phase({cause: values})
-        return footprint
 
     def _trees(self, cohort: Cohort, chains: int) -> tuple[list[GpTree], list[torch.Tensor]]:
         embedded = cohort.infer(cohort.weights, [data.x for data in cohort.train])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, ClassVar
 
@@ -17,14 +16,11 @@ from otaflsim.learning import parts
 from otaflsim.learning.algorithms.base import Received
 from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import State, Task
-from otaflsim.learning.footprint import Footprint
 from otaflsim.learning.optimizers import Optimizer, clip, preferring
 
 MAX_PARAMETERS = 500_000_000
 _HIDDEN_LAYERS = 4
 _SERVER_CLIP = 50.0
-# Of each participant's change, while the server back-propagates it.
-_UPLOAD_COPIES = 5
 
 _optimizer = preferring("sgd", momentum=0.9)
 
@@ -107,22 +103,6 @@ class PFedHn(FedAvg):
 
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
         return super().ineffective_keys(task, rounds) | self.optimizer.ineffective_keys(rounds)
-
-    def memory_footprint(self, task: Task, rounds: int) -> Footprint:
-        usual = super().memory_footprint(task, rounds)
-        codes, *layers = map(math.prod, self._shapes(task))
-        fewer = "data.clients", "use fewer clients, or a smaller model"
-        narrower = "algorithm.width", "narrow the hypernetwork, or choose a smaller model"
-        sizes = {fewer: codes, narrower: sum(layers)}
-        moments = self.optimizer.kept_moments()
-        own = replace(usual, upload_copies=_UPLOAD_COPIES)
-        for cause, size in sizes.items():
-            own = own.holding(cause, (1 + moments) * size)
-        # A step makes a gradient, new weights and new moments. Round 0 has no old moments.
-        made = 2 + self.optimizer.scratch_arrays + (moments if rounds > 1 else 0)
-        own = own.with_phase({cause: made * size for cause, size in sizes.items()})
-        # The result has a model for each client, copied from its generated weights.
-        return own.with_phase({fewer: 2 * len(task.train) * usual.weights})
 
     def _shapes(self, task: Task) -> list[tuple[int, int]]:
         """Of the clients' codes, then of each dense layer with its bias."""

@@ -34,9 +34,6 @@ class Compressor(Component):
     is_exact: ClassVar[bool] = False
     """Whether ``digital`` sends its values as they are, in 32 bits each, without a quantiser."""
 
-    working_copies: ClassVar[int] = 1
-    """How many arrays of the size of ``x`` `compress` holds at once, for the memory estimate."""
-
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         if not still_holds(cls, "is_biased", ["compress", "recover", "delivered"]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -22,8 +22,6 @@ class Projection(Compressor):
     A is random signs, the Hartley transform and m random rows of it, scaled to columns of about
     unit norm. It is new each round, and is applied by FFT.
     """
-
-    working_copies: ClassVar[int] = 5
 
     fraction: Fraction = 0.04
     """k/d."""
