@@ -21,8 +21,7 @@ Placed = list[tuple[Axes, Panel]]
 
 def compose(page: Page) -> Figure:
     """A new figure with the page's panels."""
-    total, is_bars = len(page.panels), page.panels[0].view.chart.kind == "bars"
-    shape = {"rows": page.down, "columns": page.across}
+    total, shape = len(page.panels), {"rows": page.down, "columns": page.across}
     with style.canvas(page.width, height=_height(page), **shape) as (figure, grid):
         axes = list(np.ravel(grid))
         for spare in axes[total:]:
@@ -33,13 +32,10 @@ def compose(page: Page) -> Figure:
                 ax.sharex(axes[0])
                 ax.sharey(axes[0])
         _entitle(figure, page, axes)
-        entries = _draw(charts)
+        entries = _draw(charts) + _letters(page)
         _label(figure, page, charts)
-        key = _letters(page)
-        if entries and total == 1 and not is_bars and _fits_inside(figure, axes[0], entries + key):
-            entries, key = [], []
-        if entries or key:
-            _put_above(figure, entries + key)
+        if entries:
+            _put_above(figure, entries)
         _fit_page(figure, page)
         _finish(charts)
     return figure
@@ -163,24 +159,8 @@ def _share_ordinate(axes: Sequence[Axes], across: int) -> None:
             ax.tick_params(labelleft=False)
 
 
-def _fits_inside(figure: Figure, ax: Axes, entries: style.Entries) -> bool:
-    """Put the legend inside the axes, unless it would hide something there."""
-    legend = style.legend(ax, entries, loc="best")
-    legend.set_in_layout(False)
-    figure.draw_without_rendering()
-    box = legend.get_window_extent()
-    paths = [line.get_transform().transform_path(line.get_path()) for line in ax.lines]
-    for bands in ax.collections:
-        paths += [bands.get_transform().transform_path(path) for path in bands.get_paths()]
-    hides = any(path.intersects_bbox(box, filled=False) for path in paths if len(path))
-    hides |= any(text.get_window_extent().overlaps(box) for text in ax.texts)
-    if hides or box.width > 0.9 * ax.bbox.width or box.height > 0.7 * ax.bbox.height:
-        legend.remove()
-    return ax.get_legend() is not None
-
-
 def _put_above(figure: Figure, entries: style.Entries) -> None:
-    """Put the legend above the panels, in as many columns as fit."""
+    """Put the legend above the panels, in as many columns as fit, which matplotlib cannot tell."""
     for columns in range(min(len(entries), 6), 0, -1):
         options: style.Look = {"loc": "outside upper center", "ncols": columns, "frameon": False}
         legend = style.legend(figure, entries, borderpad=0, **options)

@@ -37,7 +37,7 @@ def words(artist):
 
 
 def legend(figure):
-    made = figure.legends[0] if figure.legends else figure.axes[0].get_legend()
+    made = figure.legends[0]
     return [text.get_text() for text in made.get_texts()]
 
 

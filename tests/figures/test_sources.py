@@ -23,7 +23,7 @@ def result(last, **fields):
 
 
 def legend(figure):
-    (box,) = filter(None, [figure.axes[0].get_legend(), *figure.legends])
+    (box,) = figure.legends
     return [text.get_text() for text in box.get_texts()]
 
 

@@ -54,7 +54,7 @@ def test_a_cost_of_the_clock_is_read_at_a_target_and_at_an_amount(sweep, cost):
 
 def test_each_protocol_is_named_by_its_own_keys(sweep):
     figure = plot(sweep, x="elapsed_seconds", xunit="si")
-    legend = figure.axes[0].get_legend() or figure.legends[0]
+    legend = figure.legends[0]
     assert {text.get_text().replace("\n", " ") for text in legend.get_texts()} == set(CASES)
     assert figure.axes[0].get_xlabel() == COSTS["elapsed_seconds"]
     assert "Airtime to 60%" in plot(sweep, target=0.6, out="t.md")
