@@ -7,7 +7,7 @@ from otaflsim.core.family import Family
 from otaflsim.data import DATASETS
 from otaflsim.experiments.tables import FAMILIES
 from otaflsim.frontends import FRONT_ENDS
-from otaflsim.links import describe_schemes
+from otaflsim.links import SCHEMES
 from otaflsim.papers import RECIPES
 
 
@@ -17,7 +17,7 @@ def catalogue() -> dict[str, dict[str, str]]:
         "data.name": dict(DATASETS),
         **{f"{table}.name": _describe(family) for table, family in FAMILIES.items()},
         "link.transmitter, link.receiver": _describe(FRONT_ENDS),
-        "link.scheme": describe_schemes(),
+        "link.scheme": _describe(SCHEMES),
         "reproduce": {name: recipe.description for name, recipe in RECIPES.items()},
     }
 

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.files import sha256
-from otaflsim.core.settings import BadKey, Settings, suggest
+from otaflsim.core.settings import BadKey, Settings, Table, suggest
 
 
 class Component(Settings):
@@ -67,28 +67,39 @@ class Family(Generic[C]):
     def build(self, value: object) -> C:
         """A part from a table with a ``name``, from a bare name, or from the part itself."""
         if isinstance(value, self.base):
-            return value if value.name else value.model_copy(update={"name": self._name(value)})
+            name = self.name_of(type(value))
+            return value if value.name else value.model_copy(update={"name": name})
+        chosen, table = self.choose(value, "name")
+        return chosen.model_validate(table)
+
+    def build_optional(self, value: object) -> C | None:
+        """As `build`, for a part that is off if ``value`` is None."""
+        return None if value is None else self.build(value)
+
+    def choose(self, value: object, key: str) -> tuple[type[C], Table]:
+        """The class that a bare name or a table's ``key`` selects, and the table for it."""
         if isinstance(value, str):
-            value = {"name": value}
+            value = {key: value}
         if not isinstance(value, Mapping):
             raise InputError(f"expected the name of a {self.noun}, or a table, got {value!r}")
-        table = {"name" if str(key).lower() == "name" else key: v for key, v in value.items()}
-        name = str(table.get("name", next(iter(self.builtin))))
+        table = {key if str(given).lower() == key else given: v for given, v in value.items()}
+        name = str(table.get(key, next(iter(self.builtin))))
         try:
             chosen = self.resolve(name)
         except InputError as error:
-            raise BadKey("name", str(error)) from None
-        return chosen.model_validate({**table, "name": name if ":" in name else name.lower()})
+            raise BadKey(key, str(error)) from None
+        return chosen, table | {key: name if ":" in name else name.lower()}
+
+    def name_of(self, kind: type) -> str:
+        """The built-in name of a class, or else its reference."""
+        reference = f"{kind.__module__}:{kind.__qualname__}"
+        return next((name for name, known in self.builtin.items() if known == reference), reference)
 
     def _remedy(self, name: str) -> str:
         if name.endswith(".py"):
             return f"name the class too, as in {name}:Class"
         remedy = suggest(name, self.builtin)
         return remedy if remedy.endswith("?") else f"{remedy}, or name your own as file.py:Class"
-
-    def _name(self, part: C) -> str:
-        reference = f"{type(part).__module__}:{type(part).__qualname__}"
-        return next((name for name, known in self.builtin.items() if known == reference), reference)
 
 
 def is_built_in(part: object) -> bool:

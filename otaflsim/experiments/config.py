@@ -27,10 +27,6 @@ Rounds = Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
 AnyLink = Annotated[Link, BeforeValidator(build_link)]
 
 
-def _protocol(value: object) -> Protocol | None:
-    return None if value is None else PROTOCOLS.build(value)
-
-
 class Config(Settings):
     """A training experiment. Every key has a default: FOMAML on mnist5k over Rayleigh fading."""
 
@@ -79,7 +75,7 @@ class Config(Settings):
     """The radio."""
     devices: Devices | None = None
     """The clients' processors and batteries. It turns the clock on."""
-    protocol: Annotated[Protocol | None, BeforeValidator(_protocol)] = None
+    protocol: Annotated[Protocol | None, BeforeValidator(PROTOCOLS.build_optional)] = None
     """Who computes and who sends when. By default the server waits for all whom it chose."""
     novel: NovelTrials | None = None
     """How held-out classes are tested, with ``data.novel_classes``."""

@@ -3,7 +3,7 @@
 from otaflsim.channels.surface import Cascade
 from otaflsim.links.air_link import AirLink
 from otaflsim.links.attacks import Attack, DataAttack, Honest
-from otaflsim.links.catalog import SCHEMES, build_link, describe_schemes, link_keys, make_link
+from otaflsim.links.catalog import SCHEMES, build_link, link_keys, make_link
 from otaflsim.links.compressors import Compressor
 from otaflsim.links.link import Link
 from otaflsim.links.plan import Csi, Plan
@@ -41,7 +41,6 @@ __all__ = [
     "Signals",
     "Uplink",
     "build_link",
-    "describe_schemes",
     "link_keys",
     "make_link",
 ]

@@ -1,6 +1,5 @@
 """The links that a ``scheme`` can name, and how a table becomes one."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,37 +63,14 @@ def build_link(value: object) -> Link:
     if isinstance(value, Scheme):
         value = AirLink.holding(value, {})
     if isinstance(value, Link):
-        return value if value.scheme else value.model_copy(update={"scheme": _name(value)})
-    if isinstance(value, str):
-        value = {"scheme": value}
-    if not isinstance(value, Mapping):
-        raise InputError(f"expected the name of a scheme, or a table, got {value!r}")
-    table = {"scheme" if str(key).lower() == "scheme" else key: v for key, v in value.items()}
-    name = str(table.get("scheme", "analog"))
-    try:
-        chosen = SCHEMES.resolve(name)
-    except InputError as error:
-        raise BadKey("scheme", str(error)) from None
-    table["scheme"] = name if ":" in name else name.lower()
-    return (
-        AirLink.holding(chosen, table)
-        if issubclass(chosen, Scheme)
-        else chosen.model_validate(table)
-    )
+        name = SCHEMES.name_of(type(value.table_holders()[-1]))
+        return value if value.scheme else value.model_copy(update={"scheme": name})
+    chosen, table = SCHEMES.choose(value, "scheme")
+    if issubclass(chosen, Scheme):
+        return AirLink.holding(chosen, table)
+    return chosen.model_validate(table)
 
 
 def link_keys(scheme: str) -> set[str]:
     """The keys that ``scheme`` takes."""
     return SCHEMES.resolve(scheme).accepted_keys()
-
-
-def describe_schemes() -> dict[str, str]:
-    """Each built-in scheme's name and one line about it."""
-    docs = {name: inspect.getdoc(SCHEMES.resolve(name)) or "" for name in SCHEMES.builtin}
-    return {name: doc.splitlines()[0] for name, doc in docs.items()}
-
-
-def _name(link: Link) -> str:
-    kind = type(link.table_holders()[-1])
-    reference = f"{kind.__module__}:{kind.__qualname__}"
-    return next((name for name, known in SCHEMES.builtin.items() if known == reference), reference)

@@ -43,7 +43,7 @@ def _optional(family: Family[Any], value: object) -> Any:
     name = value.get("name") if isinstance(value, Mapping) else value
     if name is not None and str(name).lower() in ("none", "off", "false"):
         raise InputError(f"to switch it off, set link.{family.noun} = false")
-    return None if value is None else family.build(value)
+    return family.build_optional(value)
 
 
 class CommonKeys(Settings):

@@ -9,7 +9,7 @@ import torch
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
-from otaflsim.links import SCHEMES, Plan, Scheme, describe_schemes, link_keys, make_link
+from otaflsim.links import Plan, Scheme, link_keys, make_link
 from otaflsim.links.schemes.analog import Analog
 
 MOVING = {"name": "tdl", "speed_mps": 3}
@@ -61,13 +61,12 @@ def test_only_the_noise_in_force_is_in_the_table():
 
 def test_a_link_object_is_named():
     assert make_link(Analog(sigma_g=0.5)) == make_link({"sigma_g": 0.5})
-    assert describe_schemes().keys() == SCHEMES.builtin.keys()
 
 
 def test_checking_a_table_imports_nothing_heavy():
     script = (
         "import sys; from otaflsim.links import *; from otaflsim.waveforms import BANKS\n"
-        "[make_link({'scheme': name, 'channel': 'umi'}) for name in describe_schemes()]\n"
+        "[make_link({'scheme': name, 'channel': 'umi'}) for name in SCHEMES.builtin]\n"
         "[make_link({'waveform': name}) for name in BANKS.builtin]\n"
         "sys.exit(bool({'torch', 'numpy', 'scipy'} & set(sys.modules)))"
     )

@@ -13,16 +13,12 @@ from otaflsim.learning.cohort import Task
 from otaflsim.learning.schedules import SCHEDULES, Schedule
 
 
-def _schedule(value: object) -> Schedule | None:
-    return None if value is None else SCHEDULES.build(value)
-
-
 class Scheduled(Algorithm):
     """Its methods read a plain step size: each round runs on a copy that has that round's."""
 
     scheduled_key: ClassVar[str] = "learning_rate"
 
-    schedule: Annotated[Schedule | None, BeforeValidator(_schedule)] = None
+    schedule: Annotated[Schedule | None, BeforeValidator(SCHEDULES.build_optional)] = None
     """Multiplies ``beta`` or ``learning_rate`` in each round. Adaptation for a test ignores it."""
 
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
