@@ -1,4 +1,7 @@
-"""Executes jobs on this machine: in this process, or in several."""
+"""Executes jobs on this machine: in this process, or in several.
+
+The pools of pebble and loky would save nothing here, as their workers outlive a killed parent.
+"""
 
 import multiprocessing
 import os
