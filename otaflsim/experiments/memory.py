@@ -117,7 +117,9 @@ def of_link(link: Link, population: int, sending: int, d: int, dtype: torch.dtyp
     """The channels' taps and the signals, when ``sending`` clients send ``d`` values together."""
     drawn = population if link.chosen_scheduler.reads_channels else sending
     taps = link.channel.draw_bytes(drawn, link.grid(0, population))
-    signals = link.values_in_a_round(sending, d, population) * dtype.itemsize
+    # Other links take one client and one antenna at a time.
+    values = link.values_in_a_round(sending, d, population) if isinstance(link, AirLink) else 0
+    signals = values * dtype.itemsize
     return {
         ("link.antennas", "use fewer antennas, or a channel with fewer taps"): taps,
         ("link", "use fewer antennas or cells, less oversampling, or shorter uploads"): signals,

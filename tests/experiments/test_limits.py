@@ -153,7 +153,7 @@ def test_recorded_updates_are_sized_without_being_loaded(tmp_path, monkeypatch):
     np.save(tmp_path / "u.npy", np.ones((3, 1000), np.float32))
     monkeypatch.delattr(Updates, "values")
     needs = LinkStudy(updates={"path": tmp_path / "u.npy"}, link="ideal").memory_need()
-    assert max(needs.values()) == 3000 * 20
+    assert sum(needs.values()) == 3000 * 20
 
 
 def test_updates_built_in_place_follow_their_formula_exactly():
@@ -177,6 +177,8 @@ def test_validate_refuses_more_gradients_than_it_can_hold(cli):
 
 
 def test_real_use_fits_in_two_gibibytes():
+    array = otaflsim.make_link({"scheme": "digital", "antennas": 512, "channel": "multipath"})
+    memory.require(memory.of_link(array, 300, 300, 4000, torch.float32))
     link = otaflsim.make_link({"channel": "tdl"})
     memory.require(memory.of_link(link, 1000, 1000, 11_000_000, torch.float32))
     resnet = prepare({"model.name": "resnet18"}, images(500, 4))
