@@ -1,9 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TORCH := 2.13.0
+# Every lower bound of setup.cfg, as an exact version.
+LOWEST := $(shell sed -n 's/^  *\([A-Za-z0-9_.-]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg)
+LOWEST_TORCH := $(patsubst torch==%,%,$(filter torch==%,$(LOWEST)))
+ENVIRONMENT = $(PYTHON) .ci/environment.py $(@D)
+# Most modules are never imported, so compiling them is left to Python.
+INSTALL = $(@D)/bin/pip install --quiet --no-compile
 # Many tests start a new process, which would otherwise compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint docs references bench gpu-check
+.PHONY: run test lint docs references bench gpu-check test-flower test-lowest test-tensorflow python
 
 run: .venv/.installed
 	$(BIN)/otaflsim run --out runs/first
@@ -29,32 +36,51 @@ bench: .venv/.installed .venv-peers/.installed
 	$(BIN)/python -m benchmarks --peers .venv-peers/bin/python $(ARGS)
 
 # It installs nothing, so that it runs on a host without a network.
-gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+gpu-check: override PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu-check: python
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
-# The tools that the benchmark compares with are never dependencies.
-.venv-peers/.installed: benchmarks/peers.txt
-	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet torch==2.13.0
-	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt
-	touch $@
+# Flower needs an older typer and rich than constraints.txt has.
+test-flower: .venv-flower/.installed
+	.venv-flower/bin/pytest -q tests/links/test_flower.py
 
-# torch goes in first, so that no other package chooses its build. Most modules are never
-# imported, so compiling them is left to Python.
-.venv/.installed: setup.cfg constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
-	touch $@
+test-lowest: TESTS = tests/core tests/data tests/experiments tests/figures tests/channels
+test-lowest: .venv-lowest/.installed
+	.venv-lowest/bin/pytest -q $(TESTS)
 
 # Sionna's two lines share one package name, so the TensorFlow line needs its own environment.
-.PHONY: test-tensorflow
 test-tensorflow: .venv-tensorflow/.installed
 	.venv-tensorflow/bin/python -c "import sionna, tensorflow; assert sionna.__version__[0] == '1'"
 	.venv-tensorflow/bin/pytest -q tests/channels tests/links/test_contract.py
 
-.venv-tensorflow/.installed: setup.cfg
-	$(PYTHON) -m venv .venv-tensorflow
-	.venv-tensorflow/bin/pip install --quiet torch==2.13.0
-	.venv-tensorflow/bin/pip install --quiet -e ".[tensorflow]" hypothesis pytest
+python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("otaflsim needs Python 3.11 \
+	or later, but $(PYTHON) is %d.%d; name a newer one, as in: make PYTHON=python3.12" \
+	% sys.version_info[:2])'
+
+.venv/.installed: setup.cfg constraints.txt | python
+	$(ENVIRONMENT) $(TORCH) $(LOWEST_TORCH) --borrow
+	$(INSTALL) -c constraints.txt -e ".[dev]"
+	touch $@
+
+# The tools that the benchmark compares with are never dependencies.
+.venv-peers/.installed: benchmarks/peers.txt | python
+	$(ENVIRONMENT) $(TORCH) $(TORCH)
+	$(INSTALL) -r benchmarks/peers.txt
+	touch $@
+
+.venv-flower/.installed: setup.cfg | python
+	$(ENVIRONMENT) $(TORCH) $(TORCH)
+	$(INSTALL) -e . flwr==1.42.0 pytest
+	touch $@
+
+.venv-lowest/.installed: setup.cfg | python
+	$(ENVIRONMENT) $(LOWEST_TORCH) $(LOWEST_TORCH)
+	printf '%s\n' $(LOWEST) > $(@D)/constraints.txt
+	$(INSTALL) -c $(@D)/constraints.txt -e ".[cluster,sdr]" hypothesis markdown-it-py pytest pyyaml
+	touch $@
+
+.venv-tensorflow/.installed: setup.cfg | python
+	$(ENVIRONMENT) $(TORCH) $(TORCH)
+	$(INSTALL) -e ".[tensorflow]" hypothesis pytest
 	touch $@

@@ -5,6 +5,7 @@ from typing import Any
 
 from otaflsim.core.family import Family
 from otaflsim.data import DATASETS
+from otaflsim.examples import describe_examples
 from otaflsim.experiments.tables import FAMILIES
 from otaflsim.frontends import FRONT_ENDS
 from otaflsim.links import describe_schemes
@@ -19,6 +20,7 @@ def catalogue() -> dict[str, dict[str, str]]:
         "link.transmitter, link.receiver": _describe(FRONT_ENDS),
         "link.scheme": describe_schemes(),
         "reproduce": {name: recipe.description for name, recipe in RECIPES.items()},
+        "example": describe_examples(),
     }
 
 

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that help and refusals are quick."""
 
+import io
 import os
 import re
 import sys
@@ -362,8 +363,21 @@ def list_names() -> None:
 
     for key, choices in catalogue().items():
         print(key)
+        width = max(21, *map(len, choices))
         for name, description in choices.items():
-            print(f"  {name:21} {description}")
+            print(f"  {name:{width}} {description}")
+
+
+@app.command()
+def example(
+    name: Annotated[str, Argument(help="A study that `list` shows, or a folder of them.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the study's folder goes.")] = Path(),
+) -> None:
+    """Copy an example study, with the files that it needs. Nothing is overwritten."""
+    from otaflsim.examples import copy_example
+
+    for path, is_new in copy_example(name, out).items():
+        print(f"wrote {path}" if is_new else f"{path} is already there")
 
 
 @app.command("data")
@@ -378,6 +392,9 @@ def main() -> None:
     """Run the command line, with errors and warnings as single lines."""
     # Huge pages spare a large model's temporaries their page faults. torch reads this as it loads.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows, a pipe has a legacy code page, which lacks the Greek letters of our output.
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     warnings.simplefilter("default", SimulationWarning)
     try:

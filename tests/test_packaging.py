@@ -15,6 +15,7 @@ import yaml
 import otaflsim
 
 ROOT = Path(__file__).parents[1]
+STUDIES = ("channels", "learning", "waveforms")
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir"]
 OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation"]
 # A git hook's variables would point git back at the checkout.
@@ -37,9 +38,9 @@ def files_of(folder):
 
 def copy_tree(source):
     """The working tree, committed or not, with the folders that must stay out of the package."""
-    for folder in ("otaflsim", "channels", "waveforms", "learning", "tests", "benchmarks"):
+    for folder in ("otaflsim", *STUDIES, "tests", "benchmarks"):
         shutil.copytree(
-            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
+            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", "runs")
         )
     for file in filter(Path.is_file, ROOT.iterdir()):
         if not file.name.startswith(".") or file.name == ".gitignore":
@@ -68,10 +69,13 @@ def git_url(source):
 
 
 @pytest.mark.parametrize("requirement", [wheel, git_url])
-def test_an_installed_copy_runs_and_reproduces(requirement, tmp_path):
+def test_an_installed_copy_is_whole_and_runs(requirement, tmp_path):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "my études"
     copy_tree(source)
     expected = files_of(source / "otaflsim")
+    expected |= {Path("studies", s, file) for s in STUDIES for file in files_of(source / s)}
+    (source / "learning" / "runs").mkdir()
+    (source / "learning" / "runs" / "results.csv").touch()
     call(*PIP, "install", *OFFLINE, "--target", site, requirement(source), cwd=tmp_path)
     shutil.rmtree(source)
 
@@ -87,6 +91,10 @@ def test_an_installed_copy_runs_and_reproduces(requirement, tmp_path):
     assert Path(origin.strip()).is_relative_to(site)
 
     command, small = site / "bin" / "otaflsim", ["--set=rounds=1", "--set=data.clients=5"]
+    call(command, "example", "channels", **user)
+    assert files_of(work / "channels") == files_of(site / "otaflsim" / "studies" / "channels")
+    if requirement is git_url:  # its files are the wheel's, which are run below
+        return
     call(command, "run", *small, "--out", "first", **user)
     assert pd.read_csv(work / "first" / "metrics.csv")["round"].tolist() == [0, 1]
     call(command, "reproduce", "metavers-table1", "--quick", "--row=MetaVers", *small, **user)

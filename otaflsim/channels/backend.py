@@ -5,10 +5,12 @@ from __future__ import annotations
 import importlib
 import inspect
 import random
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from importlib.util import find_spec, module_from_spec
 from typing import Any
 
 from otaflsim.channels.multipath import Paths, Request
@@ -35,6 +37,13 @@ def global_generators_kept() -> Iterator[None]:
 def phy() -> Any:
     """``sionna.phy``, whose import reseeds torch, or on TensorFlow draws from ``random``."""
     with global_generators_kept():
+        try:
+            importlib.import_module("sionna")
+        except ImportError:
+            # Installed second, sionna-rt replaces sionna/__init__.py with one that starts the ray
+            # tracer, which fails without a GPU or LLVM. No other channel needs that file to run.
+            if spec := find_spec("sionna"):
+                sys.modules["sionna"] = module_from_spec(spec)
         return importlib.import_module("sionna.phy")
 
 

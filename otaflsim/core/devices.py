@@ -4,12 +4,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from otaflsim.core.errors import InputError
 from otaflsim.core.lazy import torch
+
+NO_APPLE_GPU = "Apple's GPU (mps) has no float64, which otaflsim needs"
 
 
 def gpus() -> int:
     """The usable CUDA devices. ``device_count`` alone also counts those of too old a driver."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def refuse_apple_gpu(name: str, *values: object) -> None:
+    """Refuse the argument ``name`` if any of its ``values`` is a tensor on Apple's GPU."""
+    if any(isinstance(value, torch.Tensor) and value.is_mps for value in values):
+        raise InputError(f"{name}: {NO_APPLE_GPU}; use .cpu() first")
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
+from otaflsim.core.devices import NO_APPLE_GPU
 from otaflsim.core.errors import InputError
 from otaflsim.core.family import is_built_in
 from otaflsim.core.settings import BadKey, Settings, Table, refuse_shadowing
@@ -49,7 +50,7 @@ class Config(Settings):
     patience_counts: Literal["evaluations", "drops"] | None = None
     """With ``drops``, `patience` counts only evaluations that fall below the one before."""
     device: str = "auto"
-    """``cpu``, ``cuda``, ``cuda:1``, or ``auto`` for CUDA where there is one."""
+    """``cpu``, ``cuda``, ``cuda:1``, or ``auto`` for CUDA where there is one. ``mps`` is refused."""
     dtype: Literal["float32", "float64"] = "float32"
     """Precision of the model, the updates and the radio."""
     threads: PositiveInt | None = None
@@ -117,6 +118,8 @@ class Config(Settings):
     @field_validator("device")
     @classmethod
     def _check_device(cls, device: str) -> str:
+        if device.lower().partition(":")[0] == "mps":
+            raise ValueError(f'{NO_APPLE_GPU}; use "cpu"')
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", device.lower()):
             raise ValueError(f"expected auto, cpu, cuda or cuda:N, got {device!r}")
         return device.lower()

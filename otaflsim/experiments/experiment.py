@@ -7,8 +7,10 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from otaflsim import data, tasks
+from otaflsim.core.devices import refuse_apple_gpu
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.settings import Table
@@ -123,6 +125,7 @@ def load_data(config: Config, clients: Clients | None = None) -> data.Federation
     classes, table, key = config.objective.has_classes, config.data, Key(config.seed)
     if clients is None:
         return tasks.load(table, key) if table.has_tasks else data.load(table, key, classes=classes)
+    refuse_apple_gpu("clients", *tree_leaves(clients))
     given = data.from_tensors(clients, classes=classes, new_clients=table.new_clients)
     if table.validation_fraction:
         given = data.split_validation(given, table.validation_fraction, key)
@@ -141,6 +144,7 @@ def initial_model(
         )
         with memory.ModelBudget(getattr(torch, config.dtype)):
             given = config.model.initialise(tuple(samples.x.shape[1:]), size, key)
+    refuse_apple_gpu("model", *given.parameters())
     return materialised(given, samples.x[:2], key.child("lazy"))
 
 

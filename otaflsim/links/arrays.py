@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from otaflsim.core.devices import refuse_apple_gpu
 from otaflsim.core.errors import InputError
 from otaflsim.core.lazy import np, torch
 from otaflsim.links.reception import Reception
@@ -21,6 +22,7 @@ def as_rows(updates: Any) -> torch.Tensor:
                 "stack rows of one length, or give aggregate a list with a state dict or a list "
                 "of layers for each client"
             ) from None
+    refuse_apple_gpu("updates", updates)
     if updates.ndim != 2 or 0 in updates.shape:
         raise InputError(
             f"updates: expected shape [clients, d], got {list(updates.shape)}; "

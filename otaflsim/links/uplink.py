@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from otaflsim.core.devices import as_typed
+from otaflsim.core.devices import as_typed, refuse_apple_gpu
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.factored import Factored
 from otaflsim.core.lazy import np, torch
@@ -46,6 +46,7 @@ class Uplink:
     @as_typed()
     def add(self, clients: Sequence[int], upload: torch.Tensor) -> None:
         """Send ``upload`` [n, d], a row for each of ``clients``. It is not modified or kept."""
+        refuse_apple_gpu("updates", upload)
         ids = [int(client) for client in clients]
         if upload.shape != (len(ids), self.slot.size):
             wanted = [len(ids), self.slot.size]

@@ -19,7 +19,7 @@ def as_weights(weights: Any, count: int) -> torch.Tensor:
         values = None
     if values is None or values.is_complex() or values.shape != (count,):
         raise InputError(f"weights: give a list of {count} real numbers, one for each update")
-    values = values.to("cpu", torch.float64)
+    values = values.cpu().double()
     for row, weight in enumerate(values.tolist()):
         if not 0 <= weight < float("inf"):
             raise InputError(f"weights[{row}]: is {weight:g}; give a finite weight of 0 or more")

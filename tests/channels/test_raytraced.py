@@ -1,4 +1,8 @@
 import importlib.metadata
+import importlib.util
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -62,3 +66,18 @@ def test_tracing_repeats():
     first = channel._traced()
     raytraced._trace.cache_clear()
     np.testing.assert_equal(channel._traced(), first)
+
+
+def test_other_channels_work_where_the_ray_tracer_cannot_start(tmp_path):
+    """Installed second, sionna-rt replaces the package's __init__.py with its own."""
+    [installed] = importlib.util.find_spec("sionna").submodule_search_locations
+    shutil.copytree(installed, tmp_path / "sionna", ignore=shutil.ignore_patterns("rt"))
+    (tmp_path / "sionna" / "__init__.py").write_text("from . import rt")
+    (tmp_path / "sionna" / "rt.py").write_text("raise ImportError('no LLVM')")
+    script = f"""
+import sys, numpy, otaflsim
+sys.path.insert(0, {str(tmp_path)!r})
+otaflsim.make_link({{"channel": "sionna-rayleigh"}}).aggregate(numpy.ones((2, 8)))
+assert sys.modules["sionna.phy"].__file__.startswith(sys.path[0])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,3 +1,6 @@
+import io
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -118,6 +121,14 @@ def test_validate_takes_real_gradients(cli, file, tmp_path):
 def test_list_shows_every_family(cli):
     names = {line.split()[0] for line in cli("list")[1].splitlines()}
     assert {"mnist5k", "lenet", "maml", "umi", "chirp", "obda", "fomaml-fig2"} <= names
+
+
+def test_a_legacy_code_page_gets_escapes_for_the_letters_that_it_lacks(cli, monkeypatch):
+    pipe = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert cli("list")[0] == 0
+    assert rb"\u03c3" in pipe.buffer.getvalue()
 
 
 def test_help_and_a_missing_argument_show_the_usage(cli):

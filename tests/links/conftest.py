@@ -5,6 +5,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
+collect_ignore = ["test_flower.py"]  # `make test-flower` names it, and installs Flower
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,6 @@ def train(root, monkeypatch):
     """Three rounds in which each client moves halfway to its own target."""
     monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "0")
     monkeypatch.setenv("FLWR_DISABLE_UPDATE_CHECK", "1")
-    pytest.importorskip("flwr", minversion="1.42")
     from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
     from flwr.serverapp.strategy import FedAvg
     from flwr.supercore.task_identity import TaskIdentity

@@ -128,7 +128,11 @@ class Folder:
         # A manifest that has changed meanwhile means that another process is extending the run.
         if recorded in (None, metrics_checksum(content)) or self.manifest() != manifest:
             with suppress(ValueError):
-                return scores.table(pd.read_csv(io.BytesIO(content)), manifest)
+                rows, text = (pd.read_csv(io.BytesIO(content), dtype=kind) for kind in (None, str))
+                # Before pandas 3.1, its own parser gets the last digits of a float wrong.
+                floats = rows.select_dtypes(float).columns
+                rows[floats] = text[floats].astype(float)
+                return scores.table(rows, manifest)
         raise InputError(f"{path} is damaged or was edited; move it away, and it is written again")
 
     def checkpoint(self, device: torch.device) -> Checkpoint:
