@@ -74,9 +74,10 @@ python:
 	$(INSTALL) -e . flwr==1.42.0 pytest
 	touch $@
 
+# Newer releases of click and pyparsing deprecate names that the oldest typer and matplotlib use.
 .venv-lowest/.installed: setup.cfg | python
 	$(ENVIRONMENT) $(LOWEST_TORCH) $(LOWEST_TORCH)
-	printf '%s\n' $(LOWEST) > $(@D)/constraints.txt
+	printf '%s\n' $(LOWEST) 'click<8.4' 'pyparsing<3.3' > $(@D)/constraints.txt
 	$(INSTALL) -c $(@D)/constraints.txt -e ".[cluster,sdr]" hypothesis markdown-it-py pytest pyyaml
 	touch $@
 

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import otaflsim
-from otaflsim.core.errors import InputError, SimulationWarning
+from otaflsim.core.errors import InputError
 
 app = typer.Typer(
     add_completion=False,
@@ -396,7 +396,6 @@ def main() -> None:
         # On Windows, a pipe has a legacy code page, which lacks the Greek letters of our output.
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-    warnings.simplefilter("default", SimulationWarning)
     try:
         app(prog_name="otaflsim")
     except InputError as error:

@@ -1,6 +1,7 @@
 import re
 import sys
 import warnings
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -56,6 +57,24 @@ def only_version_of_tr_38_901(monkeypatch):
 def saving_at_every_evaluation(monkeypatch):
     """These runs end within the second that two saves are apart."""
     monkeypatch.setattr("otaflsim.experiments.record.LEAST_SECONDS", 0)
+
+
+@pytest.fixture(scope="session")
+def rough_caches():
+    from otaflsim.channels import base
+
+    names = ("_calibrate", "_client_scales", "_covariance")
+    return {name: cache(getattr(base, name).__wrapped__) for name in names}
+
+
+@pytest.fixture
+def rough(monkeypatch, rough_caches):
+    """Channels measure their own mean gain from few draws, for tests that do not check it."""
+    for name, function in rough_caches.items():  # so that no other test is given these values
+        monkeypatch.setattr(f"otaflsim.channels.base.{name}", function)
+    for model in ("multipath.Multipath", "link_level.TDL"):
+        monkeypatch.setattr(f"otaflsim.channels.{model}._calibration_draws", 256)
+    monkeypatch.setattr("otaflsim.channels.multipath._VISITS", 2)
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def test_a_file_that_is_open_for_a_moment_is_replaced(tmp_path, refusals):
 def test_a_file_that_stays_open_is_named_and_kept(tmp_path, refusals):
     files.write_text(tmp_path / "a.csv", "old")
     refusals += ["Access is denied"] * 100
-    with pytest.raises(PermissionError, match="close any program that has it open") as caught:
+    with pytest.raises(PermissionError, match=r"close .* open") as caught:
         files.write_text(tmp_path / "a.csv", "new")
     assert caught.value.filename == str(tmp_path / "a.csv")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.csv": "old"}

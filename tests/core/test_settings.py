@@ -82,5 +82,5 @@ def test_what_is_switched_off_stays_off(off):
 
 
 def test_false_is_not_taken_for_a_missing_number():
-    with pytest.raises(InputError, match="count: expected a number, got false"):
+    with pytest.raises(InputError, match=r"count: .*number.*false"):
         Later.parse({"count": False})

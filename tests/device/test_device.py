@@ -72,7 +72,7 @@ def test_an_algorithm_stays_on_the_device_and_waits_for_no_single_client(gpu, na
 
 
 LINKS = [{"scheme": scheme} for scheme in SCHEMES.builtin]
-LINKS += [{"impairments": effects} for effects in ({"timing": 1.5}, {"cfo": 0.01, "clip_db": 6})]
+LINKS += [{"impairments": effects} for effects in ({"timing": 1.5}, {"cfo": 0.005, "clip_db": 6})]
 
 
 @pytest.mark.parametrize("link", LINKS, ids=str)

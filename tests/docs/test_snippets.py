@@ -173,6 +173,8 @@ def reader(cli, few_digits, monkeypatch):
     return Reader(cli)
 
 
+# One round reaches none of the costs that the pages name.
+@pytest.mark.filterwarnings("ignore:.*stop_at.* ran out", "ignore:--at .*no run gets")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_can_be_followed(reader, page, tiny):
     if "runs/sweep" in page.read_text(encoding="utf-8"):

@@ -58,9 +58,9 @@ class Mislabelling(DataAttack):
     ("keys", "message"),
     [
         (config({"attack": "label-flip"}, objective="regression"), "label-flip needs classes"),
-        (config({"attack": Mislabelling()}), "poison must give labels from 0 to 2"),
+        (config({"attack": Mislabelling()}), "poison .*labels.* 0 to 2"),
         (config({"attack": {"clients": 12}}), "leave nobody honest"),
-        (config({"groups": {}}, clients_per_round=5), "8 groups need as many clients"),
+        (config({"groups": {}}, clients_per_round=5), "groups.count: 8 .*clients"),
         (config({"scheme": "ideal", "groups": {}}, algorithm="pfedhn"), "remove the groups"),
     ],
 )

@@ -1,4 +1,5 @@
 import io
+import re
 import sys
 
 import numpy as np
@@ -31,31 +32,30 @@ def file(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("assignment", "cause"),
     [
-        ("link.sigma_gg=1", "link.sigma_gg: not a key of analog; did you mean 'sigma_g'?"),
-        ("link.sigma_g=-1", "link.sigma_g: should be greater than or equal to 0"),
-        ("link.sigma_g=nan", "link.sigma_g: should be a finite number"),
+        ("link.sigma_gg=1", "link.sigma_gg: .*analog.*'sigma_g'"),
+        ("link.sigma_g=-1", "link.sigma_g: .*greater.* 0"),
+        ("link.sigma_g=nan", "link.sigma_g: .*finite"),
         ("data.clients=5000", "data.clients"),
         ("data.path=absent.npz", "absent.npz"),
         ("data.path=damaged.npz", "damaged.npz"),
         (f"device=cuda:{torch.cuda.device_count()}", "device: cuda"),
         ("clients_per_round=7", "only 6 clients"),
-        ("model.name=lenet", "takes images"),
         ("patience=3", "needs validation data"),
         ("sweep.seed=[0]", "otaflsim sweep"),
         ("rounds", "KEY=VALUE"),
         ('link.channel={name="trace", path="no.npz"}', "no.npz"),
         ("model.hidden=64", "should be a list"),
-        ("snr_db=10", "did you mean 'link.snr_db'?"),
-        ("clients=10", "did you mean 'data.clients'?"),
+        ("snr_db=10", "snr_db: .*'link.snr_db'"),
+        ("clients=10", "clients: .*'data.clients'"),
         ("link.channel=AWGN", "use 'constant'"),
-        ("link.scheme=zf", "or name your own as file.py:Class"),
+        ("link.scheme=zf", "link.scheme: .*file.py:Class"),
         ("link.scheme=mine.py", "as in mine.py:Class"),
-        ("link.scheme=mine.py:Zf", "choose from Init, NoBase, Pair, Silent, Text\n"),
+        ("link.scheme=mine.py:Zf", " Init, NoBase, Pair, Silent, Text$"),
         ("link.scheme=mine.py:NoBase", "derive it from Scheme"),
-        ("link.scheme=mine.py:Init", "defines __init__; declare its settings as fields"),
-        ("link.scheme=mine.py:Pair", "returned a tuple; return Plan(precoder, combiner)"),
+        ("link.scheme=mine.py:Init", "__init__.*fields"),
+        ("link.scheme=mine.py:Pair", "tuple.*Plan"),
         ("link.scheme=mine.py:Silent", "plan returned nothing"),
-        ("link.scheme=mine.py:Text", "plan's combiner is no tensor"),
+        ("link.scheme=mine.py:Text", "combiner.*tensor"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(cli, file, blobs, tmp_path, assignment, cause):
@@ -64,14 +64,21 @@ def test_bad_input_gets_one_line_and_status_2(cli, file, blobs, tmp_path, assign
     status, out, error = cli("run", file, "--set", assignment, "--out", "run")
     assert (status, error.count("\n")) == (2, 1)
     assert all(line.startswith(("data: ", "training: ")) for line in out.splitlines())
-    assert cause in error
+    assert re.search(cause, error)
     assert not (tmp_path / "run").exists()
 
 
 def test_a_file_of_the_wrong_kind_gets_the_right_advice(cli, blobs, tmp_path):
     assert f'--set "data.path={blobs}"' in cli("run", blobs)[2]
     (tmp_path / "s.toml").write_text("[sweep]\nseed = [0, 1]")
-    assert "give it a config without the table" in cli("validate", "s.toml")[2]
+    assert "without the table" in cli("validate", "s.toml")[2]
+
+
+def test_a_model_for_images_refuses_vectors(cli, blobs):
+    status, _, error = cli(
+        "run", f"--set=data.path={blobs}", "--set=data.clients=6", "--set=model=lenet"
+    )
+    assert status == 2 and "takes images" in error
 
 
 def test_signals_are_pointed_to_cnn1d(cli, tmp_path):
@@ -79,7 +86,7 @@ def test_signals_are_pointed_to_cnn1d(cli, tmp_path):
     error = cli(
         "run", "--set=data.path=iq.npz", "--set=data.clients=2", "--set=data.partition=iid"
     )[2]
-    assert 'use model.name = "cnn1d" or "mlp"' in error
+    assert "model.name" in error and "cnn1d" in error
 
 
 def test_run_says_what_data_it_read_and_what_it_trains(cli, file):

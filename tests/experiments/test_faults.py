@@ -238,7 +238,7 @@ def test_ctrl_c_keeps_the_finished_rounds(
     with monkeypatch.context() as patch:
         patch.setattr(owner, method, interrupted)
         status, error = command(config, "out")
-    assert status == 130 and "interrupted; to go on, run the same command" in error
+    assert status == 130 and "interrupted" in error and "same command" in error
     command(config, "whole")
     steps = count_steps(monkeypatch)
     assert command(config, "out")[0] == 0
@@ -339,7 +339,7 @@ def test_a_sweep_survives_the_loss_of_its_own_files(tiny, command, monkeypatch):
     command(tiny(**SEEDS), "out")
     before, steps = content("out"), count_steps(monkeypatch)
     Path("out", MANIFEST).write_text("{")
-    assert "move points/ to a new folder" in command(tiny(**SEEDS), "out")[1]
+    assert "move points/" in command(tiny(**SEEDS), "out")[1]
     Path("new").mkdir()
     shutil.move("out/points", "new")
     assert command(tiny(**SEEDS), "new")[0] == 0

@@ -50,7 +50,7 @@ def test_a_failing_callback_loses_no_rounds(tiny, tmp_path):
     with pytest.raises(ZeroDivisionError):
         otaflsim.run(config, tmp_path, callbacks=[lambda row, _: 1 / (row["round"] - 77)])
     assert pd.read_csv(tmp_path / "metrics.csv")["round"].max() == 77
-    with pytest.raises(InputError, match="callbacks: give a list of functions"):
+    with pytest.raises(InputError, match=r"callbacks: .*functions"):
         otaflsim.run(config, callbacks=["print"])
 
 

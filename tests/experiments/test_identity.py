@@ -227,7 +227,7 @@ def test_a_scheme_object_is_the_experiment_that_its_table_is(tiny, steps):
     assert identity(f"sweep/points/{point}") == identity("run")
     with pytest.raises(InputError, match=r"link\.snr_db \(7\.0 there, 8\.0 here\)"):
         otaflsim.run(base | {"link": Cotaf(snr_db=8, threshold=0.3)}, "run")
-    with pytest.raises(InputError, match=r"^link\.bandwidth_hz: should be greater than 0"):
+    with pytest.raises(InputError, match=r"^link\.bandwidth_hz: .*greater than 0"):
         otaflsim.run(base | {"link": Cotaf(bandwidth_hz=-1)})
 
 

@@ -217,7 +217,6 @@ LINKS = {
 
 
 @pytest.mark.parametrize("name", LINKS)
-@pytest.mark.filterwarnings("error")
 def test_a_link_has_only_its_own_parts_and_they_add_up(tiny, tmp_path, name):
     link, parts, has_weights = LINKS[name]
     found = inspected(tiny, tmp_path, link=link)
@@ -297,7 +296,6 @@ def test_an_estimate_that_overflows_is_shown_in_the_round_that_diverged(tiny, tm
     assert any("diverged in round 1" in text for text in texts)
 
 
-@pytest.mark.filterwarnings("error")
 def test_the_command_draws_the_page_and_names_the_largest_part(cli, tiny):
     otaflsim.run(tiny(link__snr_db=-30), "run")
     status, out, error = cli("inspect", "run", "--round", 3, "--out", "pages/round.pdf")

@@ -114,7 +114,7 @@ def test_inputs_in_other_units_are_refused_or_warned_of(tmp_path):
     run = otaflsim.load(tmp_path / "run")
     with warnings.catch_warnings(action="error"):
         run.predict(x), run.predict(0 * x)
-    with pytest.warns(SimulationWarning, match="units of the data as stored"):
+    with pytest.warns(SimulationWarning, match=r"units.*stored"):
         run.predict(x * 255)
     with pytest.raises(InputError, match="from 0 to 255"):
         run.predict(x / 255)
@@ -243,7 +243,7 @@ def test_a_folder_of_format_1_loads_given_its_data(tmp_path, raw):
     moved = data.rename(tmp_path / "moved.npz")
     with pytest.raises(InputError, match="data= says where"):
         otaflsim.load(old / "run")
-    with pytest.raises(InputError, match="not the samples of the run"):
+    with pytest.raises(InputError, match=r"data: .*not the samples"):
         otaflsim.load(old / "run", data=tmp_path / "raw.npz")
 
     found = otaflsim.load(old / "run", data=moved).personalise(x[:2], labels)(x)

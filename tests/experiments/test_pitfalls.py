@@ -80,7 +80,7 @@ def test_one_clients_nan_stops_the_run_even_under_a_vote_that_would_hide_it(monk
         return step(trainer, state)
 
     monkeypatch.setattr(Trainer, "step", poisoned)
-    with pytest.warns(SimulationWarning, match="diverged in round 3: a client's update"):
+    with pytest.warns(SimulationWarning, match=r"diverged.* round 3.*client's update"):
         result = otaflsim.run(config | {"rounds": 5}, model=model, clients=data)
     assert result.status == "diverged" and result.metrics["loss"].equals(before.metrics["loss"])
     assert torch.equal(weights(result.model), weights(before.model))
@@ -129,7 +129,7 @@ def test_perfect_knowledge_is_of_the_taps_that_were_applied():
 
 def test_threads_never_outnumber_the_cores(tiny, monkeypatch):
     monkeypatch.setattr(hardware, "cores", lambda: 1)
-    with pytest.raises(InputError, match="threads: there are only 1 cores"):
+    with pytest.raises(InputError, match=r"threads: .*1 cores"):
         otaflsim.run(tiny(threads=2))
 
     class Counting(nn.Linear):

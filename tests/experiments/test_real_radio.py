@@ -126,5 +126,5 @@ def test_listed_distances_displace_the_ring_and_must_be_the_clients_own(tiny):
     ring = tables.read(otaflsim.Config.parse({"link": {"cell": {}}}))
     listed = overrides.assign(ring, {"link.cell.distances_m": [10] * 7})
     assert "link.cell.distances_m" not in overrides.assign(listed, {"link.cell.radius_m": 50})
-    with pytest.raises(InputError, match="more distances than the 6 clients"):
+    with pytest.raises(InputError, match=r"distances_m: .*6 clients"):
         otaflsim.run(tiny(link=tables.nest(listed)["link"], rounds=1))

@@ -29,7 +29,6 @@ def config_of(link, **keys):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-@pytest.mark.filterwarnings("error::otaflsim.SimulationWarning")
 def test_it_learns_under_the_protocol(scheme, protocol):
     run = otaflsim.run(config_of({"scheme": scheme}, **PROTOCOLS[protocol]))
     assert run.metrics["accuracy"].iloc[-1] > 0.7

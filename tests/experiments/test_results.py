@@ -72,5 +72,5 @@ class InPlace(FedSgd):
 
 
 def test_an_algorithm_that_overwrites_the_servers_weights_is_refused(tiny):
-    with pytest.raises(InputError, match=r"^algorithm: changes the server's weights in place"):
+    with pytest.raises(InputError, match=r"^algorithm: .*weights in place"):
         otaflsim.run(tiny(algorithm=InPlace()))

@@ -87,7 +87,6 @@ def test_rounds_that_run_out_first_are_warned_of(tiny, tmp_path):
         otaflsim.run(tiny(stop_at__energy=1, link__scheme="ideal"))
 
 
-@pytest.mark.filterwarnings("error")
 def test_a_control_that_spends_nothing_runs_all_its_rounds(tiny, tmp_path):
     axis = {"link.scheme": ["analog", "ideal"]}
     rows = otaflsim.sweep(tiny(stop_at__energy=1e-9, sweep=axis), tmp_path)

@@ -165,7 +165,7 @@ def test_energy_of_a_table_warns_by_its_column_or_its_attrs(make_run):
     def table(key, values):
         return pd.concat(make_run(0, [0.1, 0.5], {key: value}, energy=[0, 1]) for value in values)
 
-    stated, named = table("link.sigma_g", [0.1, None]), table("rounds", [10, 20])
+    stated, named = table("link.sigma_g", [0.1, np.nan]), table("rounds", [10, 20])
     named.attrs["fixed_sigma_g"] = [named["point"].iloc[0]]
     for source, others in ((named, "rounds=20"), (stated, "sigma_g=")):
         assert tabulated(source, value="energy", where=others) == ("", [1])

@@ -48,7 +48,8 @@ def test_pdf_embeds_truetype_at_column_width(tmp_path):
 
 def test_page_width_and_a_label_that_begins_with_an_underscore(tmp_path):
     ax = draw(tmp_path / "a.png", "page")
-    assert Image.open(tmp_path / "a.png").width == 7.16 * 300
+    with Image.open(tmp_path / "a.png") as image:
+        assert image.width == 7.16 * 300
     assert ax.get_legend().get_texts()[0].get_text().startswith("_a")
 
 

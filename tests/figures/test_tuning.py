@@ -27,7 +27,7 @@ def inside(tmp_path, monkeypatch):
 def case(make_run):
     """A case's seeds, which tune β over their ``grids`` or else fix it."""
 
-    def make(label, scores, beta=None, grids=None, **keys):
+    def make(label, scores, beta=np.nan, grids=None, **keys):
         runs = []
         for seed, score in enumerate(scores):
             cell = json.dumps({BETA: grids[seed]}) if grids else None

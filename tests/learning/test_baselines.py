@@ -301,7 +301,7 @@ def test_pfedhn_back_propagates_the_change_through_the_hypernetwork():
 
 
 def test_pfedhn_refuses_a_link_that_only_sums():
-    with pytest.raises(InputError, match="each client's update; use ideal or digital"):
+    with pytest.raises(InputError, match=r"link.scheme: .*each client's update"):
         otaflsim.run(config("pfedhn") | {"link.scheme": "analog"})
 
 
@@ -385,7 +385,7 @@ def test_one_optimizer_key_keeps_the_methods_other_defaults(given):
 def contract(name, rounds=4, **changes):
     extra = {"lg-fedavg": {"pretraining_rounds": 1, "global_layers": 1}, "pfedgp": {"chains": 2}}
     table = config(name, rounds, local_steps=2, batch_size=4, **extra.get(name, {}))
-    link = "digital" if name == "pfedhn" else "inversion"
+    link = {"pfedhn": "digital", "local": "ideal"}.get(name, "inversion")
     return table | {"clients_per_round": 2, "eval_every": 2, "link.scheme": link} | changes
 
 

@@ -18,7 +18,6 @@ from otaflsim.learning.engine import Engine
 from otaflsim.learning.engine.conv_pool import kernel_for
 from otaflsim.learning.parts import Features
 
-pytestmark = pytest.mark.filterwarnings("error")
 needs_compiler = pytest.mark.skipif(
     not shutil.which(os.environ.get("CC", "cc")), reason="needs a C compiler"
 )

@@ -133,7 +133,7 @@ def test_training_equals_the_naive_loop(gamma, warmup, margin, norm):
 def test_the_gradient_itself_equals_the_naive_one():
     model, data = embedding(False), clients()[:1]
     plain = {"optimizer": "sgd", "learning_rate": 1.0, "weight_decay": 0, "warmup_rounds": 0}
-    trained = train(model, data, rounds=1, gamma=0.4, **plain).model
+    trained = train(model, data, rounds=1, gamma=0.4, halve_every=None, **plain).model
     rng = Key(SEED).child("training", 0, 0, "episode").numpy()
     episode = draw_episode(Samples(*data[0][:2]), rng, shots=SHOTS, queries=QUERIES)
     first, second, _ = naive_losses(model, episode, 0.0, "adaptive")

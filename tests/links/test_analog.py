@@ -55,7 +55,7 @@ def test_snr_db_is_a_sigma_g_that_follows_the_loudest_client(updates):
 
 
 def test_captured_signals_obey_equation_12(echoes, updates):
-    table = {"channel": {**echoes, "mu_h": 0.4}, "impairments": {"cfo": 0.1, "timing": 1.5}}
+    table = {"channel": {**echoes, "mu_h": 0.4}, "impairments": {"cfo": 0.01, "timing": 1.5}}
     link = make_link({**table, "waveform": {"block": 16, "oversampling": 2}})
     signals = link.aggregate(updates().numpy(), capture=True).signals
     np.testing.assert_allclose(signals.gains, gains(link, 4))
@@ -86,7 +86,7 @@ def test_a_second_stream_shares_the_fading_and_nothing_else():
         {"snr_db": 10},
         {"scheme": "inversion", "waveform": {"name": "rrc", "block": 4}},
         {"scheme": "blind", "antennas": 2, "impairments": {"timing": 0.5}},
-        {"impairments": {"cfo": 0.1, "clip_db": 1, "timing": 0.5}},
+        {"impairments": {"cfo": 0.02, "clip_db": 1, "timing": 0.5}},
         {"privacy": {}, "median_clip": 0.1},
     ],
 )

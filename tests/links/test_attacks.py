@@ -113,8 +113,8 @@ class Shapeless(Attack):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"attack": {"clients": 4}}, r"link\.attack\.clients: 4 of 4 clients leave nobody honest"),
-        ({"attack": "label-flip"}, "changes training data, and these updates are given"),
+        ({"attack": {"clients": 4}}, r"link\.attack\.clients: 4 of 4.*honest"),
+        ({"attack": "label-flip"}, "link.attack.*training data"),
         ({"attack": "none"}, r"set link\.attack = false"),
         ({"attack": "signflip"}, "did you mean 'sign-flip'"),
         (

@@ -174,5 +174,5 @@ class Eavesdropping(Attack):
 
 
 def test_an_attack_cannot_read_what_it_is_not_charged_for(updates):
-    with pytest.raises(InputError, match=r"reads honest\.mean, but its class has reads_honest"):
+    with pytest.raises(InputError, match=r"honest\.mean.*reads_honest"):
         make_link(PRIVATE | {"attack": Eavesdropping()}).aggregate(updates())

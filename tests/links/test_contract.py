@@ -41,6 +41,8 @@ def staged(scheme, **keys):
     taken = {key: value for key, value in STAGES.items() if key in link_keys(scheme)}
     if scheme in WITHOUT_CSI:
         del taken["pilots"]
+    if scheme == "digital":  # it sounds once in a round
+        taken["pilots"] = {"uses": 2}
     return small(scheme, **taken | ({"coding": "nr"} if scheme == "digital" else {}) | keys)
 
 
@@ -80,7 +82,7 @@ def channel(request, tmp_path_factory):
     return {"name": "trace", "path": path}
 
 
-def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates):
+def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates, rough):
     """Without noise, the bins alone, the mixed waveform and each client's own waveform agree."""
     rows, channel = updates(3, 41), CHANNELS.build(channel)
     for scheme in ("ideal", "digital"):
@@ -94,14 +96,14 @@ def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates
             continue
         link = small(scheme, **keys)
         if channel.name in ("trace", "sionna") and "antennas" in link_keys(scheme):
-            with pytest.raises(InputError, match="antennas, and the link uses 2"):
+            with pytest.raises(InputError, match=r"antennas.*link.* 2"):
                 link.aggregate(rows)
             continue
         physical = link.aggregate(rows, capture=True)
         assert physical.estimate.isfinite().all()
         for fast in (link, small(scheme, fidelity="symbol", **keys)):
             if bank == "nr" and not fast.makes_samples and physical.signals.gains.shape[-1] > 37:
-                with pytest.raises(InputError, match="nr's prefix of 36 is shorter"):
+                with pytest.raises(InputError, match=r"prefix.* 36 .*shorter"):
                     fast.aggregate(rows)
                 continue
             reception = fast.aggregate(rows)
@@ -115,7 +117,7 @@ def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates
             assert reception.airtime_seconds == physical.airtime_seconds
 
 
-def test_a_real_radio_works_with_every_scheme_and_bank_on_the_channel(channel, updates):
+def test_a_real_radio_works_with_every_scheme_and_bank_on_the_channel(channel, updates, rough):
     """Mild stages, at a high SNR, leave the estimate near that of the same link without them."""
     rows, channel = updates(3, 70), CHANNELS.build(channel)
     budget = {} if channel.name in ("trace", "umi", "uma", "rma") else {"distances_m": [20, 25, 30]}

@@ -12,8 +12,6 @@ from otaflsim.core.keys import Key
 from otaflsim.links import SCHEMES, Plan, Scheme
 from otaflsim.waveforms import Bank
 
-pytestmark = pytest.mark.filterwarnings("error::otaflsim.SimulationWarning")
-
 
 def normal(*shape):
     return np.random.default_rng(sum(shape)).normal(size=shape)

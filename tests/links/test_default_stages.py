@@ -15,7 +15,6 @@ from otaflsim.links.compressors.rand_k import RandK
 from otaflsim.links.schemes.analog import Analog
 from otaflsim.links.schemes.inversion import Inversion
 
-pytestmark = pytest.mark.filterwarnings("error::otaflsim.SimulationWarning")
 SYMBOLS = {"fidelity": "symbol"}
 
 

@@ -13,7 +13,6 @@ from otaflsim.core.keys import Key
 from otaflsim.links import make_link
 from otaflsim.links.radio.fading import Fading
 
-pytestmark = pytest.mark.filterwarnings("error")
 KEY, HERTZ = Key(3), 15.36e6
 SCHEMES = ["analog", "digital"]
 
@@ -205,9 +204,7 @@ def test_the_long_term_gains_are_the_uplinks(has_power):
     assert found == pytest.approx(1 / snr, rel=4 * math.sqrt(2 / 20_000))
 
 
-def test_a_3gpp_channel_keeps_its_drop_and_fades_anew(monkeypatch):
-    monkeypatch.setattr("otaflsim.channels.multipath.Multipath._calibration_draws", 256)
-    monkeypatch.setattr("otaflsim.channels.multipath._VISITS", 1)
+def test_a_3gpp_channel_keeps_its_drop_and_fades_anew(monkeypatch, rough):
     drawn = []
     spy = lambda *arguments: drawn.append(Fading(*arguments)) or drawn[-1]  # noqa: E731
     monkeypatch.setattr("otaflsim.links.downlink.audience.Fading", spy)

@@ -136,13 +136,13 @@ class Shapeless(Rule):
 @pytest.mark.parametrize(
     ("groups", "options", "message"),
     [
-        ({}, {}, r"link\.groups\.count: 8 groups need as many clients in a round, and there are 4"),
+        ({}, {}, r"link\.groups\.count: 8 .*clients.* 4"),
         ({"count": 2}, {"capture": True}, r"link\.groups: .*capture"),
         ({"count": 2}, {"weights": [1, 2, 3, 4]}, r"weights: link\.groups"),
         (
             {"count": 2, "rule": Shapeless()},
             {},
-            r"combine gave \[2, 75\]; give a real tensor \[75\]",
+            r"combine .*\[2, 75\].*\[75\]",
         ),
         ({"rule": "median"}, {}, "unknown rule 'median'"),
     ],

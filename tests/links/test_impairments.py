@@ -53,7 +53,8 @@ def test_a_carrier_offset_leaks_and_advances_from_block_to_block():
     )
     offset, sent = float(offsets(link).frequency), np.zeros((3, 64), complex)
     sent[:, 20] = 1
-    received, own = through(link, sent.ravel()).reshape(3, 64), theory.cfo_gain(offset, 64)
+    with pytest.warns(SimulationWarning, match=r"impairments\.cfo: .*phase"):
+        received, own = through(link, sent.ravel()).reshape(3, 64), theory.cfo_gain(offset, 64)
     starts = 8 + 72 * np.arange(3)
     np.testing.assert_allclose(received[:, 20], own * np.exp(2j * np.pi * offset * starts / 64))
     leaked = np.sum(np.abs(np.delete(received, 20, axis=1)) ** 2, axis=1)
@@ -122,7 +123,7 @@ def test_a_short_prefix_interferes_and_says_so(echoes, updates):
     table = {"sigma_g": 0, "channel": echoes, "waveform": {"block": 16, "oversampling": 1}}
     table["interleave"] = False
     short, rows = {**table, "waveform": {**table["waveform"], "prefix": 1}}, updates(3, 96)
-    with pytest.warns(SimulationWarning, match="1 is shorter than the channel's 4"):
+    with pytest.warns(SimulationWarning, match=r"1 is shorter.* 4"):
         estimate = make_link(short).aggregate(rows).estimate
     covered = make_link(table).aggregate(rows, capture=True)
 
@@ -153,7 +154,8 @@ class OnePath(Channel):
 
 def test_doppler_moves_the_taps_within_the_round(updates):
     link = make_link({"sigma_g": 0, "channel": OnePath(), "bandwidth_hz": 1e6})
-    signals = link.aggregate(updates(3, 4096).numpy(), capture=True).signals
+    with pytest.warns(SimulationWarning, match=r"speed_mps: .*phase"):
+        signals = link.aggregate(updates(3, 4096).numpy(), capture=True).signals
     turn = np.exp(2j * np.pi * 500 * np.arange(signals.rx.shape[1]) / signals.sample_rate)
     np.testing.assert_allclose(signals.rx[0], turn * signals.tx.sum(0), rtol=2e-4)
 
@@ -165,7 +167,8 @@ def test_a_moving_sionna_channel_ages_its_estimate():
     )
     still = make_link({**link.to_table(), "channel": "tdl"})
     rows = np.random.default_rng(0).normal(size=(8, 2048 * 12))
-    change = link.aggregate(rows).estimate - still.aggregate(rows).estimate
+    with pytest.warns(SimulationWarning, match=r"speed_mps: .*phase"):
+        change = link.aggregate(rows).estimate - still.aggregate(rows).estimate
     by_block = (change.reshape(12, -1) ** 2).mean(1)
     assert by_block[0] < by_block[3] / 10
     assert np.all(np.diff(by_block[:6]) > 0)

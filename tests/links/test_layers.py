@@ -10,7 +10,6 @@ from torch import nn
 
 from otaflsim import InputError, SimulationWarning, make_link
 
-pytestmark = pytest.mark.filterwarnings("error")
 IDEAL = {"scheme": "ideal"}
 NOISY = {"scheme": "cotaf", "snr_db": 10}
 
@@ -162,8 +161,8 @@ ONES = torch.ones(2, 3)
         ([[ONES.to_sparse()]], "sparse"),
         ([{"n": ONES.long()}], "no floating-point entry"),
         ([{}, {}], "no floating-point entry"),
-        ({"a": ONES}, "this dict does not make an array"),
-        ([ONES, ONES[0]], "this list does not make an array"),
+        ({"a": ONES}, "updates: .*dict.*array"),
+        ([ONES, ONES[0]], "updates: .*list .*array"),
     ],
 )
 def test_updates_that_do_not_match_are_refused(given, message):

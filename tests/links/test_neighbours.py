@@ -96,7 +96,7 @@ def test_captured_noise_holds_the_neighbours(updates):
     [
         ({}, r"link\.neighbours: need metres.*add link\.cell"),
         ({"cell": {"radius_m": 250}}, r"link\.neighbours\.distance_m: .*radius 250; raise it"),
-        ({"cell": {}, "channel": "umi", "power": {}}, "umi has no channel from another cell"),
+        ({"cell": {}, "channel": "umi", "power": {}}, "link.neighbours: umi .*another cell"),
     ],
 )
 def test_refusals(keys, message):

@@ -247,7 +247,7 @@ def test_validate_finds_a_bias_that_is_denied():
         (CLEAR | {"quantiser": "edn"}, "quantiser.*did you mean 'eden'"),
         (CLEAR | {"quantiser": "sign", "bits": 8}, "bits: sign takes only 1"),
         (CLEAR | {"quantiser": "qsgd", "bits": 1}, "bits: qsgd takes from 2"),
-        (CLEAR | {"quantiser": "eden", "bits": 9}, "bits: eden takes from 1 to 8"),
+        (CLEAR | {"quantiser": "eden", "bits": 9}, "bits: eden .*1 to 8"),
         (CLEAR | {"quantiser": Flat()}, "quantiser: quantise gave"),
     ],
 )

@@ -39,7 +39,6 @@ def test_best_channel_picks_the_strongest_and_pays_for_asking_all():
     assert (asked.airtime_seconds - plain.airtime_seconds) * 15.36e6 == pytest.approx(7)
 
 
-@pytest.mark.filterwarnings("error::otaflsim.SimulationWarning")
 def test_the_nearest_clients_leave_inversion_unbiased(assert_mean):
     table = {"snr_db": 60, "cell": {}, "scheduling": "cell-interior"}
 

@@ -43,7 +43,7 @@ def test_cotaf_follows_shrinking_updates_where_the_first_rounds_scale_leaves_a_f
 
 
 def test_a_scale_that_cuts_most_clients_is_warned_about():
-    with pytest.warns(SimulationWarning, match="link.scaling: most clients are scaled down"):
+    with pytest.warns(SimulationWarning, match=r"link.scaling: .*scaled down"):
         assert link(scaling=0.1).aggregate(signs(1, 1)).extras["scaled_down"] == pytest.approx(0.9)
 
 
@@ -55,14 +55,14 @@ def test_a_fixed_scale_needs_no_reported_levels():
 @pytest.mark.parametrize(
     ("table", "problem"),
     [
-        ({"scaling": "median"}, 'link.scaling: should be "largest", "first-round" or an rms'),
+        ({"scaling": "median"}, 'link.scaling: .*"largest".*"first-round".*rms'),
         ({"scaling": 0}, "link.scaling: .*from 1e-30 to 1e30, got 0"),
         (
             {"scaling": 1, "scheme": "obda"},
-            "link.scaling: needs a scheme that sends uploads linearly",
+            "link.scaling: .*linearly",
         ),
-        ({"scaling": 1, "privacy": {}}, "link.scaling: privacy.clip_norm sets the scale"),
-        ({"scaling": 1, "scheme": "digital"}, "link.scaling: only the over-the-air schemes"),
+        ({"scaling": 1, "privacy": {}}, "link.scaling: .*privacy.clip_norm"),
+        ({"scaling": 1, "scheme": "digital"}, "link.scaling: .*over-the-air"),
     ],
 )
 def test_a_scale_that_cannot_apply_is_refused(table, problem):

@@ -74,7 +74,7 @@ def test_best_norm_runs_from_best_channel_to_the_longest_uploads():
     assert (chosen({"name": "best-norm", "shortlist": 12}) == (norms >= np.sort(norms)[-3])).all()
     shortlisted = norms * column(play(cotaf("best-channel"), rows, 10, 6), "chosen")
     assert (chosen("best-norm") == (shortlisted >= np.sort(shortlisted)[:, [-3]])).all()
-    with pytest.raises(InputError, match=r"link\.scheduling\.shortlist: 2 is fewer than the 3"):
+    with pytest.raises(InputError, match=r"link\.scheduling\.shortlist: 2 .*fewer.* 3"):
         chosen({"name": "best-norm", "shortlist": 2})
 
 
@@ -175,7 +175,7 @@ def test_a_scheme_is_told_the_ids_and_the_round():
         (lambda csi: [99], "give different ids"),
         (lambda csi: csi.mean_power.topk(2), r"csi.ids, \[0, 1, 2, 3\]"),
         (lambda csi: None, "give different ids"),
-        (lambda csi: csi.ids, "chose 4 clients, and round.count is 2"),
+        (lambda csi: csi.ids, "4 clients.*round.count.* 2"),
     ],
 )
 def test_a_schedulers_slips_are_named(choose, problem):
@@ -217,7 +217,7 @@ def test_a_state_keeps_its_population():
     state = link.aggregate(rows_of(4)).state
     assert link.aggregate(rows_of(2), round=1, state=state).state.population == 4
     for keys in ({"clients": [0, 5]}, {"population": 9}):
-        with pytest.raises(InputError, match="population: this state is of 4 clients"):
+        with pytest.raises(InputError, match=r"population: .*state.* 4 clients"):
             link.aggregate(rows_of(2), round=1, state=state, **keys)
 
 

@@ -228,13 +228,13 @@ class Untidy(Counting):
 @pytest.mark.parametrize(
     ("scheme", "keys", "message"),
     [
-        (Unannounced(fault="writes"), {}, "the class keeps none; define start"),
-        (Unannounced(fault="returns"), {}, "the class keeps none; define start"),
+        (Unannounced(fault="writes"), {}, "link.scheme: .*define start"),
+        (Unannounced(fault="returns"), {}, "link.scheme: .*define start"),
         (Unannounced(fault="reads"), {}, "put reads_levels = True"),
-        (Untidy(), {}, r"link\.scheme: the state from plan must be a dict of tensors"),
+        (Untidy(), {}, r"link\.scheme: .*state.*tensors"),
         (Counting(), {"clients": [0, 1, 2, 2**40]}, "number the clients from 0"),
-        (Counting(), {"round": 1}, "this link remembers earlier rounds"),
-        (Listening(privacy={}), {}, r"link\.privacy: this scheme reads each upload's exact rms"),
+        (Counting(), {"round": 1}, "state: .*earlier rounds"),
+        (Listening(privacy={}), {}, r"link\.privacy: .*exact rms"),
     ],
 )
 def test_refusals(scheme, keys, message, updates):

@@ -18,28 +18,28 @@ MOVING = {"name": "tdl", "speed_mps": 3}
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ({"scheme": "analogue"}, "link.scheme: unknown scheme 'analogue'; did you mean 'analog'"),
-        ({"sigma": 1}, "link.sigma: not a key of analog; did you mean 'sigma_g'"),
-        ({"sigma_g": -1}, "link.sigma_g: should be greater than or equal to 0"),
-        ({"sigma_g": float("nan")}, "link.sigma_g: should be a finite number"),
-        ({"sigma_g": 1, "snr_db": 3}, "link.sigma_g: sigma_g and snr_db both"),
-        ({"scheme": "cotaf", "sigma_g": 1}, "link.sigma_g: only analog takes it"),
+        ({"scheme": "analogue"}, "link.scheme: unknown .*'analogue'.*'analog'"),
+        ({"sigma": 1}, "link.sigma: .*analog.*'sigma_g'"),
+        ({"sigma_g": -1}, "link.sigma_g: .*greater.* 0"),
+        ({"sigma_g": float("nan")}, "link.sigma_g: .*finite"),
+        ({"sigma_g": 1, "snr_db": 3}, "link.sigma_g: .*snr_db"),
+        ({"scheme": "cotaf", "sigma_g": 1}, "link.sigma_g: only analog"),
         ({"scheme": "ideal", "sigma_g": -1}, "link.sigma_g: should be greater"),
-        ({"scheme": "ideal", "bits": 3}, "link.bits: not a key of ideal"),
-        ({"scheme": "digital", "fidelity": "symbol"}, "link.fidelity: not a key of digital"),
+        ({"scheme": "ideal", "bits": 3}, "link.bits: .*key.*ideal"),
+        ({"scheme": "digital", "fidelity": "symbol"}, "link.fidelity: .*key.*digital"),
         ({"waveform": "ofmd"}, "link.waveform.name: unknown waveform 'ofmd'"),
-        ({"waveform": {"rolloff": 1}}, "link.waveform.rolloff: not a key of ofdm"),
-        ({"channel": {"mu_h": 0}}, "link.channel.mu_h: should be greater than 0"),
+        ({"waveform": {"rolloff": 1}}, "link.waveform.rolloff: .*key.*ofdm"),
+        ({"channel": {"mu_h": 0}}, "link.channel.mu_h: .*greater than 0"),
         ({"fidelity": "symbol", "impairments": {"cfo": 1}}, "link.impairments.cfo: symbol"),
         ({"fidelity": "symbol", "impairments": {"clip_db": 0}}, "link.impairments.clip_db: symbol"),
         ({"fidelity": "symbol", "impairments": {"interference": {}}}, "link.impairments.interf"),
-        ({"fidelity": "symbol", "channel": MOVING}, "link.channel: symbol fidelity cannot model D"),
+        ({"fidelity": "symbol", "channel": MOVING}, "link.channel: .*fidelity.*Doppler"),
         ({"sigma_g": 0, "impairments": {"interference": {}}}, "link.sigma_g: interference"),
-        ({"sigma_g": 0, "privacy": {}}, "link.sigma_g: privacy comes from the noise"),
+        ({"sigma_g": 0, "privacy": {}}, "link.sigma_g: privacy .*noise"),
         ({"privacy": {}, "impairments": {"cfo": 1}}, "link.impairments.cfo: the privacy bound"),
-        ({"scheme": "obda", "privacy": {}}, "link.privacy: needs a scheme that sends"),
+        ({"scheme": "obda", "privacy": {}}, "link.privacy: .*linear"),
         ({"scheme": "fsk-vote", "impairments": {"csi_error": 0.1}}, "link.impairments.csi_error"),
-        (3, "link: expected the name of a scheme"),
+        (3, "link: .*name.*scheme"),
     ],
 )
 def test_a_bad_table_gets_one_line(table, message):
@@ -164,7 +164,7 @@ def test_a_links_attributes_are_its_keys_and_its_schemes():
 
 
 def test_a_scheme_names_what_it_does_not_have():
-    with pytest.raises(InputError, match="gian: not a key of Scaled; did you mean 'gain'"):
+    with pytest.raises(InputError, match=r"gian: .*Scaled.*'gain'"):
         Scaled.parse({"gian": 1})
     with pytest.raises(ValueError, match="did you mean 'snr_db'"):
         Scaled(snrdb=1)

@@ -280,8 +280,8 @@ class Clashing(Scheme):
     ("link", "message"),
     [
         (Dithered(), "remove takes_batches"),
-        ({"channel": Growing()}, "another number of taps in some rounds"),
-        (Clashing(), "extra 'energy' is one of the link's own"),
+        ({"channel": Growing()}, "number of taps"),
+        (Clashing(), "'energy' .*link's own"),
     ],
 )
 def test_a_plug_in_that_would_spoil_the_table_is_refused(link, message, updates):
@@ -292,9 +292,9 @@ def test_a_plug_in_that_would_spoil_the_table_is_refused(link, message, updates)
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        *(({"rounds": bad}, "rounds: give a whole number") for bad in (0, 2.5, True, 10**9, "3")),
-        ({"count": 9}, "count: must be from 1 to the 4 rows"),
-        ({"weights": [1]}, "weights: give a list of 4"),
+        *(({"rounds": bad}, "rounds: .*whole number") for bad in (0, 2.5, True, 10**9, "3")),
+        ({"count": 9}, "count: .*4 rows"),
+        ({"weights": [1]}, "weights: .* 4"),
         ({"updates": [[math.nan]]}, r"updates\[0\]\[0\]: holds NaN"),
     ],
 )

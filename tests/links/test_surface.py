@@ -165,12 +165,12 @@ class Complex(Cotaf):
 
 
 def test_a_hook_that_gives_no_angles_is_named():
-    with pytest.raises(InputError, match="surface_phases must return 64 finite real angles"):
+    with pytest.raises(InputError, match=r"surface_phases .*64 .*angles"):
         Complex.parse({"ris": {}}).aggregate(ONE)
 
 
 def test_a_scheduler_is_told_to_see_the_direct_paths_only():
-    with pytest.warns(SimulationWarning, match="sees only the direct paths"):
+    with pytest.warns(SimulationWarning, match="direct paths"):
         make_link({"scheme": "cotaf", "ris": {}, "scheduling": "best-channel"})
 
 
@@ -178,10 +178,10 @@ def test_a_scheduler_is_told_to_see_the_direct_paths_only():
     ("keys", "message"),
     [
         ({"ris": {"position_m": [1, 2]}}, r"link\.ris\.position_m: .*add link\.cell"),
-        ({"channel": "umi"}, r"link\.ris: umi has its own geometry"),
-        ({"channel": {"mu_h": 2}}, r"link\.channel\.mu_h: the surface sets the gain"),
-        ({"scheme": "blind"}, r"link\.ris\.phases: optimising needs each client's channel"),
-        ({"scheme": "inversion", "cell": {}}, r"link\.ris: .*would bias this scheme; use cotaf"),
+        ({"channel": "umi"}, r"link\.ris: umi .*geometry"),
+        ({"channel": {"mu_h": 2}}, r"link\.channel\.mu_h: .*surface"),
+        ({"scheme": "blind"}, r"link\.ris\.phases: .*client's channel"),
+        ({"scheme": "inversion", "cell": {}}, r"link\.ris: .*bias.*cotaf"),
     ],
 )
 def test_refusals(keys, message):

@@ -40,7 +40,7 @@ def test_a_fixed_step_sends_the_same_signs_and_no_levels(scheme, updates):
     )
     uplink.add(range(5), rows)
     assert not uplink.close().estimate.isfinite().all()
-    with pytest.raises(InputError, match=r"link.packing: this scheme makes its own symbols"):
+    with pytest.raises(InputError, match=r"link.packing: .*own symbols"):
         make_link({"scheme": scheme, "packing": "real"})
 
 

@@ -213,7 +213,7 @@ def test_a_scheme_reads_the_time():
 
 def test_digital_warns_of_packets_that_outlast_the_fading():
     link = make_link({"scheme": "digital", "channel": WALKING, "bandwidth_hz": 100})
-    with pytest.warns(SimulationWarning, match="most packets last over a Doppler cycle"):
+    with pytest.warns(SimulationWarning, match=r"packets .*Doppler cycle"):
         link.aggregate(ONES, time=0)
 
 
@@ -267,9 +267,9 @@ def test_time_runs_forwards():
     link = make_link({"scheme": "ideal", "channel": WALKING, "csi_age_seconds": 1})
     state = link.aggregate(ONES, time=2).state
     assert link.aggregate(ONES, round=1, time=2, state=state).state.time == 2
-    with pytest.raises(InputError, match=r"time: runs backwards, from the state's 2\.0 s to 1\.0"):
+    with pytest.raises(InputError, match=r"time: .*backwards.* 2\.0 .* 1\.0"):
         link.aggregate(ONES, round=1, time=1, state=state)
     with pytest.raises(InputError, match="time: runs backwards"):
         link.open(Key(0), [0], 2, round=1, population=4, time=1, state=state)
-    with pytest.raises(InputError, match="give every round a time"):
+    with pytest.raises(InputError, match=r"time: .*every round"):
         link.aggregate(ONES, round=1, state=state)

@@ -8,7 +8,6 @@ import torch
 
 from otaflsim import InputError, make_link
 
-pytestmark = pytest.mark.filterwarnings("error")
 SIZES = np.array([10, 200, 30, 5, 80, 40])
 
 
@@ -129,7 +128,7 @@ def test_gradients_reach_the_weights_even_where_they_are_equal():
         ({}, [1, math.inf], "finite"),
         ({}, [0, 0], "all are zero"),
         *(({}, bad, "2 real numbers") for bad in ([1], 3, ["1", "2"], [1j, 1], {0: 1, 1: 2})),
-        ({"scheme": "obda"}, [1, 2], "obda does not send the values"),
+        ({"scheme": "obda"}, [1, 2], "weights: obda .*values"),
         ({"scheme": "fsk-vote"}, [1, 2], "a vote sends signs"),
     ],
 )

@@ -87,9 +87,7 @@ def test_every_algorithm_trains_under_each_protocol_or_is_refused(tiny, name, pr
     layers = torch.nn.Linear(6, 5), torch.nn.BatchNorm1d(5), torch.nn.Linear(5, 4)
     model = torch.nn.Sequential(*layers) if name == "fedbn" else None
     if protocol == "buffered" and name in ("fedproto", "lg-fedavg", "fed-distill"):
-        with pytest.raises(
-            InputError, match=rf"^protocol\.name: {name} cannot use a stale upload, as"
-        ):
+        with pytest.raises(InputError, match=rf"^protocol\.name: {name} .*stale upload"):
             otaflsim.run(config)
         return
     if (protocol, name) == ("hierarchical", "fedproto"):
@@ -119,19 +117,19 @@ TIERS = {"protocol.name": "hierarchical"}
         ({"stop_at.elapsed_seconds": 1}, r"stop_at.elapsed_seconds: .*\[devices\]"),
         ({"stop_at.total_energy": 1, "protocol.round_seconds": 1}, "stop_at.total_energy: "),
         ({"deadline_seconds": 1}, "deadline_seconds: .* 'protocol.deadline_seconds'"),
-        ({"protocol.round_seconds": -1}, "protocol.round_seconds: should be greater than 0"),
+        ({"protocol.round_seconds": -1}, "protocol.round_seconds: .*greater than 0"),
         ({"devices.clock_hz": [2e9, 1e9]}, "devices.clock_hz: .* lower frequency first"),
-        ({"devices.clock_hz": 2}, "devices.clock_hz: should be greater than or equal to 1000"),
-        (CLOCK | {"protocol.first": 7}, "protocol.first: waits for 7 clients, and only 6"),
-        (BUFFERED | {"protocol.size": 7}, "protocol.size: a buffer of 7 never fills.*lower it$"),
+        ({"devices.clock_hz": 2}, "devices.clock_hz: .*greater.* 1000"),
+        (CLOCK | {"protocol.first": 7}, "protocol.first: .*7 clients.* 6"),
+        (BUFFERED | {"protocol.size": 7}, "protocol.size: .*7 never fills.*lower it$"),
         (BUFFERED | {"clients_per_round": 1}, "protocol.size: .* raise clients_per_round"),
         (BUFFERED | {"link.scheme": "obda"}, "protocol.staleness_exponent: .* set it to 0"),
         (BUFFERED | {"link.scheduling": "best-channel"}, "link.scheduling: picks by this round's"),
         (BUFFERED | {"link.groups": {"count": 3, "rule": "mean"}}, "link.groups.count: 3 groups"),
         (BUFFERED | {"link.scheduling": "round-robin"}, "link.scheduling: .* still be at work"),
-        (TIERS | {"protocol.cells": 7}, "protocol.cells: 7 cells need a client each"),
+        (TIERS | {"protocol.cells": 7}, "protocol.cells: 7 .*client"),
         (TIERS | {"protocol.band": "shared"}, "protocol.band: .* add link.cell"),
-        (TIERS | {"protocol.distance_m": 300}, "protocol.distance_m: cells that take turns"),
+        (TIERS | {"protocol.distance_m": 300}, "protocol.distance_m: .*take turns"),
         (
             TIERS | {"protocol.band": "shared", "protocol.distance_m": 50, "link.cell": {}},
             "protocol.distance_m: puts our server inside",
