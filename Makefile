@@ -16,7 +16,9 @@ run: .venv/.installed
 	$(BIN)/otaflsim run --out runs/first
 	$(BIN)/python waveforms/overview.py runs/first
 
-test: lint docs
+# Each of the checks takes one core.
+test: .venv/.installed
+	$(MAKE) -j 2 lint docs
 	$(BIN)/pytest -n 2 --dist worksteal -q
 
 lint: .venv/.installed

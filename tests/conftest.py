@@ -22,6 +22,7 @@ except ModuleNotFoundError:
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+CURVES = {}
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +58,22 @@ def only_version_of_tr_38_901(monkeypatch):
 def saving_at_every_evaluation(monkeypatch):
     """These runs end within the second that two saves are apart."""
     monkeypatch.setattr("otaflsim.experiments.record.LEAST_SECONDS", 0)
+
+
+@pytest.fixture(autouse=True)
+def one_curve_of_each_kind(monkeypatch):
+    """Drawing takes longer than a tiny run, so tables of the same form share a learning curve."""
+    from otaflsim.figures import run_summary
+
+    def draw(metrics, path):
+        kind = tuple(metrics), min(len(metrics), 2), np.isfinite(metrics.to_numpy(float)).all()
+        if kind in CURVES:
+            path.write_bytes(CURVES[kind])
+        else:
+            run_summary(metrics, path)
+            CURVES[kind] = path.read_bytes()
+
+    monkeypatch.setattr("otaflsim.figures.run_summary", draw)
 
 
 @pytest.fixture(scope="session")

@@ -50,7 +50,7 @@ class Config(Settings):
     patience_counts: Literal["evaluations", "drops"] | None = None
     """With ``drops``, `patience` counts only evaluations that fall below the one before."""
     device: str = "auto"
-    """``cpu``, ``cuda``, ``cuda:1``, or ``auto`` for CUDA where there is one. ``mps`` is refused."""
+    """``cpu``, ``cuda``, ``cuda:1``, or ``auto`` for CUDA where there is one; not ``mps``."""
     dtype: Literal["float32", "float64"] = "float32"
     """Precision of the model, the updates and the radio."""
     threads: PositiveInt | None = None

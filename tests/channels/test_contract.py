@@ -28,6 +28,7 @@ def forget_draws():
 
 
 @each_channel
+@pytest.mark.usefixtures("rough")
 def test_a_draw_depends_on_seed_round_and_client_alone(name):
     channel = CHANNELS.build(name)
     state = torch.get_rng_state()

@@ -75,6 +75,7 @@ def test_instants_between_steps_match_a_direct_draw(name):
     assert np.linalg.norm(direct[..., 1] - direct[..., 0]) > 0.1 * np.linalg.norm(direct)
 
 
+@pytest.mark.usefixtures("rough")
 def test_cellular_path_loss_is_one_gain_a_client_fixed_by_the_seed():
     ratios = []
     for round in (0, 1):

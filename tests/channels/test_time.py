@@ -56,6 +56,7 @@ def test_rounds_are_correlated_by_j0_of_their_distance_in_time(name, keys, clien
 
 
 @pytest.mark.parametrize("name", ["rayleigh", "nakagami", "multipath", "tdl", "cdl", "umi"])
+@pytest.mark.usefixtures("rough")
 def test_a_round_runs_on_into_the_next_even_late_on_the_clock(name):
     channel, instants = walking(name), tuple(np.linspace(-0.01, 0.02, 31))
     within = gains(channel, 2, time=1e6, instants=instants)

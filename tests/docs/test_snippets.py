@@ -138,7 +138,7 @@ def few_digits(tmp_path_factory):
 
 
 @pytest.fixture
-def reader(cli, few_digits, monkeypatch):
+def reader(cli, few_digits, monkeypatch, rough):
     load, run, sweep = data.load, otaflsim.run, otaflsim.sweep
 
     def load_if_at_hand(config, key, **keywords):

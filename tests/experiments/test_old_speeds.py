@@ -11,6 +11,7 @@ from otaflsim.experiments.store.migrate.old import Old
 from otaflsim.links.transport import Slot
 
 
+@pytest.mark.usefixtures("rough")
 def test_an_old_export_is_planned_from_its_own_taps(tmp_path):
     channel = {"name": "tdl", "speed_mps": 1, "correlation": 1}
     taps = CHANNELS.build(channel).draw(Key(0), range(3), Grid(population=3))
@@ -27,6 +28,7 @@ def test_an_old_export_is_planned_from_its_own_taps(tmp_path):
     ("scheme", "speed", "correlation", "count"),
     [("analog", 0.0, 1, 0), ("analog", 3, 0, 1), ("blind", 3, 0.5, 0), ("blind", 3, 1, 1)],
 )
+@pytest.mark.usefixtures("rough")
 def test_only_runs_that_are_corrected_are_not_extended(scheme, speed, correlation, count):
     channel = {"name": "tdl", "speed_mps": speed, "correlation": correlation}
     old = Old({"link.scheme": scheme} | {f"link.channel.{k}": v for k, v in channel.items()}, 2)

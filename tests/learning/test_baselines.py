@@ -390,9 +390,7 @@ def contract(name, rounds=4, **changes):
 
 
 @pytest.mark.parametrize("name", BASELINES)
-def test_it_resumes_repeats_and_never_trains_on_test_data(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("otaflsim.figures.run_summary", lambda *_: None)
-
+def test_it_resumes_repeats_and_never_trains_on_test_data(name, tmp_path):
     def run(table, out=None, data=None):
         return otaflsim.run(table, out, model=network(norm=True), clients=data or clients())
 

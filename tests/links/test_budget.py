@@ -71,6 +71,7 @@ def test_a_trace_keeps_its_own_gains(tmp_path):
     np.testing.assert_allclose(found, 23 + np.array([-100, -110, -90]) - NOISE_DBM)
 
 
+@pytest.mark.usefixtures("rough")
 def test_umi_has_sionna_s_own_loss_at_the_cell_s_distances():
     if backend._on_tensorflow():
         pytest.skip("Sionna 1 draws a building's loss anew in each call; otaflsim keeps one draw")

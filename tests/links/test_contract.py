@@ -82,7 +82,8 @@ def channel(request, tmp_path_factory):
     return {"name": "trace", "path": path}
 
 
-def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates, rough):
+@pytest.mark.usefixtures("rough")
+def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates):
     """Without noise, the bins alone, the mixed waveform and each client's own waveform agree."""
     rows, channel = updates(3, 41), CHANNELS.build(channel)
     for scheme in ("ideal", "digital"):
@@ -117,7 +118,8 @@ def test_every_scheme_and_bank_works_on_the_channel_or_says_why(channel, updates
             assert reception.airtime_seconds == physical.airtime_seconds
 
 
-def test_a_real_radio_works_with_every_scheme_and_bank_on_the_channel(channel, updates, rough):
+@pytest.mark.usefixtures("rough")
+def test_a_real_radio_works_with_every_scheme_and_bank_on_the_channel(channel, updates):
     """Mild stages, at a high SNR, leave the estimate near that of the same link without them."""
     rows, channel = updates(3, 70), CHANNELS.build(channel)
     budget = {} if channel.name in ("trace", "umi", "uma", "rma") else {"distances_m": [20, 25, 30]}

@@ -111,6 +111,7 @@ def test_combining_first_gives_what_mixing_at_each_antenna_does(keys, updates, m
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("rough")
 def test_the_transmitter_kernel_sends_what_the_stages_do(keys, size, scale, updates, monkeypatch):
     link, rows = make_link(keys), updates(4, size, torch.float32) * scale
     rows[2] = 0
@@ -170,6 +171,7 @@ def test_without_a_compiler_torch_does_the_work_and_says_so_once(updates, monkey
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("rough")
 def test_a_pilot_is_made_once_only_where_it_repeats(keys, made, updates, monkeypatch):
     table = {"channel": ECHOES, "waveform": {"block": 32}, "pilots": {"every": 2}}
     link, rows, starts = make_link(AMPLIFIED | table | keys), updates(4, 330), []

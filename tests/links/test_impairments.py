@@ -160,6 +160,7 @@ def test_doppler_moves_the_taps_within_the_round(updates):
     np.testing.assert_allclose(signals.rx[0], turn * signals.tx.sum(0), rtol=2e-4)
 
 
+@pytest.mark.usefixtures("rough")
 def test_a_moving_sionna_channel_ages_its_estimate():
     channel = {"name": "tdl", "speed_mps": 30}
     link = make_link(

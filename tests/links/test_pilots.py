@@ -100,6 +100,7 @@ def test_sounding_again_resets_the_phase_of_a_carrier_offset():
     np.testing.assert_allclose(again[0], np.sinc(2 * cycles[:8]), atol=0.02)
 
 
+@pytest.mark.usefixtures("rough")
 def test_sounding_again_follows_doppler():
     channel = {"name": "tdl", "speed_mps": 100}
     keys = {"scheme": "inversion", "threshold": 0.5, "channel": channel, "snr_db": 60}

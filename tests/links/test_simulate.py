@@ -120,6 +120,7 @@ def test_the_batch_size_and_later_rounds_change_nothing(
     ],
     ids=["doppler", "digital"],
 )
+@pytest.mark.usefixtures("rough")
 def test_an_optimised_surface_is_set_for_each_round(keys, updates):
     link = make_link(keys)
     found, wanted = link.simulate(updates(), rounds=3), one_by_one(link, updates(), 3)

@@ -48,6 +48,7 @@ def test_the_custom_channel_carries_updates(run, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:link.(impairments.cfo|transmitter.rapp)")
+@pytest.mark.usefixtures("rough")
 def test_the_way_from_the_textbook_to_nr_costs_airtime(run, tmp_path):
     run("waveforms/textbook_to_nr.py")
     rows = pd.read_csv(tmp_path / "textbook-to-nr.csv").set_index("label")
