@@ -8,6 +8,8 @@ import pytest
 from otaflsim import make_link
 
 SIZES = (10, 200, 30)
+# The typer that Flower asks for imports names that click has since deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:'click:DeprecationWarning:typer")
 
 
 @pytest.fixture
