@@ -4,6 +4,7 @@ import warnings
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from pkgutil import resolve_name
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -78,20 +79,23 @@ def one_curve_of_each_kind(monkeypatch):
 
 @pytest.fixture(scope="session")
 def rough_caches():
-    from otaflsim.channels import base
-
-    names = ("_calibrate", "_client_scales", "_covariance")
-    return {name: cache(getattr(base, name).__wrapped__) for name in names}
+    names = [f"channels.base.{name}" for name in ("_calibrate", "_client_scales", "_covariance")]
+    names += ["links.schemes.inversion._truncation", "links.schemes.biased_inversion._rising_yield"]
+    return {name: cache(resolve_name(f"otaflsim.{name}").__wrapped__) for name in names}
 
 
 @pytest.fixture
 def rough(monkeypatch, rough_caches):
-    """Channels measure their own mean gain from few draws, for tests that do not check it."""
-    for name, function in rough_caches.items():  # so that no other test is given these values
-        monkeypatch.setattr(f"otaflsim.channels.base.{name}", function)
-    for model in ("multipath.Multipath", "link_level.TDL"):
-        monkeypatch.setattr(f"otaflsim.channels.{model}._calibration_draws", 256)
-    monkeypatch.setattr("otaflsim.channels.multipath._VISITS", 2)
+    """A channel's statistics are measured from few draws, for tests that do not check them."""
+    sizes = {
+        "channels.multipath.Multipath._calibration_draws": 256,
+        "channels.link_level.TDL._calibration_draws": 256,
+        "channels.multipath._VISITS": 2,
+        "links.schemes.inversion._TRIAL_BATCHES": 1,
+    }
+    # The caches are swapped too, so that no other test is given these values.
+    for name, value in (sizes | rough_caches).items():
+        monkeypatch.setattr(f"otaflsim.{name}", value)
 
 
 @pytest.fixture

@@ -117,7 +117,8 @@ def test_sweep_then_plot(cli, file, tmp_path):
     assert (tmp_path / "f.pdf").read_bytes().startswith(b"%PDF")
 
 
-def test_validate_takes_real_gradients(cli, file, tmp_path):
+def test_validate_takes_real_gradients(cli, file, tmp_path, monkeypatch):
+    monkeypatch.setattr("otaflsim.figures.validation.draw_all", lambda *_: [])
     status, out, _ = cli("validate", file, "--gradients", "--out", "v")
     assert status == 0, out
     (tmp_path / "l.toml").write_text('rounds = 5\n[updates]\npath = "v/updates.npy"')

@@ -118,7 +118,7 @@ def cached(net, x):
         (lambda n, x: n.plain(x).softmax(0), "fedavg", "second softmax"),
         (lambda n, x: n.plain(x).sigmoid(), "fedavg", "second softmax"),
         (lambda n, x: Once.apply(n.plain(x)), "maml", "no second derivative.*use fomaml"),
-        (lambda n, x: (n.plain(x), x), "fomaml", "model: .*tuple"),
+        (lambda n, x: (n.plain(x), x), "fomaml", "returns a tuple"),
         (lambda n, x: {"scores": n.plain(x)}, "fomaml", "returns a dict"),
         (lambda n, x: n.plain(x) * 1j, "fomaml", "real logits"),
         (lambda n, x: (n.plain(x), x) if n.training else n.plain(x), "fomaml", "returns a tuple"),

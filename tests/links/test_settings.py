@@ -43,7 +43,7 @@ MOVING = {"name": "tdl", "speed_mps": 3}
     ],
 )
 def test_a_bad_table_gets_one_line(table, message):
-    with pytest.raises(InputError, match=f"^{re.escape(message)}[^\n]*$"):
+    with pytest.raises(InputError, match=f"^{message}[^\n]*$"):
         make_link(table)
 
 

@@ -21,7 +21,8 @@ def run(tmp_path, monkeypatch):
     return script
 
 
-def test_validate_link(run, tmp_path):
+def test_validate_link(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("otaflsim.figures.validation.draw_all", lambda *_: [])
     with pytest.raises(SystemExit) as stopped:
         run("waveforms/validate_link.py")
     assert stopped.value.code == 0

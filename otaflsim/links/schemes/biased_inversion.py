@@ -13,7 +13,13 @@ from otaflsim.core.lazy import np, torch
 from otaflsim.links.air_keys import AirKeys
 from otaflsim.links.plan import Csi, Plan
 from otaflsim.links.scheme import Scheme
-from otaflsim.links.schemes.inversion import Inversion, above, estimated_power, truncated
+from otaflsim.links.schemes.inversion import (
+    Inversion,
+    above,
+    estimated_power,
+    trial_taps,
+    truncated,
+)
 
 _STEPS = 4096
 _RAYLEIGH_THRESHOLD = 0.5  # the t² at which t·exp(−t²) is largest
@@ -72,8 +78,7 @@ def _rising_yield(
         if channel.moments(Key(0), grid).is_rayleigh:
             thresholds = np.linspace(0, math.sqrt(_RAYLEIGH_THRESHOLD), _STEPS)
             return thresholds, thresholds * np.exp(-(thresholds**2))
-        batches = [channel.sample(rng, 2**15 if channel.flat else 2**8, grid) for _ in range(8)]
-        sizes = magnitudes(np.concatenate(batches).astype(complex), grid.occupied).ravel()
+        sizes = magnitudes(trial_taps(channel, rng, grid), grid.occupied).ravel()
     else:
         sizes = source.abs().double().numpy()
     sizes = np.sort(estimated_power(torch.from_numpy(sizes), error, rng, antennas).sqrt().numpy())

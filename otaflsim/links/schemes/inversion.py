@@ -19,7 +19,7 @@ from otaflsim.links.plan import Csi, Plan, share_of
 from otaflsim.links.scheme import Scheme
 from otaflsim.theory import aggregation
 
-_BINS = 256
+_BINS, _TRIAL_BATCHES = 256, 8
 
 
 class Inversion(Scheme):
@@ -117,8 +117,7 @@ def _truncation(
     if channel.moments(Key(0), grid).is_rayleigh:
         return aggregation.rayleigh_truncation(threshold)
     rng = Key(0).child("truncation").numpy()
-    batches = [channel.sample(rng, 2**15 if channel.flat else 2**8, grid) for _ in range(8)]
-    taps = torch.from_numpy(np.concatenate(batches).astype(complex))
+    taps = torch.from_numpy(trial_taps(channel, rng, grid))
     edge = int(_BINS * (1 - grid.occupied) / 2) * (taps.shape[-1] > 1)
     response = frequency_response(taps, 0, _BINS)[..., edge : _BINS - edge].flatten()
     return _of_draws(response, threshold, csi_error, rng)
@@ -129,6 +128,13 @@ def _truncation_of_law(
     law: torch.Tensor, threshold: float, error: float, antennas: int = 1
 ) -> tuple[float, float]:
     return _of_draws(law, threshold, error, Key(0).child("truncation").numpy(), antennas)
+
+
+def trial_taps(channel: Channel, rng: np.random.Generator, grid: Grid) -> np.ndarray:
+    """Draw enough taps [draws, antennas, L] to measure how often the channel is in a fade."""
+    count = 2**15 if channel.flat else 2**8
+    batches = [channel.sample(rng, count, grid) for _ in range(_TRIAL_BATCHES)]
+    return np.concatenate(batches).astype(complex)
 
 
 def _of_draws(
