@@ -46,7 +46,9 @@ gpu-check: python
 test-flower: .venv-flower/.installed
 	.venv-flower/bin/pytest -q tests/links/test_flower.py
 
-test-lowest: TESTS = tests/core tests/data tests/experiments tests/figures tests/channels
+# These tests lean most on the libraries: tables, figures, the command line and Sionna.
+test-lowest: TESTS = tests/core tests/data tests/figures tests/channels/test_sionna.py \
+	$(patsubst %,tests/experiments/test_%.py,cli format2 inspect results run tuning)
 test-lowest: .venv-lowest/.installed
 	.venv-lowest/bin/pytest -q $(TESTS)
 

@@ -76,7 +76,16 @@ def test_an_installed_copy_is_whole_and_runs(requirement, tmp_path):
     expected |= {Path("studies", s, file) for s in STUDIES for file in files_of(source / s)}
     (source / "learning" / "runs").mkdir()
     (source / "learning" / "runs" / "results.csv").touch()
-    call(*PIP, "install", *OFFLINE, "--target", site, requirement(source), cwd=tmp_path)
+    call(
+        *PIP,
+        "install",
+        *OFFLINE,
+        "--no-compile",
+        "--target",
+        site,
+        requirement(source),
+        cwd=tmp_path,
+    )
     shutil.rmtree(source)
 
     (installed,) = metadata.distributions(path=[str(site)])
