@@ -294,7 +294,7 @@ def test_two_commands_give_paired_intervals_at_equal_energy(tuned, cli, tmp_path
     assert "50 nJ" in text and "tuned over" in text and rows[BETA].nunique() > 1
     runs = rows.groupby(["link.scheme", "seed"])
     assert runs["round"].max().nunique() > 1
-    at = runs.apply(lambda run: np.interp(energy, run["energy"], run["accuracy"]))
+    at = runs[["energy", "accuracy"]].apply(lambda run: np.interp(energy, *run.T.to_numpy()))
     shown = pd.read_csv("table.csv").dropna(subset="mean").set_index("link.scheme")
     for scheme in schemes[1:]:
         interval = stats.ttest_rel(at[scheme], at["analog"]).confidence_interval()

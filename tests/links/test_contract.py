@@ -201,6 +201,7 @@ def test_surroundings_keep_the_contract(scheme, part, updates, monkeypatch):
     """In a plain and in a real radio: chunks, routes, units, silence and the table."""
     keys = surrounded(scheme, part)
     monkeypatch.setattr(reflection, "_CLIENT_DRAWS", 64)
+    monkeypatch.setattr("otaflsim.links.radio.phase_search._STEPS", 10)
     rows, ids = updates(6), [70, 3, 9, 4, 11, 5]
     place = {"seed": 2, "round": 6, "clients": ids, "population": 80}
     # Inversion refuses a surface under path loss, which a power implies.
