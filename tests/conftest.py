@@ -1,8 +1,10 @@
 import re
 import sys
 import warnings
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from pkgutil import resolve_name
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -21,6 +23,7 @@ except ModuleNotFoundError:
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+CURVES = {}
 
 
 @pytest.fixture(scope="session")
@@ -56,6 +59,43 @@ def only_version_of_tr_38_901(monkeypatch):
 def saving_at_every_evaluation(monkeypatch):
     """These runs end within the second that two saves are apart."""
     monkeypatch.setattr("otaflsim.experiments.record.LEAST_SECONDS", 0)
+
+
+@pytest.fixture(autouse=True)
+def one_curve_of_each_kind(monkeypatch):
+    """Drawing takes longer than a tiny run, so tables of the same form share a learning curve."""
+    from otaflsim.figures import run_summary
+
+    def draw(metrics, path):
+        kind = tuple(metrics), min(len(metrics), 2), np.isfinite(metrics.to_numpy(float)).all()
+        if kind in CURVES:
+            path.write_bytes(CURVES[kind])
+        else:
+            run_summary(metrics, path)
+            CURVES[kind] = path.read_bytes()
+
+    monkeypatch.setattr("otaflsim.figures.run_summary", draw)
+
+
+@pytest.fixture(scope="session")
+def rough_caches():
+    names = [f"channels.base.{name}" for name in ("_calibrate", "_client_scales", "_covariance")]
+    names += ["links.schemes.inversion._truncation", "links.schemes.biased_inversion._rising_yield"]
+    return {name: cache(resolve_name(f"otaflsim.{name}").__wrapped__) for name in names}
+
+
+@pytest.fixture
+def rough(monkeypatch, rough_caches):
+    """A channel's statistics are measured from few draws, for tests that do not check them."""
+    sizes = {
+        "channels.multipath.Multipath._calibration_draws": 256,
+        "channels.link_level.TDL._calibration_draws": 256,
+        "channels.multipath._VISITS": 2,
+        "links.schemes.inversion._TRIAL_BATCHES": 1,
+    }
+    # The caches are swapped too, so that no other test is given these values.
+    for name, value in (sizes | rough_caches).items():
+        monkeypatch.setattr(f"otaflsim.{name}", value)
 
 
 @pytest.fixture

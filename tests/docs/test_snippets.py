@@ -138,7 +138,7 @@ def few_digits(tmp_path_factory):
 
 
 @pytest.fixture
-def reader(cli, few_digits, monkeypatch):
+def reader(cli, few_digits, monkeypatch, rough):
     load, run, sweep = data.load, otaflsim.run, otaflsim.sweep
 
     def load_if_at_hand(config, key, **keywords):
@@ -157,6 +157,7 @@ def reader(cli, few_digits, monkeypatch):
         return sweep(flat | small, *arguments, **keywords | {"workers": 1})
 
     monkeypatch.setattr(data, "load", load_if_at_hand)
+    monkeypatch.setattr(data, "has_validation_set", lambda *_, **__: False)  # it would download
     monkeypatch.setattr(otaflsim, "sweep", sweep_one_seed, raising=False)
     monkeypatch.setattr(otaflsim, "run", run_one_round, raising=False)
     monkeypatch.setattr("otaflsim.data.readers.mnist5k_file", lambda: few_digits)
@@ -173,6 +174,8 @@ def reader(cli, few_digits, monkeypatch):
     return Reader(cli)
 
 
+# One round reaches none of the costs that the pages name.
+@pytest.mark.filterwarnings("ignore:.*stop_at.* ran out", "ignore:--at .*no run gets")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_can_be_followed(reader, page, tiny):
     if "runs/sweep" in page.read_text(encoding="utf-8"):

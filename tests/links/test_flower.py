@@ -8,6 +8,8 @@ import pytest
 from otaflsim import make_link
 
 SIZES = (10, 200, 30)
+# The typer that Flower asks for imports names that click has since deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:'click:DeprecationWarning:typer")
 
 
 @pytest.fixture
@@ -15,7 +17,6 @@ def train(root, monkeypatch):
     """Three rounds in which each client moves halfway to its own target."""
     monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "0")
     monkeypatch.setenv("FLWR_DISABLE_UPDATE_CHECK", "1")
-    pytest.importorskip("flwr", minversion="1.42")
     from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
     from flwr.serverapp.strategy import FedAvg
     from flwr.supercore.task_identity import TaskIdentity

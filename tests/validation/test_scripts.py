@@ -21,7 +21,8 @@ def run(tmp_path, monkeypatch):
     return script
 
 
-def test_validate_link(run, tmp_path):
+def test_validate_link(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("otaflsim.figures.validation.draw_all", lambda *_: [])
     with pytest.raises(SystemExit) as stopped:
         run("waveforms/validate_link.py")
     assert stopped.value.code == 0
@@ -35,7 +36,8 @@ def test_single_carrier_signs_have_lower_peaks_than_ofdm(run, tmp_path):
 
 
 def test_leakage_meets_its_closed_form(run, tmp_path):
-    run("waveforms/cfo_leakage.py")
+    with pytest.warns(otaflsim.SimulationWarning, match="impairments.cfo"):  # its largest offsets
+        run("waveforms/cfo_leakage.py")
     table = pd.read_csv(tmp_path / "cfo_leakage.csv")
     assert ((table["simulated"] - table["predicted"]).abs() < 4 * table["standard_error"]).all()
 
@@ -47,6 +49,7 @@ def test_the_custom_channel_carries_updates(run, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:link.(impairments.cfo|transmitter.rapp)")
+@pytest.mark.usefixtures("rough")
 def test_the_way_from_the_textbook_to_nr_costs_airtime(run, tmp_path):
     run("waveforms/textbook_to_nr.py")
     rows = pd.read_csv(tmp_path / "textbook-to-nr.csv").set_index("label")

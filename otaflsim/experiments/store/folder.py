@@ -125,7 +125,11 @@ class Folder:
             return pd.DataFrame()
         if vouches_for(manifest, self.path, content := path.read_bytes()):
             with suppress(ValueError):
-                return scores.table(pd.read_csv(io.BytesIO(content)), manifest)
+                rows, text = (pd.read_csv(io.BytesIO(content), dtype=kind) for kind in (None, str))
+                # Before pandas 3.1, its own parser gets the last digits of a float wrong.
+                floats = rows.select_dtypes(float).columns
+                rows[floats] = text[floats].astype(float)
+                return scores.table(rows, manifest)
         raise InputError(f"{path} is damaged or was edited; move it away, and it is written again")
 
     def checkpoint(self, device: torch.device) -> Checkpoint:
