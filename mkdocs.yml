@@ -9,39 +9,47 @@ watch: [README.md]
 
 nav:
   - Home: index.md
-  - System model: system-model.md
-  - Tutorials:
-      - A channel sweep: tutorial-sweep.md
-      - A fair comparison: tutorial-comparison.md
-      - From the textbook to NR: tutorial-radio.md
-      - A method of your own: tutorial-method.md
-  - Guides:
-      - Running: running.md
-      - Sweeps: sweeps.md
-      - Tuning and equal cost: tuning.md
+  - Start here:
+      - Installing and running: running.md
+      - System model: system-model.md
+      - "Tutorial: a channel sweep": tutorial-sweep.md
+      - Gallery: gallery.md
+      - From a paper to a config: system-models.md
+  - Model the radio:
+      - "Tutorial: from the textbook to NR": tutorial-radio.md
+      - What is idealised: assumptions.md
       - Choosing a scheme: choosing.md
-      - Time, devices and protocols: time.md
-      - Figures: figures.md
-      - Inside a round: inspect.md
-      - Data: data.md
-      - Validation: validation.md
-      - Recordings: recordings.md
-      - Extending: extending.md
-      - Your own training loop: training-loop.md
-  - Reference:
-      - Config keys: config.md
-      - Python API: api.md
-      - Signals and costs: signals.md
       - Links: links.md
       - Schemes for harder radios: schemes.md
       - The digital link: digital.md
-      - Clients with several antennas: antennas.md
+      - Signals and costs: signals.md
+      - Channels: channels.md
       - Link budget, pilots and hardware: radio.md
-      - Scheduling, compression and scaling: scheduling.md
+      - Clients with several antennas: antennas.md
       - Surfaces, neighbouring cells and attackers: surroundings.md
       - The downlink: downlink.md
-      - Channels: channels.md
+  - Train:
+      - Data: data.md
       - Models and algorithms: learning.md
+      - Scheduling, compression and scaling: scheduling.md
+      - Time, devices and protocols: time.md
+      - Inside a round: inspect.md
+  - Compare:
+      - "Tutorial: a fair comparison": tutorial-comparison.md
+      - Sweeps: sweeps.md
+      - Tuning and equal cost: tuning.md
+      - Figures and tables: figures.md
+  - Extend:
+      - "Tutorial: a method of your own": tutorial-method.md
+      - Writing a plug-in: extending.md
+      - Validating a link: validation.md
+      - Your own training loop: training-loop.md
+  - Go to hardware:
+      - Recordings and software-defined radios: recordings.md
+  - Reference:
+      - Glossary: glossary.md
+      - Config keys: config.md
+      - Python API: api.md
       - Limits and faults: limits.md
   - Results:
       - Reproducing them: reproduction.md
