@@ -1,1 +1,1 @@
-"""Propagation: fading models and their taps, superposition, noise and impairments."""
+"""Propagation models: fading and its taps, the superposition of signals, and noise."""

@@ -1,4 +1,4 @@
-"""A server whose antennas are spread over several places."""
+"""A server whose antennas are distributed over several access points."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
 def sites(count: int) -> np.ndarray:
-    """Place two or more points x + jy so that each has an equal part of the unit disc.
+    """Place two or more points x + jy so that each serves an equal part of the unit disc.
 
-    A few stand at the centroids of equal sectors, and more on a sunflower's spiral.
+    Up to six stand at the centroids of equal sectors. More stand on a sunflower spiral.
     """
     index = np.arange(count)
     if count <= _MOST_ON_A_CIRCLE:
@@ -26,9 +26,10 @@ def sites(count: int) -> np.ndarray:
 
 
 def joined(draw: Callable[[Key, Grid], Taps], key: Key, grid: Grid, gains: np.ndarray) -> Taps:
-    """Let ``draw`` give each point its own fading, times the amplitude ``gains`` [n, points].
+    """Draw each access point's fading with ``draw``, and join them into one antenna array.
 
-    The points share the grid's antennas equally, in order.
+    The fading is multiplied by the amplitude ``gains`` [n, points]. The points share the grid's
+    antennas equally, in order.
     """
     points = gains.shape[1]
     own = replace(grid, antennas=grid.antennas // points)

@@ -1,4 +1,4 @@
-"""Any Sionna channel model that a user has built."""
+"""The adapter for any Sionna channel model that a user has built."""
 
 from __future__ import annotations
 
@@ -27,15 +27,18 @@ _ENERGY_COVERED = 0.9999
 
 
 class SionnaModel(Multipath):
-    """An uplink model with one receiver and single-antenna transmitters.
+    """Wraps your own Sionna uplink model, with one receiver and single-antenna transmitters.
 
-    With one transmitter, each client is an independent draw. With more, client n is transmitter n.
+    If the model has one transmitter, each client is an independent draw of it. If it has more,
+    client n is transmitter n.
     """
 
     model: Any = None
-    """The model, or ``"mine.py:name"`` of a variable that holds it (default: Sionna's TDL-A)."""
+    """The Sionna model, or a reference ``"mine.py:name"`` to a variable that holds it. The default
+    is Sionna's TDL-A."""
     max_delay_seconds: float | None = Field(None, gt=0)
-    """The longest delay that the taps cover (default: that of 99.99% of the energy)."""
+    """The longest path delay in seconds that the taps cover. By default they cover 99.99% of the
+    energy."""
 
     _takes_any_array: ClassVar[bool] = False
     _takes_client_arrays: ClassVar[bool] = False
@@ -129,12 +132,12 @@ class _Survey:
     last_delay: float
     doppler_hz: float
     long_term_gains: np.ndarray | None
-    """Each transmitter's RMS gain; None if there is only one."""
+    """Each transmitter's rms gain, or None if there is only one transmitter."""
 
 
 @lru_cache(maxsize=16)
 def _survey(channel: SionnaModel) -> _Survey:
-    """What trial draws reveal about a model."""
+    """Measure a model's antennas, delays, Doppler shift and long-term gains from trial draws."""
     request = Request(Key(0), Key(0), range(_PROBE_BATCH), 1, steps=2, rate_hz=_PROBE_RATE_HZ)
     # The seed makes a topology that the user's file draws the same in every process.
     with backend.seeded(Key(0)), backend.global_generators_kept():
@@ -189,7 +192,7 @@ def _trial_draws(model: Any, request: Request) -> list[Paths]:
 
 
 def _by_transmitter(model: Any, batch: int, request: Request) -> list[Paths]:
-    """The paths of all transmitters, for each member of the batch."""
+    """Draw the paths of all transmitters, for each member of the batch."""
     gains, delays = backend.call(model, batch, request)
     members = zip(gains[:, 0, :, :, 0], delays[:, 0], strict=True)
     return [Paths(gain.swapaxes(0, 1), delay) for gain, delay in members]

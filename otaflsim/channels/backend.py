@@ -35,7 +35,10 @@ def global_generators_kept() -> Iterator[None]:
 
 @cache
 def phy() -> Any:
-    """``sionna.phy``, whose import reseeds torch, or on TensorFlow draws from ``random``."""
+    """Import ``sionna.phy`` without disturbing the global random generators.
+
+    A plain import reseeds torch or, on TensorFlow, draws from ``random``.
+    """
     with global_generators_kept():
         try:
             importlib.import_module("sionna")
@@ -52,12 +55,15 @@ def _on_tensorflow() -> bool:
 
 
 def options() -> dict[str, str]:
-    """Keywords for every Sionna object: the same numbers whatever its global configuration."""
+    """Return the keywords that make a Sionna object independent of its global configuration."""
     return {"precision": "double"} | ({} if _on_tensorflow() else {"device": "cpu"})
 
 
 def specification(model: type, version: str) -> dict[str, str]:
-    """Keywords that make a model follow a version of TR 38.901. Before Sionna 2.1 all are V16.1."""
+    """Return the keywords that make a model follow this ``version`` of TR 38.901.
+
+    Before Sionna 2.1, all models follow V16.1.
+    """
     if "spec_version" in inspect.signature(model).parameters:
         return {"spec_version": version}
     if version != "16.1":
@@ -69,21 +75,22 @@ def specification(model: type, version: str) -> dict[str, str]:
 
 
 def tensor(values: list[Any]) -> Any:
-    """Values that can be multiplied with Sionna's own tensors."""
+    """Convert ``values`` to an array that can be multiplied with Sionna's own tensors."""
     return np.array(values) if _on_tensorflow() else torch.from_numpy(np.array(values))
 
 
 def line_array(antennas: int, carrier_hz: float) -> Any:
-    """A horizontal line of isotropic, vertically polarised antennas, half a wavelength apart."""
+    """Build a horizontal line of isotropic, vertically polarised antennas, spaced by λ/2."""
     panel = phy().channel.tr38901.PanelArray
     return panel(1, antennas, "single", "V", "omni", carrier_hz, **options())
 
 
 @contextmanager
 def seeded(key: Key) -> Iterator[None]:
-    """Seed the generators that all Sionna objects share, and put them back afterwards.
+    """Seed the generators that all Sionna objects share, and restore them afterwards.
 
-    That is all of them: a user's objects are on Sionna's default device, a GPU if there is one.
+    Every device's generator is seeded, because a user's objects are on Sionna's default device.
+    That is a GPU if there is one.
     """
     with _GENERATOR_IN_USE, ExitStack() as restore:
         config, seed = phy().config, key.integer()
@@ -103,7 +110,10 @@ def seeded(key: Key) -> Iterator[None]:
 
 
 def call(model: Any, batch: int, request: Request) -> tuple[np.ndarray, np.ndarray]:
-    """A model's gains [batch, rx, rx antennas, tx, tx antennas, paths, steps] and its delays."""
+    """Call a Sionna model, and return its path gains and its delays as numpy arrays.
+
+    The gains are [batch, rx, rx antennas, tx, tx antennas, paths, steps].
+    """
     steps, rate_hz, skipped = request.steps, request.rate_hz, 0
     if request.seconds is not None:
         # Sionna puts step k at k / rate. A rate for each step then reaches any time, but for k = 0.
@@ -116,12 +126,12 @@ def call(model: Any, batch: int, request: Request) -> tuple[np.ndarray, np.ndarr
 
 
 def one_link_each(model: Any, request: Request) -> Paths:
-    """Paths from a model with one transmitter, each client being one member of its batch."""
+    """Draw paths from a model with one transmitter, with one member of its batch per client."""
     gains, delays = call(model, len(request.clients), request)
     pairs = gains[:, 0, :, 0].reshape(len(gains), -1, *gains.shape[-2:])
     return Paths(pairs, delays[:, 0, 0])
 
 
 def array(tensor: Any) -> np.ndarray:
-    """One of Sionna's tensors, in numpy."""
+    """Convert one of Sionna's tensors to a numpy array."""
     return tensor.numpy(force=True) if isinstance(tensor, torch.Tensor) else np.asarray(tensor)

@@ -1,4 +1,4 @@
-"""The seam between a link and its propagation model."""
+"""The base class of channel models, and the registry of the built-in ones."""
 
 from __future__ import annotations
 
@@ -27,23 +27,29 @@ from otaflsim.core.settings import BadKey
 __all__ = ["CHANNELS", "MAX_POPULATION", "Channel", "Grid", "Moments", "Taps"]
 
 MAX_POPULATION = 10**8
-"""For whatever needs a value for every id, such as path loss."""
+"""The largest population for any feature that needs a value for every id, such as path loss."""
 _CALIBRATION_BATCH = 256
 _DEFAULT_EXPONENT = 3.0
 _NEAREST = 0.1  # of the cell's radius
 
 
 class Channel(Component):
-    """A fading model. A subclass defines `sample`, and inherits seeding and the keys below."""
+    """The base class of fading models.
+
+    A subclass defines `sample`. It inherits the seeding of its draws, and the keys below.
+    """
 
     mu_h: float = Field(1.0, gt=0)
-    """The mean of |H|."""
+    """The mean channel magnitude μ_h = E|H|, to which the fading is scaled."""
     correlation: float = Field(0.0, ge=0, le=1)
-    """The correlation of fading between one round and the next; 1 freezes it."""
+    """The correlation of the fading between one round and the next. At 1 the channel never
+    changes."""
     path_loss: bool = False
-    """Keep the differences in long-term gain between clients, instead of compensating them."""
+    """Whether the clients keep their different long-term gains. If it is false, those differences
+    are compensated."""
     path_loss_exponent: float | None = Field(None, ge=0, le=10)
-    """With ``path_loss``, power falls as distance to this power (default 3)."""
+    """The path-loss exponent: received power falls as the distance to this power. It needs
+    ``path_loss``. The default is 3."""
 
     _calibration_draws: ClassVar[int] = 2**16
     _has_own_path_loss: ClassVar[bool] = False
@@ -59,11 +65,12 @@ class Channel(Component):
 
     @abstractmethod
     def sample(self, rng: np.random.Generator, count: int, grid: Grid) -> np.ndarray:
-        """Independent taps for ``count`` clients, complex [count, antennas, L], at any scale.
+        """Draw independent taps for ``count`` clients, complex [count, antennas, L].
 
-        A channel that overrides `doppler_hz` is also called with ``grid.instants`` set. It then
-        returns the same draw at each of them, as [instants, count, antennas, L]. Under
-        ``link.client_antennas``, each antenna of a client is one of the ``count`` draws.
+        The taps may have any scale. A channel that overrides `doppler_hz` is also called with
+        ``grid.instants`` set. It must then return one draw as it evolves over those instants, as
+        [instants, count, antennas, L]. Under ``link.client_antennas``, each antenna of a client is
+        one of the ``count`` draws.
         """
 
     @property
@@ -73,7 +80,7 @@ class Channel(Component):
 
     @property
     def doppler_hz(self) -> float:
-        """The largest Doppler shift, which tells a link how densely to ask for instants."""
+        """The largest Doppler shift in Hz, from which a link decides how often to sample."""
         return 0.0
 
     @property
@@ -87,20 +94,24 @@ class Channel(Component):
         return self.mu_h != 1
 
     def distribution(self) -> Any:
-        """The law of |H| before path loss, as a frozen ``scipy.stats`` object, or None."""
+        """Return the distribution of |H| before path loss, or None if it is not known.
+
+        It is a frozen ``scipy.stats`` object.
+        """
         return None
 
     def moments(self, key: Key, grid: Grid) -> Moments:
-        """μ_h, σ_h and E|H|² of the whole population, the same in every round."""
+        """Return μ_h, σ_h and E|H|² of the whole population, which hold in every round."""
         raw = self._raw(grid)
         scales = self._scales(key, grid)
         power = raw.power * float(scales @ scales) / len(scales)
         return Moments(self.mu_h, power, raw.error)
 
     def draw(self, key: Key, clients: Sequence[int], grid: Grid) -> Taps:
-        """The taps of ``clients`` in ``grid.round``, whichever others are drawn with them.
+        """Draw the taps of ``clients`` in ``grid.round``.
 
-        ``key`` is the seed's own key, ``Key(seed)``, with no round in it.
+        A client's taps do not depend on which other clients are drawn with it. ``key`` is
+        ``Key(seed)`` itself, and does not include the round.
         """
         if self._points(grid) > 1:
             return self._at_points(key, clients, grid, lambda at, k, g: at.draw(k, clients, g))
@@ -141,11 +152,11 @@ class Channel(Component):
         return replace(each[0], gains=gains, lost_energy=lost)
 
     def with_path_loss(self, cell: Cell | None) -> Channel:
-        """This channel, keeping the long-term gains of ``cell`` or else any of its own."""
+        """Return this channel with the long-term gains of ``cell``, or else with its own."""
         return _with_path_loss(self, cell)
 
     def check_link_budget(self, cell: Cell | None, *, is_absolute: bool) -> None:
-        """Raise `BadKey`, for a key of the link, where a budget would leave a setting unused."""
+        """Raise `BadKey`, naming a key of the link, if a link budget conflicts with a setting."""
         if self._draws_by_itself:
             problem = f"{self._label} has its own draw or moments, so a link budget cannot reach it"
             raise BadKey("channel", f"{problem}; define sample alone")
@@ -163,41 +174,41 @@ class Channel(Component):
             self._check_own_cell(cell, is_absolute)
 
     def unscaled_power(self, key: Key, grid: Grid) -> float:
-        """The population's mean E|H|² before it is scaled to ``mu_h``: a true gain."""
+        """Return the population's absolute mean E|H|², before it is scaled to ``mu_h``."""
         return self._nominal_power(grid) * self.mean_path_gain(key, grid)
 
     def mean_path_gain(self, key: Key, grid: Grid) -> float:
-        """The part of that which path loss makes."""
+        """Return the population's mean path gain, which is a factor of `unscaled_power`."""
         everyone = self._of_everyone(grid)
         return float(np.mean(_client_gains(self, key, everyone) ** 2)) if self.path_loss else 1.0
 
     @property
     def clocked_speed(self) -> float:
-        """The clients' speed in m/s, if its fading can follow a clock; otherwise 0."""
+        """The clients' speed in m/s if the fading can follow a clock, and otherwise 0."""
         return 0.0
 
     @property
     def follows_clock(self) -> bool:
-        """Whether a clock, where there is one, takes the place of ``correlation``."""
+        """Whether the clock, if there is one, sets the fading in place of ``correlation``."""
         return bool(self.clocked_speed)
 
     def standing(self) -> Self:
-        """This channel with its ``speed_mps`` at 0, if it has that key."""
+        """Return this channel with its ``speed_mps`` set to 0, if it has that key."""
         has_speed = "speed_mps" in type(self).model_fields
         return self.model_copy(update={"speed_mps": 0.0}) if has_speed else self
 
     def metres_moved(self, grid: Grid) -> float:
-        """How far each client has gone in its cell by ``grid.time``."""
+        """Return the distance in metres that each client has moved in its cell by ``grid.time``."""
         roams = self._cell and not self._cell.distances_m
         return self.clocked_speed * (grid.time or 0.0) if roams else 0.0
 
     @property
     def is_one_law(self) -> bool:
-        """Whether every client's fading is a draw of `sample`, scaled by a path loss of ours."""
+        """Whether all clients' fading comes from `sample`, and differs only by our path loss."""
         return not (self._brings_gains or self._draws_by_itself)
 
     def is_gaussian(self, grid: Grid) -> bool:
-        """Whether a client's gain is known to be complex Gaussian, as under Rayleigh fading."""
+        """Return whether a client's gain is known to be complex Gaussian (Rayleigh fading)."""
         return self._raw(grid).is_rayleigh
 
     @property
@@ -207,16 +218,16 @@ class Channel(Component):
 
     @property
     def replays_rounds(self) -> bool:
-        """Whether it has a course in time of its own, so that rounds may depend on one another."""
+        """Whether the model evolves in its own way, so that rounds may depend on one another."""
         return self._draws_by_itself
 
     @property
     def is_normalised(self) -> bool:
-        """Whether the scale of its draws means nothing, so that true powers need a cell."""
+        """Whether its draws have no physical scale, so that absolute powers need a cell."""
         return is_built_in(self) and not self._brings_gains
 
     def draw_bytes(self, clients: int, grid: Grid) -> int:
-        """The memory that the taps of so many clients take while they are drawn."""
+        """Return the bytes of memory that drawing the taps of this many ``clients`` takes."""
         if grid.pairs == 1 or not self.is_one_law or self.flat:
             return 0  # little, or already held in a file
         taps = self._checked_sample(Key(0), 1, grid.of_any_client)
@@ -227,14 +238,17 @@ class Channel(Component):
         return self._cell is not None
 
     def client_distances(self, key: Key, grid: Grid) -> np.ndarray:
-        """Each client's metres from the nearest access point, if it `has_distances`."""
+        """Return each client's distance in metres from the nearest access point.
+
+        Call it only if the channel `has_distances`.
+        """
         assert self._cell is not None
         self._cell.check_population(grid.population)
         place = key.child("geometry"), grid.population, self.metres_moved(grid)
         return self._cell.path_lengths(*place).min(1)
 
     def tap_covariance(self, grid: Grid) -> np.ndarray:
-        """E[h·hᴴ] of one antenna's taps, [L, L], for a client with E|H|² = 1."""
+        """Return the covariance E[h·hᴴ] [L, L] of one antenna's taps, for E|H|² = 1."""
         if self.flat:
             return np.ones((1, 1))
         return _covariance(self, grid.of_any_client) / self._raw(grid).power
@@ -243,14 +257,14 @@ class Channel(Component):
 
     @property
     def _brings_gains(self) -> bool:
-        """Whether each client has a long-term gain of the model's own."""
+        """Whether the model itself gives each client a long-term gain."""
         return self._has_own_path_loss
 
     def _check_own_cell(self, cell: Cell, is_absolute: bool) -> None:
         raise BadKey("cell", f"{self._label} has its clients' gains already; remove the cell")
 
     def _nominal_power(self, grid: Grid) -> float:
-        """The E|H|² that `sample` stands for."""
+        """Return the E|H|² that the draws of `sample` represent."""
         return self._raw(grid).power
 
     @property
@@ -258,11 +272,14 @@ class Channel(Component):
         return 64
 
     def _sample_rounds(self, draws: Draws, grid: Grid) -> np.ndarray | None:
-        """Draw static taps [rounds, clients, antennas, L] in one call; None if it cannot."""
+        """Draw static taps [rounds, clients, antennas, L] in one call, or return None."""
         return None
 
     def _draw_clients(self, key: Key, ids: list[int], grid: Grid) -> GroupDraw:
-        """Under a clock one draw lasts the whole run, and its paths turn as time passes."""
+        """Draw the unscaled taps of ``ids``.
+
+        Under a clock, one draw lasts the whole run, and its paths rotate in phase as time passes.
+        """
         is_clocked = grid.time is not None
         rounds = [0 if is_clocked else self._drawn_in(key, client, grid.round) for client in ids]
         return gathered(self, key, ids, rounds, grid)
@@ -272,15 +289,19 @@ class Channel(Component):
         return GroupDraw(gains if grid.instants else gains[None])
 
     def _drawn_in(self, key: Key, client: int, round: int) -> int:
-        """The round whose draw a client uses. Holding a draw keeps any model's law intact."""
+        """Return the round whose draw ``client`` uses in ``round``.
+
+        Correlation is made by holding a draw for several rounds, which keeps the distribution of
+        any model intact.
+        """
         return last_renewal(key.child("renewal", client), round, self.correlation)
 
     def _raw_moments(self, grid: Grid) -> Moments:
-        """The moments of `sample`."""
+        """Measure the moments of the unscaled draws of `sample`."""
         return measure(self._calibration_batches(grid), grid.occupied)
 
     def _raw_covariance(self, grid: Grid) -> np.ndarray:
-        """E[h·hᴴ] of `sample`."""
+        """Measure E[h·hᴴ] of the unscaled draws of `sample`."""
         rows = (taps.reshape(-1, taps.shape[-1]) for taps in self._calibration_batches(grid))
         total = sum(taps.T @ taps.conj() / len(taps) for taps in rows)
         return np.asarray(total) / (self._calibration_draws // _CALIBRATION_BATCH)
@@ -290,7 +311,10 @@ class Channel(Component):
             yield self._checked_sample(Key(0).child("calibration", batch), _CALIBRATION_BATCH, grid)
 
     def _long_term_gains(self, key: Key, grid: Grid) -> np.ndarray:
-        """Each client's rms gain [population]. Without a cell, on a ring of radius 1."""
+        """Return each client's rms gain [population].
+
+        Without a cell, the clients are placed in a ring of outer radius 1.
+        """
         geometry = key.child("geometry")
         if self._cell:
             return np.sqrt(self._pair_gains(key, grid).mean(1))
@@ -299,7 +323,7 @@ class Channel(Component):
         return squared_distance ** (-exponent / 4)
 
     def _weighted_mean(self, key: Key, grid: Grid, weights: np.ndarray | None) -> float:
-        """The mean |H| of unscaled draws, when each client counts by its weight, or all alike."""
+        """Return the mean |H| of unscaled draws, averaged over clients with any ``weights``."""
         return self._raw(grid).mean
 
     @model_validator(mode="after")
@@ -331,12 +355,15 @@ class Channel(Component):
         return still_holds(type(self), "_sample_rounds", ["sample", "doppler_hz"])
 
     def _points(self, grid: Grid) -> int:
-        """The access points. Antennas that they cannot share get the mean of their gains."""
+        """Return the number of access points, or 1 if they cannot share the antennas equally.
+
+        In that case each antenna gets the mean of the points' gains.
+        """
         points = self._cell.points if self._cell and self.path_loss else 1
         return 1 if grid.antennas % points else points
 
     def _pair_gains(self, key: Key, grid: Grid) -> np.ndarray:
-        """The cell's true E|H|² [population, points]."""
+        """Return the cell's absolute E|H|² [population, points]."""
         assert self._cell is not None
         place = key.child("geometry"), grid.population, self.metres_moved(grid)
         return self._cell.power_gains(*place)
@@ -371,11 +398,14 @@ class Channel(Component):
         return raw
 
     def _scales(self, key: Key, grid: Grid) -> np.ndarray:
-        """What brings the mean |H| to ``mu_h``: [population], or [1] without path loss."""
+        """Return the factors that bring the mean |H| to ``mu_h``.
+
+        They are [population], or [1] without path loss.
+        """
         return _client_scales(self, key, self._of_everyone(grid))
 
     def _of_everyone(self, grid: Grid) -> Grid:
-        """What is left of ``grid`` that the long-term gains depend on."""
+        """Reduce ``grid`` to the fields that the long-term gains depend on."""
         time = grid.time if self.metres_moved(grid) else None
         return Grid(grid.bandwidth_hz, grid.antennas, grid.population, 0, None, grid.occupied, time)
 
@@ -433,7 +463,7 @@ def _with_path_loss(channel: Channel, cell: Cell | None) -> Channel:
 
 class _Channels(Family[Channel]):
     def build(self, value: object) -> Channel:
-        """Also accepts a Sionna channel model itself."""
+        """Build a channel from a name or a table, or from a Sionna channel model itself."""
         if any(cls.__module__.startswith("sionna.") for cls in type(value).__mro__):
             value = {"name": "sionna", "model": value}
         return super().build(value)

@@ -1,4 +1,4 @@
-"""The moments of |H| where no closed form exists."""
+"""Monte Carlo estimates of the moments of |H|, for models that have no closed form."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _FEWEST_FREQUENCIES = 256  # for a part of the band, whose edges must fall near 
 
 
 def magnitudes(taps: np.ndarray, occupied: float = 1.0) -> np.ndarray:
-    """|H| at even steps across that middle share of the band: [..., L] to [..., frequencies]."""
+    """Compute |H| [..., frequencies] of ``taps`` [..., L] across the ``occupied`` band."""
     if occupied == 1 or taps.shape[-1] == 1:
         return np.abs(np.fft.fft(taps, 4 * taps.shape[-1]))
     count = max(4 * taps.shape[-1], _FEWEST_FREQUENCIES)
@@ -20,14 +20,14 @@ def magnitudes(taps: np.ndarray, occupied: float = 1.0) -> np.ndarray:
 
 
 def band_power(taps: np.ndarray, occupied: float) -> np.ndarray:
-    """The mean of |H|² across that share of the band: [..., L] to [...]."""
+    """Compute the mean |H|² [...] of ``taps`` [..., L] across the ``occupied`` band."""
     if occupied == 1:
         return np.sum(np.abs(taps) ** 2, axis=-1)
     return np.mean(magnitudes(taps, occupied) ** 2, axis=-1)
 
 
 def measure(batches: Iterable[np.ndarray], occupied: float = 1.0) -> Moments:
-    """The moments over the band of independent draws, given as batches of [draws, antennas, L]."""
+    """Measure the moments of |H| over the band, from batches of taps [draws, antennas, L]."""
     means, powers = [], []
     for taps in batches:
         response = magnitudes(taps, occupied)

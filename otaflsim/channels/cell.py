@@ -1,4 +1,4 @@
-"""Where the clients stand, in metres, and what the distance costs them."""
+"""The geometry of a cell: the clients' positions in metres, their path loss and shadowing."""
 
 from __future__ import annotations
 
@@ -18,31 +18,36 @@ _RING = {"radius_m": 100.0, "min_distance_m": 10.0}
 
 
 class Cell(Settings):
-    """Clients uniform over a ring about the server, or at given distances from it.
+    """The clients lie uniformly in a ring around the server, or at given distances from it.
 
     At r metres the loss in dB is ``loss_1m_db`` + 10·``exponent``·log₁₀ r, plus shadowing.
     """
 
     radius_m: Metres | None = None
-    """The ring's outer radius. Default: 100."""
+    """The ring's outer radius in metres. The default is 100."""
     min_distance_m: Metres | None = None
-    """Its inner radius. Default: 10."""
+    """The ring's inner radius in metres. The default is 10."""
     distances_m: Annotated[tuple[Metres, ...], Field(min_length=1)] | None = None
-    """Each client's distance, by id, in place of the ring."""
+    """Each client's distance from the server in metres, in the order of their ids. It replaces the
+    ring."""
     exponent: float = Field(3.0, ge=0, le=10)
-    """Power falls as the distance to this power."""
+    """The path-loss exponent: received power falls as the distance to this power."""
     loss_1m_db: float = Field(30.0, ge=-100, le=300)
-    """The loss at one metre."""
+    """The path loss in dB at a distance of one metre."""
     shadowing_db: float = Field(0.0, ge=0, le=30)
-    """The standard deviation of each client's Gaussian shadowing. It changes only as one moves."""
+    """The standard deviation in dB of each client's log-normal shadowing. A client's shadowing
+    changes only when it moves."""
     access_points: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Spread the server's antennas equally over so many places, and combine them centrally. By
-    default they all stand at the centre."""
+    """The number of access points over which the server's antennas are spread equally. Their
+    signals are combined centrally. By default all antennas stand at the centre."""
 
     # ``moved`` is how far each client has gone, in metres.
 
     def distances(self, geometry: Key, count: int, moved: float = 0.0) -> np.ndarray:
-        """In metres from the centre, of the ids below ``count``. A short list starts again."""
+        """Return the distances in metres from the centre of the clients 0 to ``count`` − 1.
+
+        If ``distances_m`` is shorter than ``count``, it is repeated.
+        """
         if self.distances_m:
             return np.resize(self.distances_m, count)
         if moved:
@@ -52,7 +57,10 @@ class Cell(Settings):
         return np.sqrt(rng.uniform(self.min_distance_m**2, self.radius_m**2, count))
 
     def places(self, geometry: Key, count: int, moved: float = 0.0) -> np.ndarray:
-        """Those clients' positions x + jy in metres. They start at uniform angles and headings."""
+        """Return the positions x + jy in metres of the clients 0 to ``count`` − 1.
+
+        Their starting angles and their headings are uniform.
+        """
         angles = geometry.child("angles").numpy().uniform(0, 2 * np.pi, count)
         start = self.distances(geometry, count) * np.exp(1j * angles)
         if not (moved and self.min_distance_m and self.radius_m):
@@ -61,7 +69,10 @@ class Cell(Settings):
         return movement.bounced(start, headings, moved, self.min_distance_m, self.radius_m)
 
     def path_lengths(self, geometry: Key, count: int, moved: float = 0.0) -> np.ndarray:
-        """[count, points], in metres. No access point is nearer than the ring's inner radius."""
+        """Return the distances [count, points] in metres from the clients to the access points.
+
+        No distance is less than the ring's inner radius.
+        """
         if self.points == 1:
             return self.distances(geometry, count, moved)[:, None]
         sites = self.edge_m * access_points.sites(self.points)
@@ -69,11 +80,11 @@ class Cell(Settings):
         return np.maximum(np.abs(self.places(geometry, count, moved)[:, None] - sites), least)
 
     def power_gains(self, geometry: Key, count: int, moved: float = 0.0) -> np.ndarray:
-        """The long-term E|H|² [count, points] of those paths."""
+        """Return the long-term E|H|² [count, points] from the clients to the access points."""
         return _power_gains(self, geometry, count, moved)
 
     def gains_over(self, metres: np.ndarray, geometry: Key, moved: float = 0.0) -> np.ndarray:
-        """The long-term E|H|² of paths of these lengths [ids, points]."""
+        """Return the long-term E|H|² of paths whose lengths are ``metres`` [ids, points]."""
         normals = geometry.child("shadowing").numpy().standard_normal(metres.shape)
         if moved and self.shadowing_db:
             normals = movement.shadowing(geometry.child("shadowing"), normals, moved)
@@ -85,12 +96,12 @@ class Cell(Settings):
 
     @property
     def edge_m(self) -> float:
-        """The largest distance."""
+        """The distance in metres from the centre to the edge of the cell."""
         return max(self.distances_m or [self.radius_m or 0])
 
     @property
     def edge_gain(self) -> float:
-        """E|H|² there, without shadowing."""
+        """The E|H|² at the edge of the cell, without shadowing."""
         return float(self._path_gain(np.array(self.edge_m)))
 
     def check_population(self, population: int) -> None:

@@ -18,16 +18,21 @@ from otaflsim.core.settings import BadKey
 
 
 class Cellular(Mobile):
-    """The seed fixes positions, line of sight and large-scale parameters; a round, the rays."""
+    """The base class of the system-level scenarios of 3GPP TR 38.901.
+
+    The seed fixes the clients' positions, lines of sight and large-scale parameters. Each round
+    draws new rays.
+    """
 
     max_delay_seconds: float = Field(5e-6, gt=0)
-    """The longest delay that the taps cover. Later paths are lost, and counted as such."""
+    """The longest path delay in seconds that the taps cover. Later paths are dropped, and counted
+    as lost energy."""
 
     _has_own_path_loss: ClassVar[bool] = True
     _scenario: ClassVar[str]
 
     def _keywords(self, scenario: type) -> dict[str, str]:
-        """The arguments that only this one of Sionna's scenarios takes."""
+        """Return the arguments that only this one of Sionna's scenarios takes."""
         return {}
 
     @property
@@ -53,7 +58,7 @@ class Cellular(Mobile):
         return np.concatenate(drops)[:population]
 
     def _check_own_cell(self, cell: Cell, is_absolute: bool) -> None:
-        """A cell places the clients, and the model gives their loss."""
+        """Check that ``cell`` only places the clients, since the model gives their path loss."""
         if not is_absolute:
             problem = f"{self._label} has no one gain at the cell's edge, for snr_db to refer to"
             raise BadKey("cell", f"{problem}; set link.power too")
@@ -66,7 +71,7 @@ class Cellular(Mobile):
         return backend.one_link_each(model, request)
 
     def _long_term_gains(self, key: Key, grid: Grid) -> np.ndarray:
-        """The same rays, drawn with and without path loss and shadowing, differ by that gain."""
+        """Measure each gain by drawing the same rays with and without path loss and shadowing."""
         geometry, gains = key.child("geometry"), []
         for first in range(0, grid.population, self._group_size):
             clients = range(first, first + self._group_size)
@@ -85,7 +90,10 @@ def _drop(
     attenuated: bool,
     client_antennas: int = 1,
 ) -> tuple[Any, np.ndarray]:
-    """A model with one independent client in each member of its batch, and their distances."""
+    """Build a model with one independent client in each member of its batch.
+
+    Return it with the clients' distances in metres.
+    """
     sionna = backend.phy().channel
     scenario = getattr(sionna.tr38901, channel._scenario)
     model = scenario(
@@ -127,30 +135,34 @@ class Urban(Cellular):
     """The scenarios whose parameters differ between the versions of TR 38.901."""
 
     spec_version: Annotated[Literal["16.1", "19.2"], BeforeValidator(_as_text)] = "19.2"
-    """The version of TR 38.901. Sionna has only 16.1 before its release 2.1."""
+    """The version of TR 38.901. Sionna releases before 2.1 have only version 16.1."""
 
     def _keywords(self, scenario: type) -> dict[str, str]:
         return {"o2i_model": "low", **backend.specification(scenario, self.spec_version)}
 
 
 class UMi(Urban):
-    """Urban microcell, with 80% of the clients indoors."""
+    """The urban microcell (UMi) of 3GPP TR 38.901, with 80% of the clients indoors."""
 
     _scenario: ClassVar[str] = "UMi"
 
 
 class UMa(Urban):
-    """Urban macrocell, with 80% of the clients indoors."""
+    """The urban macrocell (UMa) of 3GPP TR 38.901, with 80% of the clients indoors."""
 
     _scenario: ClassVar[str] = "UMa"
 
 
 class RMa(Cellular):
-    """Rural macrocell, with half of the clients indoors and, on Sionna 2.2, the rest in cars."""
+    """The rural macrocell (RMa) of 3GPP TR 38.901, with half of the clients indoors.
+
+    On Sionna 2.2, the other half are in cars.
+    """
 
     carrier_hz: float = Field(3.5e9, ge=0.5e9, le=30e9)
-    """The carrier frequency."""
+    """The carrier frequency in Hz."""
     max_delay_seconds: float = Field(2e-6, gt=0)
-    """The longest delay that the taps cover. Later paths are lost, and counted as such."""
+    """The longest path delay in seconds that the taps cover. Later paths are dropped, and counted
+    as lost energy."""
 
     _scenario: ClassVar[str] = "RMa"

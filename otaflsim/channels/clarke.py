@@ -22,7 +22,7 @@ _AT_ONCE = 2**18  # phases
 
 
 def correlation(cycles: float | np.ndarray) -> np.ndarray:
-    """J0(2π·f_D·τ), for gains that are so many Doppler ``cycles`` f_D·τ apart."""
+    """Return the correlation J0(2π·f_D·τ) of gains that are ``cycles`` = f_D·τ apart."""
     from scipy.special import j0
 
     return np.asarray(j0(2 * math.pi * cycles))
@@ -30,19 +30,20 @@ def correlation(cycles: float | np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Motion:
-    """Makes gains [instants, clients, *shape] of unit mean power, independent along ``shape``.
+    """Generates time-varying gains [instants, clients, *shape] of unit mean power.
 
-    Under a clock they are functions of time alone. Without one they start from a round's own draw.
+    The gains are independent along ``shape``. Under a clock they are functions of time alone.
+    Without one they start from the round's own draw.
     """
 
     draws: Draws
     start: float | None
     """The clock in Doppler cycles, or None without a clock."""
     cycles: np.ndarray
-    """[instants], from there. The first is 0."""
+    """The instants in Doppler cycles, counted from ``start``. The first is 0."""
 
     def scattered(self, shape: tuple[int, ...], first: np.ndarray | None) -> np.ndarray:
-        """CN(0, 1) values with the `correlation` J0. They start at ``first``, if it is given."""
+        """Draw CN(0, 1) values with the `correlation` J0, which start at ``first`` if given."""
         gains = self._waves("scatter", shape, _WAVES)
         # M waves of equal strength have E|H|⁴ = 2 − 1/M. This leaves errors of order 1/M² in the
         # law. Gaussian strengths would instead give each client a long-term power of its own.
@@ -52,12 +53,15 @@ class Motion:
         return gains + np.multiply.outer(correlation(self.cycles), first - gains[0])
 
     def direct(self, shape: tuple[int, ...], first: np.ndarray | None) -> np.ndarray:
-        """One wave from a uniform angle, as a line of sight is. It starts at ``first`` too."""
+        """Draw a line-of-sight wave from a uniform angle, which starts at ``first`` if given."""
         gains = self._waves("sight", shape, 1)
         return gains if first is None else gains * (first / gains[0])
 
     def _waves(self, purpose: str, shape: tuple[int, ...], count: int) -> np.ndarray:
-        """Σ_i exp(j2π·cycles·cos θ_i + jφ_i)/√count, with θ_i uniform on the i-th part of 0..π."""
+        """Compute Σ_i exp(j2π·cycles·cos θ_i + jφ_i)/√count.
+
+        Each θ_i is uniform on the i-th of ``count`` equal parts of 0..π.
+        """
         draws, size, parts = self.draws.child(purpose), count * math.prod(shape), []
         step = max(1, _AT_ONCE // size)
         for row in range(0, len(draws), step):
@@ -75,13 +79,15 @@ class Motion:
 
 
 class Scattering(Channel):
-    """Fading among scatterers on all sides, through which the clients may move."""
+    """The base class of fading from isotropic scattering, through which the clients may move."""
 
     speed_mps: float | None = Field(None, ge=0, le=1e5)
-    """The clients' speed in m/s. It moves the taps within a round and, under a clock, between
-    rounds, so that 0 freezes them. By default, rounds follow ``correlation``."""
+    """The clients' speed in m/s. It makes the taps vary within a round. Under a clock it also sets
+    how they vary between rounds, so a speed of 0 freezes them. By default, the fading between
+    rounds follows ``correlation``."""
     carrier_hz: float | None = Field(None, gt=0, le=1e12)
-    """The carrier frequency, which sets the Doppler shift of that speed. Default: 3.5e9."""
+    """The carrier frequency in Hz, which with ``speed_mps`` sets the Doppler shift. The default is
+    3.5e9."""
 
     @abstractmethod
     def _moved(self, motion: Motion, key: Key, ids: list[int], grid: Grid) -> np.ndarray:

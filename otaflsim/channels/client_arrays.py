@@ -1,4 +1,4 @@
-"""What a client's antennas gain together, when it sends on the strongest mode of its channel."""
+"""The array gain of a client that beamforms along the strongest eigenmode of its channel."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ _BATCH, _MOST_BATCHES, _BINS = 256, 8, 64
 
 @dataclass(frozen=True)
 class ArrayGain:
-    """The channel H·w behind a client's beam w, at one server antenna, against one pair's H."""
+    """The gain from a client's beam w: H·w at one server antenna, against one antenna pair's H."""
 
     power: float
-    """E|H·w|² over E|H|². It is M where the server has one antenna."""
+    """The ratio of E|H·w|² to E|H|². It is M if the server has one antenna."""
     mean: float
-    """E|H·w| over E|H|."""
+    """The ratio of E|H·w| to E|H|."""
     law: torch.Tensor
-    """Draws of |H·w|, with a mean square of 1."""
+    """Samples of |H·w|, scaled to a mean square of 1."""
 
 
 def check(channel: Channel) -> None:
@@ -62,7 +62,10 @@ def strongest_mode(response: torch.Tensor, client_antennas: int) -> torch.Tensor
 
 @lru_cache(maxsize=32)
 def array_gain(channel: Channel, grid: Grid) -> ArrayGain:
-    """Measure the gain once, from draws that depend on no seed. Known moments are exact."""
+    """Measure the array gain once, from draws that depend on no seed.
+
+    Moments that have a closed form are exact.
+    """
     several, sizes, single = grid.client_antennas, [], []
     each = _GAINS // grid.antennas if channel.flat else _BATCH
     for batch in range(1 if channel.flat else max(_MOST_BATCHES // grid.antennas, 1)):
@@ -80,13 +83,16 @@ def array_gain(channel: Channel, grid: Grid) -> ArrayGain:
 
 
 def rayleigh_mean_gain(client_antennas: int) -> float:
-    """E‖h‖ = Γ(M + ½)/Γ(M) of M independent Rayleigh gains, over E|h| = Γ(3/2) of one."""
+    """Return the mean amplitude gain of M independent Rayleigh antennas over one.
+
+    It is E‖h‖ = Γ(M + ½)/Γ(M), divided by E|h| = Γ(3/2).
+    """
     ratio = math.exp(math.lgamma(client_antennas + 0.5) - math.lgamma(client_antennas))
     return ratio / math.gamma(1.5)
 
 
 def of_population(channel: Channel, key: Key, grid: Grid) -> ArrayGain:
-    """Do as `array_gain` for a seed's clients, of whom the strongest count most in the mean."""
+    """Return the `array_gain` of one seed's clients, among whom the strongest count most."""
     band = Grid(grid.bandwidth_hz, grid.antennas, occupied=grid.occupied)
     gain = array_gain(channel, replace(band, client_antennas=grid.client_antennas))
     if channel.path_loss and grid.antennas == 1 and isinstance(channel, Multipath):
@@ -97,7 +103,10 @@ def of_population(channel: Channel, key: Key, grid: Grid) -> ArrayGain:
 
 @lru_cache(maxsize=16)
 def _placed_mean(channel: Multipath, key: Key, grid: Grid) -> float:
-    """Clients in line of sight are strong, and gain less from their antennas than the others."""
+    """Measure the mean amplitude gain of clients whose positions shape their fading.
+
+    Clients in line of sight are strong, and gain less from their antennas than the others.
+    """
     together = alone = 0.0
     for sizes, weights in channel._visits(key, grid, channel._scales(key, grid)):
         together += np.average(np.linalg.norm(sizes, axis=1).mean(1), weights=weights)

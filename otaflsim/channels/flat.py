@@ -22,14 +22,17 @@ from otaflsim.core.settings import BadKey
 RAYLEIGH = Moments(mean=math.sqrt(math.pi) / 2, power=1.0)
 
 Normals = Callable[[str], "np.ndarray"]
-"""Gives an independent array of CN(0, 1) values for ``"scatter"`` and for ``"sight"``."""
+"""A function that returns independent CN(0, 1) arrays for ``"scatter"`` and for ``"sight"``."""
 
 # Limits on σ_h/μ_h. Beyond them the Nakagami shape, or its gains, cannot be held in a float.
 _LEAST_SPREAD, _MOST_SPREAD = 1e-5, 5.0
 
 
 class FlatChannel(Scattering):
-    """One tap made from Gaussians, which ``correlation`` turns into Gauss–Markov processes."""
+    """The base class of one-tap channels that are functions of Gaussian values.
+
+    With ``correlation``, those values are Gauss–Markov processes over the rounds.
+    """
 
     _direct_part: ClassVar[str] = "sight"
 
@@ -66,7 +69,7 @@ class FlatChannel(Scattering):
 
 
 class Constant(FlatChannel):
-    """No fading: |H| = μ_h. A speed only turns its phase."""
+    """A channel without fading, in which |H| = μ_h. A speed only rotates its phase."""
 
     _direct_part: ClassVar[str] = "scatter"
 
@@ -78,7 +81,7 @@ class Constant(FlatChannel):
 
 
 class Rayleigh(FlatChannel):
-    """H is complex Gaussian, so σ_h = μ_h·√(4/π − 1)."""
+    """Flat Rayleigh fading, in which H is complex Gaussian and σ_h = μ_h·√(4/π − 1)."""
 
     def distribution(self) -> Any:
         from scipy import stats
@@ -93,10 +96,13 @@ class Rayleigh(FlatChannel):
 
 
 class Nakagami(FlatChannel):
-    """|H|² is gamma distributed, with the shape m that gives both μ_h and σ_h."""
+    """Flat Nakagami-m fading, with the shape m that gives |H| the mean μ_h and deviation σ_h.
+
+    |H|² is gamma distributed.
+    """
 
     sigma_h: float = Field(0.5, ge=0)
-    """The standard deviation of |H|, before any path loss; 0 is a constant gain."""
+    """The standard deviation of |H|, before any path loss. At 0 the gain is constant."""
 
     @model_validator(mode="after")
     def _spread_is_representable(self) -> Self:
@@ -133,7 +139,7 @@ class Nakagami(FlatChannel):
 
 @lru_cache
 def _shape(spread: float) -> float:
-    """The m for which σ_h/μ_h = ``spread``, from E|H|²/μ_h² = m·Γ(m)²/Γ(m + ½)²."""
+    """Solve E|H|²/μ_h² = m·Γ(m)²/Γ(m + ½)² for the m at which σ_h/μ_h = ``spread``."""
     from scipy import optimize, special
 
     def excess(log_m: float) -> float:
@@ -144,10 +150,11 @@ def _shape(spread: float) -> float:
 
 
 class Rician(FlatChannel):
-    """A line of sight of uniform phase, plus Rayleigh scattering."""
+    """Flat Rician fading, which adds a line of sight of uniform phase to Rayleigh scattering."""
 
     k_factor: float = Field(3.0, ge=0, le=1e6)
-    """The power of the line of sight over that of the scattering; linear, not dB."""
+    """The Rician K-factor: the power of the line of sight over that of the scattering. It is
+    linear, not in dB."""
 
     def distribution(self) -> Any:
         from scipy import stats

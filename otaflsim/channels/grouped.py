@@ -1,4 +1,4 @@
-"""Draws of consecutive client ids that are made together, and kept while they are wanted."""
+"""Channel draws that are made for a group of consecutive client ids at once, and cached."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class GroupDraw:
     """The unscaled draw of some clients."""
 
     gains: np.ndarray
-    """[instants, clients, antennas, L]; one instant if the grid has none."""
+    """The taps [instants, clients, antennas, L]. There is one instant if the grid names none."""
     first_lag: int = 0
     lost_energy: np.ndarray | None = None
 
@@ -32,7 +32,7 @@ class _Grouping(Protocol):
 def gathered(
     channel: _Grouping, key: Key, ids: Sequence[int], rounds: Sequence[int], grid: Grid
 ) -> GroupDraw:
-    """Take each of ``ids`` out of its group's draw in its own one of ``rounds``."""
+    """Gather the taps of each of ``ids`` from its group's draw in its entry of ``rounds``."""
     size, recall = channel._group_size, _recall_moving if grid.instants else _recall
     places = [(round, client // size) for client, round in zip(ids, rounds, strict=True)]
     groups = {

@@ -16,16 +16,17 @@ from otaflsim.core.keys import Key
 
 
 class DelayLine(Mobile):
-    """A fixed power-delay profile. The taps cover all of its paths."""
+    """The base class of models with a fixed power-delay profile, whose taps cover every path."""
 
     profile: Literal["a", "b", "c", "d", "e"] = "a"
-    """The profile of TR 38.901: A to C have no line of sight, D and E have one."""
+    """The delay profile of TR 38.901. Profiles A to C have no line of sight, and D and E have
+    one."""
     delay_spread_seconds: float = Field(100e-9, gt=0)
-    """The RMS delay spread."""
+    """The rms delay spread in seconds."""
 
     @abstractmethod
     def _build(self, antennas: int, client_antennas: int = 1) -> Any:
-        """The Sionna model, with one transmitter."""
+        """Build the Sionna model, with one transmitter."""
 
     def _paths(self, request: Request) -> Paths:
         return backend.one_link_each(
@@ -51,7 +52,10 @@ def _last_delay(channel: DelayLine) -> float:
 
 
 class TDL(DelayLine):
-    """The tapped delay line. Scattered paths fade independently at each antenna."""
+    """The tapped delay line (TDL) of 3GPP TR 38.901.
+
+    Its scattered paths fade independently at each antenna.
+    """
 
     _calibration_draws: ClassVar[int] = 2**14
 
@@ -68,7 +72,10 @@ class TDL(DelayLine):
 
 
 class CDL(DelayLine):
-    """The clustered delay line, whose angles of arrival correlate the antennas."""
+    """The clustered delay line (CDL) of 3GPP TR 38.901.
+
+    Its angles of arrival make the antennas correlated.
+    """
 
     @property
     def _group_size(self) -> int:
@@ -89,7 +96,7 @@ class CDL(DelayLine):
 
 
 class SionnaRayleigh(Multipath):
-    """Sionna's Rayleigh block fading: the law of ``rayleigh``, drawn by Sionna."""
+    """Rayleigh block fading drawn by Sionna, with the same distribution as ``rayleigh``."""
 
     @property
     def flat(self) -> bool:

@@ -13,7 +13,7 @@ _STRIDE = 256
 
 
 def gauss_markov(draws: Draws, correlation: float, shape: tuple[int, ...]) -> np.ndarray:
-    """Draw CN(0, 1) values whose law over rounds is z[t] = ρ·z[t−1] + √(1 − ρ²)·w[t].
+    """Draw CN(0, 1) values that follow z[t] = ρ·z[t−1] + √(1 − ρ²)·w[t] over the rounds.
 
     Rounds so far apart that their correlation is negligible are drawn independently. The rounds
     between them are filled in by bisection, each midpoint conditioned on its two ends.
@@ -23,7 +23,7 @@ def gauss_markov(draws: Draws, correlation: float, shape: tuple[int, ...]) -> np
         return Draws(draws.key.child(level), nodes, draws.clients).complex_normal(*shape).numpy()
 
     def covering(span: int) -> range:
-        """Number the multiples of ``span`` that enclose the rounds."""
+        """Return the indices of the multiples of ``span`` that enclose the rounds."""
         return range(draws.rounds[0] // span, -(-draws.rounds[-1] // span) + 1)
 
     if correlation == 1:
@@ -44,7 +44,10 @@ def gauss_markov(draws: Draws, correlation: float, shape: tuple[int, ...]) -> np
 
 
 def last_renewal(key: Key, round: int, correlation: float) -> int:
-    """The latest round, up to ``round``, with a fresh draw; each has one with probability 1 − ρ."""
+    """Return the latest round, up to ``round``, that has a fresh channel draw.
+
+    Each round has one with probability 1 − ρ.
+    """
     if correlation == 0:
         return round
     for stretch in range(round // _STRIDE, -1, -1):

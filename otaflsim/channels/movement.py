@@ -1,4 +1,4 @@
-"""Where clients are, and how they are shadowed, once they have gone a distance. No state."""
+"""The positions and the shadowing of moving clients, as functions of the distance travelled."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ _STEP_M = 2**-8  # from one value of the shadowing to the next, which differ by 
 def bounced(
     start: np.ndarray, headings: np.ndarray, metres: float, inner: float, outer: float
 ) -> np.ndarray:
-    """Move places x + jy straight on, with reflection off two circles about the origin.
+    """Move positions x + jy in straight lines, reflecting off two circles about the origin.
 
-    ``headings`` are in radians from the outward direction. Reflection keeps the distance b at which
-    a path passes the origin. So all legs between the nearest and the farthest place are alike.
+    ``headings`` are in radians from the outward direction. A reflection preserves the distance b at
+    which a path passes the origin. So every leg between the nearest and the farthest point has the
+    same shape.
     """
     radius, spin = np.abs(start), np.where(np.sin(headings) < 0, -1, 1)
     if inner == outer:
@@ -28,7 +29,7 @@ def bounced(
     near, far = (np.sqrt(np.maximum(edge**2 - b**2, 0)) for edge in (inner, outer))
 
     def swept(along: np.ndarray) -> np.ndarray:
-        """The angle from the nearest place, so far along the path before or after it."""
+        """Return the angle from the path's nearest point to the point ``along`` from it."""
         return np.sign(along) * (np.arctan2(near + np.abs(along), b) - np.arctan2(near, b))
 
     leg, before = far - near, np.sign(x) * (np.abs(x) - near)
@@ -38,7 +39,10 @@ def bounced(
 
 
 def shadowing(key: Key, start: np.ndarray, metres: float) -> np.ndarray:
-    """Carry N(0, 1) values ``start`` [clients, points] so far, with correlation exp(−δ/50 m)."""
+    """Return the N(0, 1) shadowing values ``start`` [clients, points] after ``metres``.
+
+    Values that are δ metres apart have the correlation exp(−δ/50 m).
+    """
     step, correlation = round(metres / _STEP_M), math.exp(-_STEP_M / DECORRELATION_M)
 
     def process(index: int) -> np.ndarray:

@@ -30,7 +30,7 @@ _VISITS = 128
 
 @dataclass(frozen=True)
 class Request:
-    """The paths that a model is asked for."""
+    """A request to a multipath model for the paths of some clients."""
 
     geometry: Key
     fading: Key
@@ -40,7 +40,7 @@ class Request:
     rate_hz: float = 1.0
     """Step k is ``k / rate_hz`` seconds into the round."""
     seconds: np.ndarray | None = None
-    """The time of each step, in place of those two."""
+    """The time of each step in seconds. If it is given, it replaces ``steps`` and ``rate_hz``."""
     client_antennas: int = 1
 
 
@@ -53,18 +53,21 @@ class Paths:
 
     @property
     def energies(self) -> np.ndarray:
-        """[clients, paths], at the first step and per antenna."""
+        """The energy [clients, paths] of each path at the first step, averaged over antennas."""
         return np.mean(np.abs(self.gains[..., 0]) ** 2, axis=1)
 
 
 class Multipath(Channel):
-    """A model whose paths all have the same mean total power, sampled by sinc pulses."""
+    """The base class of models that give paths, which are sampled into taps by sinc pulses.
+
+    Every client's paths have the same mean total power.
+    """
 
     _calibration_draws: ClassVar[int] = 2048
 
     @abstractmethod
     def _paths(self, request: Request) -> Paths:
-        """One draw. The gains at the first step must not depend on the number of steps."""
+        """Draw the paths. Their gains at the first step must not depend on the number of steps."""
 
     @property
     @abstractmethod
@@ -82,7 +85,7 @@ class Multipath(Channel):
         return False
 
     def _checked_sample(self, key: Key, count: int, grid: Grid) -> np.ndarray:
-        """A client's antennas share their paths, so they are drawn together."""
+        """Draw checked taps for all of a client's antennas together, as they share its paths."""
         return sampling.checked(self.sample, self._label, key, count, grid)
 
     def _draw_group(self, key: Key, index: int, grid: Grid) -> GroupDraw:
@@ -91,7 +94,10 @@ class Multipath(Channel):
         return self._sampled(Request(key.child("geometry"), fading, clients, grid.antennas), grid)
 
     def _weighted_mean(self, key: Key, grid: Grid, weights: np.ndarray | None) -> float:
-        """Under path loss the strongest clients count most, and they tend to fade least."""
+        """Return the mean |H|, weighted by the clients' long-term gains.
+
+        Under path loss the strongest clients count most, and they tend to fade least.
+        """
         raw = self._raw(grid)
         if weights is None or not self._placed:
             return raw.mean
@@ -104,7 +110,10 @@ class Multipath(Channel):
     def _visits(
         self, key: Key, grid: Grid, weights: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Draw groups as often as they weigh: |H| [clients, pairs, frequencies], and weights."""
+        """Draw groups of clients with frequencies in proportion to their weights.
+
+        Yield each draw's |H| [clients, pairs, frequencies] and its clients' weights.
+        """
         size = self._group_size
         shares = np.pad(weights, (0, -len(weights) % size)).reshape(-1, size)
         cumulative = np.cumsum(shares.sum(axis=1)) / shares.sum()
@@ -144,7 +153,7 @@ class Multipath(Channel):
         return np.arange(count) - SINC_TAIL
 
     def _paths_at(self, request: Request, grid: Grid) -> Paths:
-        """Many instants are read off a spline through fewer, even steps."""
+        """Draw the paths at the grid's instants. If those are many, interpolate by a spline."""
         from scipy.interpolate import CubicSpline
 
         instants, clock = np.array(grid.instants or [0.0]), grid.time or 0.0
@@ -166,13 +175,13 @@ class Multipath(Channel):
 
 
 class Mobile(Multipath):
-    """A multipath model with a carrier, moving clients and a line of like antennas."""
+    """The base class of multipath models with a carrier, moving clients and a linear array."""
 
     carrier_hz: float = Field(USUAL_CARRIER_HZ, ge=0.5e9, le=100e9)
-    """The carrier frequency."""
+    """The carrier frequency in Hz."""
     speed_mps: float = Field(0.0, ge=0)
-    """The clients' speed in m/s. It moves the taps within a round and, under a clock, between
-    rounds. At 0, rounds follow ``correlation``."""
+    """The clients' speed in m/s. It makes the taps vary within a round and, under a clock, between
+    rounds. At 0, the fading between rounds follows ``correlation``."""
 
     @property
     def doppler_hz(self) -> float:

@@ -1,4 +1,4 @@
-"""Gaussian and impulsive draws."""
+"""Draws of Gaussian and impulsive noise."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from otaflsim.core.lazy import np, torch
 
 
 def complex_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """Independent CN(0, 1) values."""
+    """Draw independent CN(0, 1) values."""
     return rng.normal(scale=math.sqrt(0.5), size=(*shape, 2)).view(complex)[..., 0]
 
 

@@ -17,12 +17,15 @@ from otaflsim.core.lazy import np
 
 
 class RayleighTaps(Scattering):
-    """Independent Rayleigh taps. As many equal ones as bins make the subcarriers independent."""
+    """Frequency-selective fading with independent Rayleigh taps.
+
+    With as many equal taps as there are bins, the subcarriers fade independently.
+    """
 
     taps: int = Field(64, ge=1, le=MAX_TAPS)
-    """How many, 1 / ``bandwidth_hz`` apart."""
+    """The number of taps, which are 1 / ``bandwidth_hz`` seconds apart."""
     decay_db: float = Field(0.0, ge=0, le=100)
-    """How much weaker each tap is than the one before."""
+    """The drop in mean power from each tap to the next, in dB."""
 
     def sample(self, rng: np.random.Generator, count: int, grid: Grid) -> np.ndarray:
         return complex_normal(rng, (count, grid.antennas, self.taps)) * np.sqrt(self._profile)

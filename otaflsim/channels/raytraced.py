@@ -20,23 +20,25 @@ from otaflsim.core.lazy import np
 
 
 class RayTraced(Mobile):
-    """Street positions are traced once, and the seed deals them to the clients.
+    """Paths that Sionna RT traces through a city, from street positions to the server.
 
-    Each round gives every path a new uniform phase, as a move of some wavelengths would.
+    The positions are traced once, and the seed assigns them to the clients. Each round gives every
+    path a new uniform phase, as a move of a few wavelengths would.
     """
 
     scene: Literal["munich", "etoile", "florence"] = "munich"
-    """The city."""
+    """The city, which is one of the scenes that Sionna RT ships."""
     server_position_m: tuple[float, float, float] = (8.5, 21.0, 27.0)
-    """The server's x, y and height in the scene."""
+    """The server's x, y and height in the scene, in metres."""
     radius_m: float = Field(150.0, gt=0)
-    """Clients are outdoors, 1.5 m above the ground, within this distance of the server."""
+    """The largest distance in metres from the server to a client. Clients are outdoors, 1.5 m above
+    the ground."""
     positions: int = Field(128, ge=1, le=4096)
-    """How many positions to trace; at least the number of clients."""
+    """The number of positions to trace. It must be at least the number of clients."""
     max_depth: int = Field(3, ge=0, le=8)
-    """The most reflections on a path."""
+    """The largest number of reflections on a path."""
     max_delay_seconds: float = Field(2e-6, gt=0)
-    """The longest delay that the taps cover, counted from a client's first path."""
+    """The longest delay in seconds that the taps cover, counted from a client's first path."""
 
     _calibration_draws: ClassVar[int] = 2**13
     _has_own_path_loss: ClassVar[bool] = True

@@ -1,4 +1,4 @@
-"""Calls of a channel's ``sample``, which a user may have written."""
+"""Checked calls of a channel's ``sample``, which a user may have written."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ Sample: TypeAlias = "Callable[[np.random.Generator, int, Grid], np.ndarray]"
 
 
 def checked(sample: Sample, label: str, key: Key, count: int, grid: Grid) -> np.ndarray:
-    """Draw finite taps [count, pairs, L], with a first axis over any instants."""
+    """Call ``sample``, and check that it returns finite taps [count, pairs, L].
+
+    If the grid has instants, the taps have a further first axis over them.
+    """
     taps = np.asarray(sample(key.numpy(), count, grid), dtype=complex)
     wanted = (*([len(grid.instants)] if grid.instants else []), count, grid.pairs)
     if taps.shape[:-1] != wanted or taps.size == 0:
@@ -28,7 +31,7 @@ def checked(sample: Sample, label: str, key: Key, count: int, grid: Grid) -> np.
 
 
 def antenna_by_antenna(sample: Sample, label: str, key: Key, count: int, grid: Grid) -> np.ndarray:
-    """Do as `checked`, with an independent draw for each of a client's antennas."""
+    """Draw checked taps, with an independent draw for each of a client's antennas."""
     several = grid.client_antennas
     if several == 1:
         return checked(sample, label, key, count, grid)

@@ -1,4 +1,4 @@
-"""Frequency responses, as the taps that give them."""
+"""The conversion of frequency responses to taps."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ _SHARPER = 3
 
 
 def as_taps(responses: np.ndarray) -> tuple[np.ndarray, int]:
-    """The taps [..., L] that have ``responses`` [..., K], and the lag of the first.
+    """Convert ``responses`` [..., K] to taps [..., L], and return them with the first one's lag.
 
-    The K subcarriers fill the band, in an FFT's order. They fix a delay only up to K samples, so
-    the last quarter counts as early, as the pulse of a path between two taps is. Taps at either
-    end that are idle in every response are dropped.
+    The K subcarriers fill the band, in FFT order. They determine a delay only modulo K samples. So
+    the last quarter of the delays counts as negative, because the pulse of a path between two taps
+    starts early. Taps at either end that are empty in every response are dropped.
     """
     early = responses.shape[-1] // 4
     taps = np.roll(np.fft.ifft(responses), early, axis=-1)
@@ -22,9 +22,10 @@ def as_taps(responses: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def look_like_responses(taps: np.ndarray) -> bool:
-    """Whether the transform of ``taps`` [..., L] looks more like a delay profile than they do.
+    """Return whether ``taps`` [..., L] look like frequency responses.
 
-    It does if it is far sharper, or sharper and causal. The spectrum of true taps has two sides.
+    They do if their inverse DFT is far more concentrated than they are, or more concentrated and
+    causal. The transform of true taps is two-sided.
     """
     stored, profile = (_shares(each).mean(axis=0) for each in (taps, np.fft.ifft(taps)))
     side = len(profile) // 4
@@ -33,7 +34,7 @@ def look_like_responses(taps: np.ndarray) -> bool:
 
 
 def _shares(taps: np.ndarray) -> np.ndarray:
-    """Each tap's share of its row's energy, [rows, L], so that weak clients count as much."""
+    """Return each tap's fraction [rows, L] of its row's energy, so that all clients count alike."""
     power = np.abs(taps.reshape(-1, taps.shape[-1])) ** 2
     total = power.sum(axis=1, keepdims=True)
     return power / np.where(total > 0, total, 1)

@@ -18,7 +18,10 @@ _LARGEST_MATRIX = 2**16  # up to here, one product is quicker than an FFT with i
 
 
 def frequency_response(gains: torch.Tensor, first_lag: int, bins: int) -> torch.Tensor:
-    """Taps [..., L] to H [..., bins], lowest frequency first; [..., 1] where H is flat."""
+    """Compute H [..., bins] from taps [..., L], with the lowest frequency first.
+
+    The result is [..., 1] if H is flat.
+    """
     if gains.shape[-1] == 1 and first_lag == 0:
         return gains
     if gains.is_cpu and gains.shape[-1] * bins <= _LARGEST_MATRIX:
@@ -63,11 +66,14 @@ def mix(spectra: torch.Tensor, response: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Superposed:
-    """What reaches the antennas, before the last linear step, which a sum of these takes once."""
+    """The signal at the antennas before its last linear step.
+
+    Several of these can be added first, so that the step is taken only once.
+    """
 
     terms: torch.Tensor
     finish: Callable[[torch.Tensor], torch.Tensor]
-    """From `terms`, or a sum of them, to the samples [antennas, T]."""
+    """The last step, which turns `terms`, or a sum of them, into samples [antennas, T]."""
 
     def samples(self) -> torch.Tensor:
         return self.finish(self.terms)
@@ -76,16 +82,17 @@ class Superposed:
 def superpose(
     signals: torch.Tensor, gains: torch.Tensor, first_lag: int = 0, spacing: int = 1
 ) -> torch.Tensor:
-    """Signals [n, T] through taps [n, antennas, L], summed to [antennas, T]."""
+    """Pass signals [n, T] through taps [n, antennas, L], and sum them to [antennas, T]."""
     layout = OverlapSave(gains.shape[-1], first_lag, spacing, signals.shape[-1])
     return layout.finish(mix(*layout.spectra(layout.cut(signals), gains)))
 
 
 class OverlapSave:
-    """How signals of ``length`` samples pass through static taps, in segments that overlap.
+    """The overlap-save convolution of signals of ``length`` samples with static taps.
 
-    The taps never mix two phases of the oversampling. So each phase passes by itself, through FFTs
-    that fit the cache. A single tap needs no FFT, and a phase is then one segment.
+    The taps never mix two polyphase components of an oversampled signal. So each component is
+    convolved by itself, with FFTs that fit the cache. A single tap needs no FFT, and a component is
+    then one segment.
     """
 
     def __init__(self, taps: int, first_lag: int, spacing: int, length: int) -> None:
@@ -94,7 +101,7 @@ class OverlapSave:
         width = min(max(4 * taps, _SHORTEST_SEGMENT), each + taps - 1)
         self.width = each if self._is_flat else _power_of_two(width)
         self.step, self.before = self.width - taps + 1, taps - 1 + first_lag
-        """Segment s starts at the sample s·step − before of its phase."""
+        """Segment s starts at the sample s·step − before of its polyphase component."""
         self.count = -(-each // self.step)
 
     def cut(self, signals: torch.Tensor) -> torch.Tensor:
@@ -108,13 +115,13 @@ class OverlapSave:
     def spectra(
         self, segments: torch.Tensor, gains: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Turn n clients' ``segments`` and taps [..., n, antennas, L] into what `mix` takes."""
+        """Transform n clients' ``segments`` and taps [..., n, antennas, L] for `mix`."""
         if self._is_flat:
             return segments[..., 0, :].mT, gains
         return torch.fft.fft(segments.flatten(-3, -2)), torch.fft.fft(gains, self.width)
 
     def finish(self, terms: torch.Tensor) -> torch.Tensor:
-        """Turn what `mix` made of the `spectra` into the samples [..., antennas, T]."""
+        """Turn the output of `mix` for the `spectra` into samples [..., antennas, T]."""
         if not self._is_flat:
             outputs = _outputs(terms, self._taps, 1, self.step)
             terms = outputs.unflatten(-2, (self._spacing, -1)).flatten(-2).mT
@@ -135,7 +142,7 @@ def convolve_circularly(
 def through_varying(
     signals: torch.Tensor, gains: torch.Tensor, first_lag: int, spacing: int, step: int
 ) -> Superposed:
-    """As `superpose`, for taps [instants, n, antennas, L] that move linearly in between.
+    """Superpose signals through taps [instants, n, antennas, L], interpolated linearly in time.
 
     The instants start at the first sample, lie ``step · spacing`` samples apart, and number
     one more than the steps that cover the signals.
@@ -162,7 +169,7 @@ def _summed(rows: torch.Tensor) -> torch.Tensor:
 def _segment_spectra(
     signals: torch.Tensor, taps: int, first_lag: int, spacing: int, step: int
 ) -> torch.Tensor:
-    """Overlap-save: the spectrum [n, segments, size] of the input behind each step of output."""
+    """Compute the overlap-save spectra [n, segments, size], one for each ``step`` of output."""
     overlap, hop, length = (taps - 1) * spacing, step * spacing, signals.shape[-1]
     before = overlap + first_lag * spacing
     after = math.ceil(length / hop) * hop + overlap - length - before

@@ -22,44 +22,55 @@ _NEAREST_M = 1.0
 
 @dataclass(frozen=True)
 class Cascade:
-    """The paths of one round, complex. The population's direct paths have E|H|² = 1."""
+    """One round's direct and reflected channels under a reconfigurable surface.
+
+    All are complex, and are scaled so that the population's direct paths have E|H|² = 1.
+    """
 
     direct: torch.Tensor
-    """d: [N, antennas]. Under multipath, it is the tap that the reflection adds to."""
+    """The direct channels d, [N, antennas]. Under multipath, this is the tap to which the
+    reflection is added."""
     to_surface: torch.Tensor
-    """r: [N, elements], which holds the long-term gain of both hops."""
+    """The channels r from the clients to the surface, [N, elements]. They include the long-term
+    gain of both hops."""
     to_server: torch.Tensor
-    """S: [antennas, elements]."""
+    """The channel S from the surface to the server, [antennas, elements]."""
     noise: float
-    """Noise power per channel use, for a power budget of 1; 0 if ``sigma_g`` sets the noise."""
+    """The noise power per channel use, for a power budget of 1. It is 0 if ``sigma_g`` sets the
+    noise."""
 
     def response(self, phases: torch.Tensor) -> torch.Tensor:
-        """H [N, antennas] for ``phases`` [elements] in radians."""
+        """Return the total channel H [N, antennas] for ``phases`` [elements] in radians."""
         reflected = self.to_surface * torch.exp(1j * phases)[..., None, :]
         return self.direct + reflected @ self.to_server.mT
 
 
 class Surface(Settings):
-    """Both hops are flat Rayleigh, and change between rounds as the channel does.
+    """A reconfigurable intelligent surface (RIS) between the clients and the server.
 
-    The reflection stands still within a round, and adds to the direct path's tap of no delay.
+    Both hops have flat Rayleigh fading, and change between rounds as the channel does. The
+    reflected path is constant within a round, and adds to the direct channel's tap of zero delay.
     """
 
     elements: int = Field(64, ge=1, le=4096)
-    """L."""
+    """The number of reflecting elements, L."""
     gain_db: float = Field(-20.0, ge=-200, le=200)
-    """The mean power through one element, over that of the client's direct path. With
-    ``position_m``, it holds for a client at the cell's edge and a surface halfway there."""
+    """The mean power received through one element, in dB relative to the client's direct path. With
+    ``position_m``, this is the value for a client at the cell's edge and a surface halfway
+    there."""
     phases: Literal["optimised", "random"] = "optimised"
-    """Chosen in each round for its senders, from the estimates of their paths; or at random."""
+    """How the elements' phases are set. ``optimised`` chooses them in each round for its senders,
+    from the estimates of their channels. ``random`` draws them at random."""
     phase_bits: Annotated[int, Field(ge=1, le=16)] | None = None
-    """Round each phase to the nearest of 2^bits. By default, any phase can be set."""
+    """The resolution of the phase shifters. Each phase is rounded to the nearest of 2^bits values.
+    By default, any phase can be set."""
     position_m: tuple[Coordinate, Coordinate] | None = None
-    """[x, y] in a cell, from the server. The power through the surface then falls as the product
-    of the two hops' lengths, to the cell's ``exponent``."""
+    """The surface's position [x, y] in the cell, in metres from the server. The power through the
+    surface then falls as the product of the two hops' lengths, raised to the cell's
+    ``exponent``."""
 
     def check(self, channel: Channel, cell: Cell | None) -> None:
-        """Raise `BadKey`, for a key of the link."""
+        """Raise `BadKey`, naming a key of the link, if the channel or the cell does not fit."""
         if self.position_m and not cell:
             raise BadKey("ris.position_m", "the clients have no places; add link.cell")
         if not channel.is_one_law:
@@ -73,7 +84,7 @@ class Surface(Settings):
             raise BadKey("channel.mu_h", f"{problem}; remove it")
 
     def placed_gains(self, cell: Cell, places: np.ndarray) -> np.ndarray:
-        """Compute the true E|H|² through one element at ``position_m``, from these places."""
+        """Compute the absolute E|H|² through one element, for clients at ``places``."""
         assert self.position_m
         here = complex(*self.position_m)
         first = np.maximum(abs(places - here), _NEAREST_M)

@@ -1,4 +1,4 @@
-"""What a link asks of a channel, and what it gets back."""
+"""The `Grid` on which a link samples a channel, and the `Taps` and `Moments` that it gets back."""
 
 from __future__ import annotations
 
@@ -10,34 +10,39 @@ from otaflsim.core.lazy import torch
 
 @dataclass(frozen=True)
 class Grid:
-    """Where and when a channel is sampled."""
+    """The band, the antennas and the time at which a channel is sampled."""
 
     bandwidth_hz: float = 15.36e6
-    """Taps are ``1 / bandwidth_hz`` apart."""
+    """The bandwidth in Hz. Taps are ``1 / bandwidth_hz`` seconds apart."""
     antennas: int = 1
-    """Antennas at the server."""
+    """The number of antennas at the server."""
     population: int = 1
-    """Client ids run from 0 to ``population - 1``."""
+    """The total number of clients. Their ids run from 0 to ``population - 1``."""
     round: int = 0
     """The zero-based round whose fading is wanted."""
     instants: tuple[float, ...] | None = None
-    """Seconds from the start of the round, at which `Taps.gains_at` is wanted. Those of pilots
-    may be negative."""
+    """The times in seconds, from the start of the round, at which `Taps.gains_at` is wanted. The
+    times of pilots may be negative."""
     occupied: float = 1.0
-    """The share of the band in use, about its middle. Means "over the band" are over this."""
+    """The fraction of the band that is in use, around its centre. A mean "over the band" is taken
+    over this part."""
     time: float | None = None
-    """Seconds on the simulated clock at the start of the round, or None without a clock."""
+    """The time in seconds on the simulated clock at the start of the round, or None without a
+    clock."""
     client_antennas: int = 1
-    """M, the antennas of each client."""
+    """The number of antennas at each client, M."""
 
     @property
     def pairs(self) -> int:
-        """Pairs of a server's antenna a and a client's antenna m. `Taps` has them at a·M + m."""
+        """The number of pairs of a server antenna a and a client antenna m.
+
+        `Taps` holds that pair at the index a·M + m.
+        """
         return self.antennas * self.client_antennas
 
     @property
     def of_any_client(self) -> Grid:
-        """What is left that the law of one draw, from one client antenna, depends on."""
+        """This grid, reduced to the fields that the distribution of one antenna's draw needs."""
         return Grid(self.bandwidth_hz, self.antennas, occupied=self.occupied)
 
 
@@ -51,21 +56,23 @@ class Taps:
     """
 
     gains: torch.Tensor
-    """Complex [n, antennas, L], at the start of the round, whatever instants are asked for."""
+    """The complex taps [n, antennas, L] at the start of the round, whichever instants are asked
+    for."""
     first_lag: int
-    """The delay of tap 0, in samples: 0, or negative where a path's sinc pulse starts early."""
+    """The delay of tap 0, in samples. It is 0, or negative if a path's sinc pulse starts early."""
     mean_power: torch.Tensor
-    """[n]: each client's long-term E|H|², over fading, antennas and the band."""
+    """Each client's long-term E|H|² [n], averaged over fading, antennas and the band."""
     lost_energy: torch.Tensor
-    """[n]: the fraction of each client's path energy that falls outside the L taps."""
+    """The fraction [n] of each client's path energy that falls outside the L taps."""
     gains_at: torch.Tensor | None = None
-    """Complex [instants, n, antennas, L] if the grid has instants and the channel varies."""
+    """The complex taps [instants, n, antennas, L], if the grid has instants and the channel
+    varies."""
     antenna_power: torch.Tensor | None = None
-    """[n, antennas]: the long-term E|H|² at each antenna, where several access points differ."""
+    """The long-term E|H|² [n, antennas] at each antenna, if it differs between access points."""
 
     @property
     def powers(self) -> torch.Tensor:
-        """[n, antennas or 1]: the long-term E|H|²."""
+        """The long-term E|H|², as [n, antennas] or [n, 1]."""
         return self.mean_power[:, None] if self.antenna_power is None else self.antenna_power
 
 
@@ -74,15 +81,15 @@ class Moments:
     """The moments of |H| over fading, clients, antennas and the band."""
 
     mean: float
-    """μ_h = E|H|."""
+    """The mean magnitude, μ_h = E|H|."""
     power: float
-    """E|H|²."""
+    """The mean power, E|H|²."""
     error: float = 0.0
-    """The relative standard error of a calibrated ``mean``; 0 for a closed form."""
+    """The relative standard error of ``mean`` if it was measured, and 0 if it is a closed form."""
 
     @property
     def std(self) -> float:
-        """σ_h, the standard deviation of |H|."""
+        """The standard deviation σ_h of |H|."""
         return math.sqrt(max(self.power - self.mean**2, 0.0))
 
     @property

@@ -23,7 +23,7 @@ from otaflsim.core.lazy import np
 from otaflsim.core.settings import BadKey, suggest
 
 MAX_TRACE_VALUES = 2**27
-"""2 GiB as complex128."""
+"""The largest number of values in a trace, which take 2 GiB as complex128."""
 
 Axis = Literal["rounds", "clients", "antennas", "taps", "subcarriers"]
 _ORDER = ("rounds", "clients", "antennas", "taps")
@@ -32,25 +32,32 @@ _OR_AXES = "or give the order of its axes in channel.axes"
 
 
 class Trace(Channel):
-    """Round t and client n use ``taps[t, n]``, whose taps are ``1 / bandwidth_hz`` apart."""
+    """Replays measured channels from a file, with ``taps[t, n]`` for client n in round t.
+
+    The taps are ``1 / bandwidth_hz`` seconds apart.
+    """
 
     path: Path = Path("trace.npz")
-    """A .npz or .mat file of [rounds, clients, taps] or [rounds, clients, antennas, taps]."""
+    """The .npz or .mat file. By default its array is [rounds, clients, taps] or
+    [rounds, clients, antennas, taps]."""
     variable: str | None = None
-    """The array's name, if the file holds several; ``s.h`` for a field of a MATLAB struct."""
+    """The name of the array, if the file holds several. Write ``s.h`` for the field h of a MATLAB
+    struct s."""
     axes: tuple[Axis, ...] | None = None
-    """The array's axes in their order, such as ``["subcarriers", "clients", "rounds"]``. Those of
-    length one may be left out. Default: as under `path`."""
+    """The array's axes in their order, such as ``["subcarriers", "clients", "rounds"]``. Axes of
+    length one may be left out. The default is the order given for `path`."""
     domain: Literal["time", "frequency", "fft"] | None = None
-    """``frequency`` reads, in place of taps, the response on subcarriers that fill the band from
-    the lowest to the highest; ``fft``, from the carrier on, as an FFT orders them. Default: taps,
-    but a file that looks like a response is refused until this key is given."""
+    """Whether the array holds taps (``time``) or a frequency response on subcarriers that fill the
+    band. Under ``frequency`` the subcarriers run from the lowest to the highest. Under ``fft`` they
+    start at the carrier, in FFT order. By default the array is read as taps, but one that looks
+    like a response is refused until this key is given."""
     unit: Unit | None = None
-    """What real values are: ``amplitude``, ``power``, gains in ``db``, or losses in ``loss-db``.
-    Default: amplitudes, but values that could be something else are refused."""
+    """The unit of real values: ``amplitude``, ``power``, ``db`` for gains in dB, or ``loss-db`` for
+    losses in dB. By default they are read as amplitudes, but values that could be in another unit
+    are refused until this key is given."""
     ignore_delays: bool | None = None
-    """Read the array as taps, although the file holds other delays for them, such as ``tau``.
-    Default: such a file is refused."""
+    """Whether to read the array as evenly spaced taps although the file holds other delays for
+    them, in a variable such as ``tau``. By default such a file is refused."""
 
     _has_own_path_loss: ClassVar[bool] = True
     _takes_client_arrays: ClassVar[bool] = False
@@ -140,7 +147,7 @@ class Trace(Channel):
 @dataclass(frozen=True)
 class _File:
     taps: np.ndarray
-    """[rounds, clients, antennas, L], at the stored scale."""
+    """The taps [rounds, clients, antennas, L], at the scale at which they were stored."""
     first_lag: int = 0
     delays: dict[str, np.ndarray] = field(default_factory=dict)
     """The file's other variables that seem to give each tap a delay, by name."""
@@ -149,11 +156,11 @@ class _File:
 @dataclass(frozen=True)
 class _Recording:
     taps: np.ndarray
-    """[rounds, clients, antennas, L], each client scaled to unit mean power."""
+    """The taps [rounds, clients, antennas, L], with each client scaled to unit mean power."""
     rms: np.ndarray
-    """[clients]: the scale that was taken out."""
+    """Each client's rms gain [clients], by which its taps were divided."""
     means: np.ndarray
-    """[clients]: the mean |H| of ``taps``."""
+    """Each client's mean |H| [clients], after that scaling."""
 
 
 @lru_cache(maxsize=4)
@@ -216,7 +223,7 @@ def _load(trace: Trace) -> _File:
 
 
 def _arranged(stored: np.ndarray, trace: Trace) -> np.ndarray:
-    """[rounds, clients, antennas, taps or subcarriers]."""
+    """Rearrange the ``stored`` array as [rounds, clients, antennas, taps or subcarriers]."""
     found = f"{trace.path} has shape {list(stored.shape)}"
     if (axes := trace.axes) is None:
         if not 2 <= stored.ndim <= 4:

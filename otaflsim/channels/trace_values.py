@@ -1,4 +1,4 @@
-"""What the numbers of a trace file stand for."""
+"""The interpretation of a trace file's numbers: their unit, and any delays beside them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _MOST_DB = 1000
 
 
 def as_amplitudes(stored: np.ndarray, name: str, unit: Unit | None) -> np.ndarray:
-    """Convert the variable ``name`` [..., L] to complex amplitudes. Errors omit the file's name."""
+    """Convert the variable ``name`` [..., L] to complex amplitudes.
+
+    Its error messages leave out the file's name, which the caller puts in front.
+    """
     if stored.imag.any():
         if unit not in (None, "amplitude"):
             raise InputError(f"holds complex values, which are not in {unit}; remove channel.unit")
@@ -59,12 +62,12 @@ def _are_unlike_amplitudes(values: np.ndarray) -> bool:
 
 
 def is_delays(name: str) -> bool:
-    """Whether a variable of this name holds the delays of paths."""
+    """Return whether a variable of this name seems to hold path delays."""
     return bool(_DELAYS.search(re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name)))
 
 
 def on_the_grid(delays: np.ndarray, length: int, bandwidth_hz: float) -> bool:
-    """Whether ``delays`` are those of ``length`` consecutive taps, in seconds, ns or samples."""
+    """Return whether ``delays``, in seconds, ns or samples, are ``length`` consecutive taps'."""
     distinct = np.unique(delays)
     if len(distinct) != length or distinct.dtype.kind not in "iuf":
         return False

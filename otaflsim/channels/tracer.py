@@ -19,7 +19,7 @@ TRIES_PER_POSITION = 20
 
 
 def outdoor_points(scene: rt.Scene, centre: np.ndarray, radius_m: float, count: int) -> np.ndarray:
-    """Those of ``count`` uniform points in a disc that have open sky above them, as [points, 3]."""
+    """Draw ``count`` uniform points in a disc, and return the outdoor ones as [points, 3]."""
     area, turn = np.random.default_rng(0).random((count, 2)).T
     spots = complex(*centre[:2]) + radius_m * np.sqrt(area) * np.exp(2j * np.pi * turn)
     sky = mitsuba.Point3f(spots.real, spots.imag, np.full(count, 1000.0))
@@ -29,7 +29,10 @@ def outdoor_points(scene: rt.Scene, centre: np.ndarray, radius_m: float, count: 
 
 
 def trace(scene: rt.Scene, points: np.ndarray, max_depth: int) -> list[np.ndarray]:
-    """Paths of the points that any reaches. By reciprocity, the rays start at the server."""
+    """Trace the paths to ``points``, and return them for each point that has any.
+
+    By reciprocity, the rays start at the server.
+    """
     for name in list(scene.receivers):
         scene.remove(name)
     for index, point in enumerate(points):
@@ -51,7 +54,7 @@ def trace(scene: rt.Scene, points: np.ndarray, max_depth: int) -> list[np.ndarra
 
 
 def direction(zenith: np.ndarray, azimuth: np.ndarray) -> np.ndarray:
-    """Unit vectors, on a new last axis."""
+    """Convert angles in radians to unit vectors, on a new last axis."""
     level = np.sin(zenith)
     return np.stack([level * np.cos(azimuth), level * np.sin(azimuth), np.cos(zenith)], axis=-1)
 

@@ -1,4 +1,4 @@
-"""What a radio's hardware does to its samples."""
+"""RF front ends, which model how a radio's hardware distorts its samples."""
 
 from otaflsim.core.family import Family
 from otaflsim.frontends.base import Burst, FrontEnd

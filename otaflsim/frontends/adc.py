@@ -1,4 +1,4 @@
-"""The receiver's converter."""
+"""The receiver's analog-to-digital converter."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from otaflsim.frontends.base import Burst, FrontEnd, Side
 
 
 class Adc(FrontEnd):
-    """Uniform quantisers on I and Q at the oversampled rate, after the sum and the noise.
+    """An ADC, which quantises I and Q uniformly after the signals and the noise have added up.
 
-    The step follows each burst's rms, and is the one of least MSE for a Gaussian input. Gradients
-    pass through that step alone, since rounding has none.
+    It runs at the oversampled rate. Its step follows each burst's rms, and minimises the MSE for a
+    Gaussian input. Gradients pass through the step alone, since rounding has no gradient.
     """
 
     sides: ClassVar[tuple[Side, ...]] = ("receiver",)
@@ -27,7 +27,7 @@ class Adc(FrontEnd):
     reads_amplitude: ClassVar[bool] = False
 
     bits: int = Field(4, ge=1, le=16)
-    """For each of I and Q."""
+    """The resolution in bits, for each of I and Q."""
 
     def __call__(self, samples: torch.Tensor, burst: Burst, keys: Sequence[Key]) -> torch.Tensor:
         parts, half = torch.view_as_real(samples), 2 ** (self.bits - 1)
@@ -39,7 +39,10 @@ class Adc(FrontEnd):
 
 @cache
 def least_mse_step(bits: int) -> float:
-    """In standard deviations of a Gaussian input. At it, the error is orthogonal to the output."""
+    """Return the quantiser step of least MSE, in standard deviations of a Gaussian input.
+
+    At this step, the error is orthogonal to the output.
+    """
     from scipy import optimize, stats
 
     edges = np.arange(2 ** (bits - 1))

@@ -1,4 +1,4 @@
-"""The seam for a stage of a transmitter or of the receiver."""
+"""The base class of front ends, which are the hardware stages of a transmitter or the receiver."""
 
 from __future__ import annotations
 
@@ -17,30 +17,40 @@ Side = Literal["transmitter", "receiver"]
 
 @dataclass(frozen=True)
 class Burst:
-    """What a front end is told of its samples: a pilot, or the blocks between two soundings."""
+    """The description of the samples that a front end is given.
+
+    A burst is one pilot, or the payload blocks between two channel soundings.
+    """
 
     sample_rate: float
-    """In Hz: the bandwidth times the oversampling."""
+    """The sample rate in Hz, which is the bandwidth times the oversampling."""
     amplitude: torch.Tensor
-    """The rms of samples at the power budget; at the receiver, through a channel of mean gain."""
+    """The rms of samples that are sent at the power budget. At the receiver, it is their rms after
+    a channel of mean gain."""
     side: Side
-    """``transmitter``, where a row is a client, or ``receiver``, where it is an antenna."""
+    """Where the front end stands: ``transmitter``, where each row is a client, or ``receiver``,
+    where each row is an antenna."""
     key: Key
-    """Shared by all rows, and new for each burst."""
+    """A random key that all rows share, and that is new for each burst."""
     devices: Sequence[Key]
-    """A key for each row that lasts the whole run, for what differs between devices."""
+    """A random key for each row that stays the same for the whole run. Use it for properties that
+    differ between devices."""
 
 
 class FrontEnd(Component):
-    """A stage of hardware, which keeps nothing. A link with any simulates each client's samples."""
+    """The base class of hardware stages, which transform baseband samples and keep no state.
+
+    A link that has any front end simulates each client's samples.
+    """
 
     sides: ClassVar[tuple[Side, ...]] = ("transmitter", "receiver")
-    """Where it may stand."""
+    """The sides of the link on which this front end may be used."""
     order: ClassVar[float] = 40
-    """Its place, counted from the digital end towards the antenna: ``adc`` has 0, ``iq`` 10,
-    ``phase-noise`` 20 and ``rapp`` 30."""
+    """Its position in the chain, counted from the digital end towards the antenna. ``adc`` has 0,
+    ``iq`` 10, ``phase-noise`` 20 and ``rapp`` 30."""
     linear: ClassVar[bool] = False
-    """Whether it treats all amplitudes alike. A transmitter needs oversampling otherwise."""
+    """Whether it treats all amplitudes alike. A nonlinear front end in a transmitter needs
+    oversampling."""
     reads_amplitude: ClassVar[bool] = True
     """Whether it reads ``burst.amplitude``. Uploads are then held until the largest is known."""
 
@@ -53,9 +63,12 @@ class FrontEnd(Component):
 
     @abstractmethod
     def __call__(self, samples: torch.Tensor, burst: Burst, keys: Sequence[Key]) -> torch.Tensor:
-        """The output [n, T] for complex ``samples`` [n, T]. ``keys`` are new for each row."""
+        """Return the output [n, T] for the complex ``samples`` [n, T].
+
+        ``keys`` holds a new random key for each row.
+        """
 
 
 def power(samples: torch.Tensor) -> torch.Tensor:
-    """|x|², whose gradient is finite at zero."""
+    """Compute |x|² in a way whose gradient is finite at zero."""
     return (samples * samples.conj()).real

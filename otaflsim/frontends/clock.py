@@ -1,4 +1,4 @@
-"""A clock that is early or late."""
+"""The timing offset of a client whose clock is early or late."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from otaflsim.frontends.stage import Stage
 
 @dataclass(frozen=True)
 class Delay(Stage):
-    """y[t] = x[t − τ], for a whole number of samples."""
+    """Delays each client's signal by a whole number of samples: y[t] = x[t − τ]."""
 
     order: ClassVar[float] = 2
 
     samples: list[int]
-    """Each client's τ, which may be negative."""
+    """Each client's delay τ in samples, which may be negative."""
 
     def __call__(self, samples: torch.Tensor) -> torch.Tensor:
         pairs = zip(samples, self.samples, strict=True)

@@ -14,7 +14,7 @@ from otaflsim.frontends.stage import Stage
 
 @dataclass(frozen=True)
 class Limiter(Stage):
-    """y = x·min(1, A/|x|), where A lies ``level_db`` above the rms of the client's own signal."""
+    """Clips the envelope as y = x·min(1, A/|x|), with A ``level_db`` above the client's own rms."""
 
     order: ClassVar[float] = 1
     keeps_energy: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""An oscillator that is off frequency."""
+"""The carrier frequency offset of a client's oscillator."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from otaflsim.frontends.stage import Stage
 
 @dataclass(frozen=True)
 class CarrierOffset(Stage):
-    """y[t] = x[t]·exp(j2πft), in phase at the start of the round."""
+    """Applies the offset y[t] = x[t]·exp(j2πft), whose phase is 0 at the start of the round."""
 
     order: ClassVar[float] = 20
 
     cycles_per_sample: torch.Tensor
-    """Each client's f, [n]."""
+    """Each client's offset f [n], in cycles per sample."""
     start: int = 0
-    """The t of the first sample."""
+    """The index t of the first sample."""
 
     def __call__(self, samples: torch.Tensor) -> torch.Tensor:
         # The carrier is a product of two short ones, so that long signals keep their precision.

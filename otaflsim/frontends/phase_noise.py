@@ -1,4 +1,4 @@
-"""A free-running oscillator."""
+"""The phase noise of a free-running oscillator."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from otaflsim.frontends.base import Burst, FrontEnd
 
 
 class PhaseNoise(FrontEnd):
-    """Wiener phase noise: y = x·exp(jθ), where θ gains N(0, 2πβ/f_s) with each sample.
+    """Wiener phase noise, as from a free-running oscillator.
 
-    Each client has its own oscillator, and the server's antennas share one. θ counts from the
-    last sounding.
+    The output is y = x·exp(jθ), where θ takes a step of N(0, 2πβ/f_s) with each sample. Each client
+    has its own oscillator, and the server's antennas share one. θ starts from 0 at each channel
+    sounding.
     """
 
     order: ClassVar[float] = 20
@@ -26,7 +27,7 @@ class PhaseNoise(FrontEnd):
     reads_amplitude: ClassVar[bool] = False
 
     linewidth_hz: float = Field(100.0, ge=0, le=1e9)
-    """β, the full width of the carrier's spectrum at half its peak."""
+    """The linewidth β in Hz, which is the full width of the carrier's spectrum at half its peak."""
 
     def __call__(self, samples: torch.Tensor, burst: Burst, keys: Sequence[Key]) -> torch.Tensor:
         oscillators = keys if burst.side == "transmitter" else [burst.key]

@@ -13,15 +13,19 @@ from otaflsim.frontends.base import Burst, FrontEnd, Side, power
 
 
 class Rapp(FrontEnd):
-    """An amplifier that saturates softly at A: y = x / (1 + (|x|/A)^2p)^(1/2p)."""
+    """Rapp's model of a power amplifier, which saturates softly at the amplitude A.
+
+    The output is y = x / (1 + (|x|/A)^2p)^(1/2p).
+    """
 
     sides: ClassVar[tuple[Side, ...]] = ("transmitter",)
     order: ClassVar[float] = 30
 
     backoff_db: float = Field(6.0, ge=-100, le=100)
-    """A² over the power budget. So a weak signal is not distorted, and one above the budget is."""
+    """The back-off in dB: the saturation power A² over the power budget. So a weak signal is not
+    distorted, and one above the budget is."""
     smoothness: float = Field(2.0, ge=1, le=1000)
-    """p. A large one gives an ideal limiter."""
+    """The smoothness factor p. A large value gives an ideal limiter."""
 
     def __call__(self, samples: torch.Tensor, burst: Burst, keys: Sequence[Key]) -> torch.Tensor:
         drive = power(samples * (10 ** (-self.backoff_db / 20) / burst.amplitude))

@@ -1,4 +1,4 @@
-"""A step of the clients' transmitters in one round, with its values drawn."""
+"""The base class of the steps in the clients' transmitters during one round."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ from otaflsim.core.lazy import torch
 
 
 class Stage(ABC):
-    """What ``link.impairments`` and each `FrontEnd` become."""
+    """A step in the clients' transmitters, with its random values drawn for one round.
+
+    Each `FrontEnd`, and each impairment that acts on samples, becomes one of these.
+    """
 
     keeps_energy: ClassVar[bool] = True
 
     @property
     @abstractmethod
     def order(self) -> float:
-        """As `FrontEnd.order`."""
+        """Its position in the chain, on the scale of `FrontEnd.order`."""
 
     @abstractmethod
     def __call__(self, samples: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,7 @@
-"""Transceivers: client updates in, an estimate of their mean and its diagnostics out."""
+"""Links carry the clients' updates to the server, which estimates their mean.
+
+A link also reports the error of that estimate, and its cost in airtime and energy.
+"""
 
 from otaflsim.channels.surface import Cascade
 from otaflsim.links.air_link import AirLink

@@ -1,4 +1,4 @@
-"""The closed form of the error over a channel that moves, from that over one that stands still."""
+"""The closed-form MSE over a time-varying channel, derived from that over a static channel."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ _MOST_CYCLES, _MOST_CHANGE = 0.02, 0.02
 
 
 def of(link: _Link, clients: int, uses: int, mse: Callable[[_Link], float | None]) -> float | None:
-    """Apply ``mse`` to the still link whose estimates are as good, for a payload of ``uses``.
+    """Predict the MSE of ``uses`` symbols that are sent with outdated channel estimates.
 
-    Under Rayleigh fading an estimate of age τ has ρ = J0(2π·f_D·τ), which for ρ ≥ 0 is a
-    ``csi_error`` of 1 − ρ². The result is None unless one age describes the whole slot.
+    ``mse`` is applied to a static link whose estimates are equally accurate. Under Rayleigh fading,
+    an estimate of age τ has the correlation ρ = J0(2π·f_D·τ) with the channel. For ρ ≥ 0 that
+    equals a ``csi_error`` of 1 − ρ². The result is None unless one age describes the whole slot.
     """
     channel, frame = link.channel, link.bank.fitted(link.bank.frame(), uses)
     if not (channel.clocked_speed and is_flat_rayleigh(channel, link.grid(population=clients))):

@@ -1,4 +1,4 @@
-"""One call of `Link.aggregate`: a caller's updates and weights through a round, and back."""
+"""The arguments of one `Link.aggregate` call, and the conversion of its result to their form."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from otaflsim.links.weights import as_weights
 
 
 class Aggregation:
-    """The rows, ids and weights of one call, checked."""
+    """The checked updates, client ids and weights of one call of `Link.aggregate`."""
 
     def __init__(
         self,
@@ -44,10 +44,10 @@ class Aggregation:
         self._weights, self._is_weighted = as_weights(weights, count), weights is not None
         pairs = list(zip(self.ids, self._weights.tolist(), strict=True))
         self.taking_part = [client for client, weight in pairs if weight]
-        """A client of weight zero is as good as absent."""
+        """The ids of the clients whose weight is not zero. The others are treated as absent."""
 
     def through(self, current: OpenRound, *, capture: bool) -> Reception:
-        """Send in a round that was opened for those `taking_part`."""
+        """Send the updates in the round ``current``, which was opened for those `taking_part`."""
         if current.needs_reports:
             # Who will send is not known yet, so the reports are relative to everyone's mean weight.
             reported = self._weighted(current.candidates, self.taking_part)
@@ -73,11 +73,11 @@ class Aggregation:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the updates are rows, with no layers to round and no integers to send."""
+        """Whether the updates are plain rows [N, d], and not state dicts or lists of layers."""
         return self._layers is None
 
     def in_batch(self, open_uplink: Callable[..., Uplink]) -> Measured:
-        """Send plain rows from all who take part, in each round of the batch that is opened."""
+        """Send the rows of all participating clients in each round of a batch, and measure them."""
         senders = self.taking_part
         uplink = open_uplink(senders, self.rows.shape[1], weights=self._weights_of(senders))
         uplink.add(senders, self._rows_of(senders))
@@ -93,7 +93,7 @@ class Aggregation:
         return self.rows if clients == self.ids else self.rows[self._places(clients)]
 
     def _weighted(self, clients: list[int], among: list[int]) -> torch.Tensor:
-        """The rows of ``clients``, each times its weight over the mean weight of ``among``."""
+        """Scale each row of ``clients`` by its weight over the mean weight of ``among``."""
         factors = self._weights[self._places(clients)] / self._weights[self._places(among)].mean()
         rows = self._rows_of(clients).detach()
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
@@ -113,7 +113,7 @@ class Aggregation:
 
     @as_typed()
     def _rounded(self, reception: Reception, layers: Layers, senders: list[int]) -> Reception:
-        """With the estimate rounded to each entry's own type, and the error of that."""
+        """Round the estimate to each entry's own dtype, and compute its MSE and NMSE again."""
         estimate = layers.rounded(reception.estimate)
         if torch.equal(estimate, reception.estimate):
             return replace(reception, estimate=estimate)
@@ -128,7 +128,7 @@ class Aggregation:
 
 
 def _nearest_mean(integers: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    """The mean of ``integers`` [n, m], rounded half up; zero if nothing arrived."""
+    """Return the weighted mean of ``integers`` [n, m], rounded half up; zero if nothing arrived."""
     if not shares.any():
         return integers.new_zeros(integers.shape[1])
     # Only the differences pass through floating point, which would round large values.

@@ -1,4 +1,4 @@
-"""The keys of an over-the-air link, whatever its scheme."""
+"""The config keys that every over-the-air link has, whatever its scheme."""
 
 from __future__ import annotations
 
@@ -26,32 +26,42 @@ _FULLEST = 0.92  # what that guard leaves, once it is rounded
 
 
 class AirKeys(RadioLink):
-    """They are checked against each other here. `AirLink` adds the scheme."""
+    """The config keys of an over-the-air link, and the checks that they are consistent.
+
+    The subclass `AirLink` adds the scheme.
+    """
 
     fidelity: Literal["waveform", "symbol"] = "waveform"
-    """Simulate oversampled signals, or stay on the bins."""
+    """The level of the simulation. ``waveform`` simulates oversampled time-domain signals.
+    ``symbol`` simulates one complex value on each bin (subcarrier), and forms no samples."""
     impairments: Annotated[Impairments, BeforeValidator(nothing_if_off)] = Field(
         default_factory=Impairments
     )
-    """What the radios get wrong."""
+    """The imperfections of the radios, such as errors of channel estimation and of
+    synchronisation."""
     median_clip: float | None = Field(None, gt=0)
-    """The server limits each entry of the estimate to within this of the entries' median."""
+    """The server clips each entry of the estimate to within this distance of the median of all the
+    entries."""
     privacy: Privacy | None = None
-    """Clip the uploads, and account for the privacy that the noise gives. An empty table
-    switches it on, and ``false`` off."""
+    """Differential privacy. The clients clip their uploads, and the link accounts for the privacy
+    that the noise gives. An empty table switches it on, and ``false`` switches it off."""
     scaling: Scaling = "largest"
-    """The rms per entry that uses the whole power budget: each round's largest, the first round's
-    largest, or this number. A client above it is scaled down to its budget. Under error feedback
-    ``first-round`` rises with the remembered errors, and never falls."""
+    """The rms per entry at which an upload uses the whole power budget. ``largest`` takes the
+    largest rms among each round's uploads, ``first-round`` keeps the largest of the first round,
+    and a number fixes it. A client whose upload is larger scales it down to its budget. Under error
+    feedback, the ``first-round`` value rises with the accumulated errors, and never falls."""
     interleave: bool | None = None
-    """Shuffle the entries and their signs, alike in all clients and anew in each round. By default
-    it is on wherever the link is not flat and linear."""
+    """Whether the clients permute the entries and flip their signs at random before they send. All
+    clients use the same pattern, which is new in each round. By default it is on, unless the link
+    is flat and linear."""
     packing: Literal["complex", "real"] = "complex"
-    """Two entries on each waveform; or one, as eq. 9 is printed, in twice the time."""
+    """How entries are mapped to symbols. ``complex`` puts two entries on each waveform, as its real
+    and imaginary parts. ``real`` puts one, as in eq. 9 of Li, Chen and Yang (2025), and takes twice
+    the time."""
     transmitter: Transmitter = None
-    """Each client's front ends."""
+    """The RF front ends in each client's transmitter, such as a power amplifier."""
     receiver: Receiver = None
-    """The server's front ends."""
+    """The RF front ends in the server's receiver, such as an ADC."""
 
     @property
     def bank(self) -> Bank:
@@ -61,7 +71,11 @@ class AirKeys(RadioLink):
 
     @property
     def interleaves(self) -> bool:
-        """Without it, peaks pile up in an amplifier, and the same entries meet the weak bins."""
+        """Whether the entries are interleaved, with the default of ``interleave`` resolved.
+
+        Without interleaving, peaks add up in an amplifier, and the same entries always fall on the
+        weak bins.
+        """
         if self.interleave is not None:
             return self.interleave
         return bool(self.sample_effect or self.impairments.timing or not self.channel.flat)
@@ -102,7 +116,7 @@ class AirKeys(RadioLink):
 
     @property
     def departures_from_ideal(self) -> dict[str, list[str]]:
-        """For each part of the radio, the settings that make it less than ideal."""
+        """The settings that make each part of the radio less than ideal, by the part's name."""
         impaired, hardware = changed_keys(self.impairments), self.hardware
 
         def among(*keys: str) -> list[str]:
@@ -121,7 +135,10 @@ class AirKeys(RadioLink):
 
     @property
     def sample_effect(self) -> str | None:
-        """The key of an effect that is no gain per bin, and so needs each client's samples."""
+        """The key of an effect that needs each client's time-domain samples, or None.
+
+        Such an effect cannot be written as one gain on each bin.
+        """
         keys = self.hardware.needing_samples
         return keys[0] if keys else "channel" if self.channel.varies else None
 

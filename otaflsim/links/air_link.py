@@ -1,4 +1,4 @@
-"""The over-the-air link: its keys, the scheme that it holds, and the stages that only it has."""
+"""The over-the-air link, which holds a scheme and adds the stages of over-the-air computation."""
 
 from __future__ import annotations
 
@@ -44,14 +44,20 @@ _TRIAL_NOISE = 0.01
 
 
 class AirLink(AirKeys):
-    """A link whose clients add up in the air. The scheme's keys are its attributes too."""
+    """A link whose clients send at the same time, so that their signals add up in the channel.
+
+    The keys of its scheme can also be read as attributes of the link.
+    """
 
     transceiver: Scheme
-    """The scheme that ``scheme`` names."""
+    """The `Scheme` object that the key ``scheme`` names."""
 
     @classmethod
     def holding(cls, scheme: Scheme | type[Scheme], table: Mapping[str, Any]) -> Self:
-        """Build the link that holds ``scheme``. A class takes its own keys from ``table`` too."""
+        """Build the link that holds ``scheme``.
+
+        If that is a class, ``table`` gives its keys too.
+        """
         if isinstance(scheme, type):
             own, table = scheme.split_keys(table)
             scheme = scheme.model_validate(own)
@@ -67,7 +73,10 @@ class AirLink(AirKeys):
 
     @classmethod
     def parse_with(cls, kind: type[Scheme], table: Any, prefix: str = "") -> Self:
-        """Do as `holding`, but raise an `InputError` that names the key, below ``prefix``."""
+        """Build the link as `holding` does, and report a bad key as an `InputError`.
+
+        The message names the key with ``prefix`` in front.
+        """
         try:
             return cls.holding(table, {}) if isinstance(table, kind) else cls.holding(kind, table)
         except ValidationError as error:
@@ -93,7 +102,7 @@ class AirLink(AirKeys):
         return super().model_copy(update=scheme | others, deep=deep)._showing_keys()
 
     def _showing_keys(self) -> Self:
-        """Let the scheme, which is this link's own copy, read the link's keys."""
+        """Give the scheme, which is this link's own copy, read access to the link's keys."""
         keys, scheme = {name: vars(self)[name] for name in AirKeys.model_fields}, self.transceiver
         vars(scheme).pop(GIVEN_KEYS, None)
         vars(scheme).update({k: keys[k] for k in keys.keys() & type(scheme).model_fields.keys()})
@@ -118,7 +127,7 @@ class AirLink(AirKeys):
         return transport
 
     def coded(self, transport: Transport) -> Transport:
-        """Wrap a ``transport`` in the stages that the server undoes or applies to its estimate."""
+        """Wrap ``transport`` in interleaving and median clipping, where the link uses them."""
         if self.interleaves:
             transport = partial(Interleaving, transport)
         return partial(MedianClip, self.median_clip, transport) if self.median_clip else transport
@@ -237,7 +246,7 @@ class AirLink(AirKeys):
                 yield unused_mu_h(self.scheme)
 
     def changes_gain(self, senders: int, population: int, by_channel: bool) -> bool:
-        """Whether the scheduler's choice of so many clients would change the estimate's gain."""
+        """Return whether the scheduler's choice of clients changes the estimate's gain."""
         scheduler, scheme = self.chosen_scheduler, self.transceiver
         is_chosen = senders < population and not scheduler.treats_all_alike
         is_uneven = is_chosen and self.link_budget.propagation.path_loss
@@ -255,7 +264,7 @@ class AirLink(AirKeys):
         return type(self.transceiver).plan.__module__.startswith("otaflsim.")
 
     def _uniform_gain(self, slot: Slot) -> float:
-        """Return the estimate's mean gain under a uniform choice: exact, or measured once."""
+        """Return the estimate's mean gain under uniform scheduling, by formula or measured once."""
         if self._has_built_in_plan and self.estimator == Estimator():
             return self.transceiver.nominal_gain(self.channel)
 
@@ -272,7 +281,7 @@ class AirLink(AirKeys):
         return measured_gain(GainTrial(link, places, slot.population, senders, gain_in))
 
     def _trial_plan(self, gain: float = 1.0, rms: float = 1.0) -> Plan:
-        """Plan for one client whose H is ``gain`` at every antenna."""
+        """Return the scheme's plan for one client whose H is ``gain`` at every antenna."""
         scheme, grid, one = self.transceiver, self.grid(), torch.ones(1, dtype=torch.float64)
         # Under ``power`` the SNR depends on where the clients fall, so a usual one stands in.
         noise = _TRIAL_NOISE if self.power else self.antenna_noise.power

@@ -1,4 +1,4 @@
-"""Updates as a caller gives them, and receptions in the same kind of array."""
+"""Conversions between the caller's numpy arrays and the tensors that a link works with."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from otaflsim.links.reception import Reception
 
 
 def as_rows(updates: Any) -> torch.Tensor:
-    """``updates`` as a tensor [N, d]."""
+    """Convert ``updates`` to a tensor [N, d], or raise `InputError`."""
     if not isinstance(updates, torch.Tensor):
         try:
             updates = torch.from_numpy(np.require(updates, requirements=["C", "W"]))
@@ -32,7 +32,7 @@ def as_rows(updates: Any) -> torch.Tensor:
 
 
 def as_arrays(reception: Reception) -> Reception:
-    """``reception`` with numpy arrays in place of its tensors."""
+    """Return ``reception`` with numpy arrays in place of its tensors."""
     signals = reception.signals
     if signals is not None:
         names = ["tx", "rx", "noise", "gains", "output", "precoder"]

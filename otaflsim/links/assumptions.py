@@ -1,4 +1,4 @@
-"""The line in which a run says what it took for granted."""
+"""The one-line summary of its modelling assumptions that a run prints."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +6,10 @@ from otaflsim.links.radio.budget import LinkBudget
 
 
 def of_channel(budget: LinkBudget, snr_db: float, noise_key: str = "") -> str:
-    """``noise_key`` is a setting that gives no fixed SNR."""
+    """Describe the channel and its mean SNR in words.
+
+    ``noise_key`` names the setting that fixes the noise, if that setting gives no fixed SNR.
+    """
     channel, name = budget.propagation, budget.channel.name.rpartition(":")[2]
     loss = "with path loss" if channel.path_loss else "without path loss"
     source = f" ({noise_key}, on its first uploads)" if noise_key else ""
@@ -22,7 +25,10 @@ def of_channel(budget: LinkBudget, snr_db: float, noise_key: str = "") -> str:
 
 
 def of_radio(departures: Mapping[str, Sequence[str]]) -> str:
-    """``departures`` holds, for each part of a radio, the keys that make it less than ideal."""
+    """Describe in words which parts of the radio are ideal, and which are not.
+
+    ``departures`` holds, for each part, the keys that make it less than ideal.
+    """
     ideal = [part for part, keys in departures.items() if not keys]
     parts = [f"{part}: {', '.join(keys)}" for part, keys in departures.items() if keys]
     return "; ".join([*parts, *([f"ideal {', '.join(ideal)}"] if ideal else [])])

@@ -1,4 +1,4 @@
-"""Waveforms through white noise, a few blocks at a time, so that they stay in the cache."""
+"""White Gaussian noise, added to waveforms a few blocks at a time to stay within the cache."""
 
 from __future__ import annotations
 
@@ -43,5 +43,9 @@ def through_noise(
 
 @lru_cache(maxsize=8)
 def _noise(draws: Draws, total: int, part: range) -> torch.Tensor:
-    """Points in lockstep have one seed, and so ask for the same pieces one after another."""
+    """Draw the samples ``part`` of a noise waveform of ``total`` samples.
+
+    The result is cached. Sweep points that run in lockstep share a seed, and so ask for the same
+    pieces one after another.
+    """
     return draws.noise(total, torch.device("cpu"), part)

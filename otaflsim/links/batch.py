@@ -1,6 +1,6 @@
-"""Tensors with the axes [batch, clients, ...], which clients fill a chunk at a time.
+"""Helpers for tensors [batch, clients, ...] that are filled a chunk of clients at a time.
 
-The batch holds independent transmissions. An axis of length 1 stands for all of them alike.
+The batch axis holds independent transmissions. If it has length 1, its values apply to all of them.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from otaflsim.core.lazy import torch
 from otaflsim.core.transfer import to_device_of
 
 Rows: TypeAlias = Sequence[int]
-"""The places of some clients among a slot's senders. A range needs no copy."""
+"""The positions of some clients among a slot's senders. Selecting a range needs no copy."""
 
 # Values that are worked on at once: what fits a CPU's cache, and what keeps a GPU busy.
 _AT_ONCE_CPU, _AT_ONCE_GPU = 2**19, 2**25
@@ -26,13 +26,13 @@ def take(values: torch.Tensor, rows: Rows, dim: int = 1) -> torch.Tensor:
 
 
 def compact(rows: list[int]) -> Rows:
-    """Return ``rows`` as a range, if they are one."""
+    """Return ``rows`` as a range if they are consecutive, and unchanged otherwise."""
     run = range(rows[0], rows[0] + len(rows))
     return run if rows == list(run) else rows
 
 
 def by_value(numbers: torch.Tensor) -> Iterator[tuple[int, Rows]]:
-    """Yield each of the whole ``numbers`` [n] once, with the places at which it stands."""
+    """Yield each distinct value of the integers ``numbers`` [n], with its positions."""
     places: dict[int, list[int]] = {}
     for place, number in enumerate(numbers.tolist()):
         places.setdefault(number, []).append(place)
@@ -40,7 +40,10 @@ def by_value(numbers: torch.Tensor) -> Iterator[tuple[int, Rows]]:
 
 
 def in_parts(rows: Rows, values: torch.Tensor, each: int) -> Iterator[tuple[Rows, torch.Tensor]]:
-    """Cut a chunk into parts that fit the cache, if a client's row becomes ``each`` values."""
+    """Split a chunk of clients into parts that fit the cache.
+
+    ``each`` is the number of values that one client's row grows to while it is processed.
+    """
     step = max(1, (_AT_ONCE_CPU if values.is_cpu else _AT_ONCE_GPU) // each)
     for start in range(0, len(rows), step):
         yield rows[start : start + step], values[:, start : start + step]
@@ -52,12 +55,12 @@ def unbatch(values: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
 
 
 def stacked(each: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Join members into a batch. A single one is not copied."""
+    """Stack tensors along a new batch axis. A single tensor is not copied."""
     return each[0][None] if len(each) == 1 else torch.stack(list(each))
 
 
 class ByClient:
-    """Collects a tensor [batch, N, ...] from chunks that arrive in any order."""
+    """A tensor [batch, N, ...] that is collected from chunks of clients, in any order."""
 
     def __init__(self) -> None:
         self._rows: list[int] = []
@@ -76,7 +79,10 @@ class ByClient:
 
 
 class RunningSum:
-    """A sum that takes over its first term and adds the others to it in place."""
+    """A sum that is accumulated in place.
+
+    It takes ownership of its first term, and overwrites it.
+    """
 
     def __init__(self) -> None:
         self._value: torch.Tensor | None = None

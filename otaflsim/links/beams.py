@@ -1,7 +1,8 @@
-"""Clients with several antennas. Each sends one stream along a beam of unit norm on every bin.
+"""Transmit beamforming for clients with several antennas.
 
-The beams come from the round's channel estimate. Behind them every client has one gain at each of
-the server's antennas, so a scheme plans as it does for clients with one antenna.
+Each client sends one stream, along a beam that has unit norm on every bin. The beams are computed
+from the round's channel estimate. With its beam applied, a client has one effective gain at each of
+the server's antennas. So a scheme plans as it does for clients with one antenna.
 """
 
 from __future__ import annotations
@@ -22,14 +23,17 @@ _TURNS = 2  # of the server's beam and the clients'
 
 @dataclass(frozen=True)
 class SteeredPlan(Plan):
-    """Antenna m of client n sends beams[n, m]·precoder[n]·symbol[n]."""
+    """A plan with beams: antenna m of client n sends beams[n, m]·precoder[n]·symbol[n]."""
 
     beams: torch.Tensor = field(kw_only=True)
-    """[batch, N, M, K or 1]."""
+    """The clients' beams [batch, N, M, K or 1]."""
 
 
 class Steering:
-    """The clients' beams for one sounding, whose estimate is ``csi.response``, over the pairs."""
+    """The clients' transmit beams for one channel estimate.
+
+    ``csi.response`` holds that estimate for every pair of a client antenna and a server antenna.
+    """
 
     def __init__(self, scheme: Scheme, csi: Csi, fading: Fading) -> None:
         several, response = fading.grid.client_antennas, csi.response
@@ -51,16 +55,20 @@ class Steering:
             law=gain.law,
             grid=replace(csi.grid, client_antennas=several),
         )
-        """The channel behind the beams, scaled to E|H|² = 1 again, so that the array gain shows as
-        less noise. Its ``rms`` restores the mean |H| of one antenna, which keeps the step size."""
+        """The effective channel with the beams applied. It is scaled to E|H|² = 1 again, so the
+        array gain appears as lower noise. Its ``rms`` restores the mean |H| of one antenna, so the
+        step size does not change."""
 
     def plan(self, plan: Plan) -> SteeredPlan:
-        """Turn a plan for `csi` into one for the real antennas."""
+        """Convert a plan for the effective channel `csi` into one for the physical antennas."""
         combiner = plan.combiner / self._amplitude
         return SteeredPlan(plan.precoder, combiner, plan.extras, plan.state, beams=self.beams)
 
 
 def of_each_antenna(plans: Sequence[Plan], every: int) -> list[BlockWeights]:
-    """Collect each client antenna's weights over the soundings. One antenna has none."""
+    """Collect each client antenna's beam weights over the soundings.
+
+    The list is empty if the clients have one antenna.
+    """
     beams = [plan.beams for plan in plans if isinstance(plan, SteeredPlan)]
     return [BlockWeights(own, every) for own in torch.stack(beams, -2).unbind(2)] if beams else []

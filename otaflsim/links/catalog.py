@@ -1,4 +1,4 @@
-"""The links that a ``scheme`` can name, and how a table becomes one."""
+"""The registry of the names that ``link.scheme`` takes, and the functions that build a link."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -39,7 +39,9 @@ SCHEMES: Family[Any] = Family(
 
 
 def make_link(table: Mapping[str, Any] | Link | Scheme | None = None) -> Link:
-    """The link that a ``[link]`` table describes; by default, ``analog`` over Rayleigh fading.
+    """Build the link that a ``[link]`` table describes.
+
+    The default is the ``analog`` scheme over Rayleigh fading.
 
     ```python
     link = otaflsim.make_link({"scheme": "inversion", "snr_db": 10, "channel": "rician"})
@@ -59,7 +61,10 @@ def make_link(table: Mapping[str, Any] | Link | Scheme | None = None) -> Link:
 
 
 def build_link(value: object) -> Link:
-    """`make_link` as a pydantic ``BeforeValidator``: errors name keys relative to the table."""
+    """Build a link as `make_link` does, for use as a pydantic ``BeforeValidator``.
+
+    Its errors name keys relative to the link's table.
+    """
     if isinstance(value, Scheme):
         value = AirLink.holding(value, {})
     if isinstance(value, Link):
@@ -72,5 +77,5 @@ def build_link(value: object) -> Link:
 
 
 def link_keys(scheme: str) -> set[str]:
-    """The keys that ``scheme`` takes."""
+    """Return the config keys that a link with this ``scheme`` accepts."""
     return SCHEMES.resolve(scheme).accepted_keys()

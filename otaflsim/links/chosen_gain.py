@@ -1,8 +1,9 @@
-"""The gain of the estimate when a scheduler has chosen the senders for their channels.
+"""The correction of the estimate's gain when a scheduler prefers clients with strong channels.
 
-A scheme that is scaled for an average client would make that gain too large. So the server scales
-its combiner until the gain that it expects from its estimates is that of a uniform choice.
-Both gains are those at the instant of the pilots. Ageing then takes the same share of either.
+A scheme that is scaled for an average client would then give too large an estimate. So the server
+rescales its combiner, until the gain that it expects from its channel estimates equals the gain
+under uniform scheduling. Both gains refer to the instant of the pilots. Channel ageing then reduces
+both by the same factor.
 """
 
 from __future__ import annotations
@@ -40,15 +41,18 @@ def with_gain(plan: Plan, response: torch.Tensor, gain: float) -> Plan:
 
 @dataclass(frozen=True)
 class GainTrial:
-    """A measurement of the mean gain under a uniform choice. Equal ones share their result."""
+    """A Monte Carlo measurement of the mean gain under uniform scheduling.
+
+    Trials that compare equal share one cached result.
+    """
 
     link: tuple[type, str]
-    """What tells one ``gain_in`` from another: the scheme's class and the link's settings."""
+    """The scheme's class and the link's settings, which identify ``gain_in`` in the cache."""
     places: Key | None
-    """The seed's key, if it gives the clients their path losses."""
+    """The key of the run's seed, if the clients' path losses depend on it."""
     population: int
     senders: int | None
-    """None if a client's gain does not depend on who else sends."""
+    """The number of senders, or None if a client's gain does not depend on who else sends."""
     gain_in: Callable[[Slot], float] = field(compare=False)
 
 
@@ -66,8 +70,9 @@ def measured_gain(trial: GainTrial) -> float:
 def expected_taps(estimate: Estimate, fading: Fading) -> torch.Tensor:
     """Compute E[H | Ĥ] [batch, N, antennas, L], for Ĥ = slope·H + Gaussian error.
 
-    The best estimates are partly the luckiest errors, so the chosen channels are weaker than they
-    look. For Gaussian fading that is a factor for each client. Other flat laws are averaged over.
+    An estimate may be large because of its error, so channels that were chosen for their estimates
+    are weaker than they look. Under Gaussian fading, the correction is one factor for each client.
+    Under other flat fading, it is an average over draws of |H|.
     """
     true, slope = fading.taps.powers, estimate.slope
     if slope is None:

@@ -1,4 +1,4 @@
-"""What a clock asks of a link: times that run forwards, and a channel that can follow them."""
+"""Checks that the simulated clock runs forwards, and that the channel can follow it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,16 @@ from otaflsim.channels.base import Channel, Grid
 from otaflsim.core.errors import InputError
 
 MAX_SECONDS = 10**9
-"""Up to here a double holds the phase of a 1 kHz Doppler shift to a thousandth of a radian."""
+"""The latest time allowed. Up to it, a double holds the phase of a 1 kHz Doppler shift to a
+thousandth of a radian."""
 REMEDY = "turn a clock on, by [devices] or protocol.round_seconds in a run, or time= in aggregate"
 
 
 def checked_time(time: object, earliest: float | None, name: str = "time") -> float | None:
-    """Return ``time`` as a float, unless it is no time on the clock or lies before ``earliest``."""
+    """Return ``time`` as a float in seconds, or None if it is None.
+
+    Raise `InputError` if it is not a number from 0 to `MAX_SECONDS`, or lies before ``earliest``.
+    """
     if time is None:
         return None
     if isinstance(time, bool) or not isinstance(time, Real) or not 0 <= float(time) <= MAX_SECONDS:

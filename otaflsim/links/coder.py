@@ -1,4 +1,4 @@
-"""Between a batch of uploads and their symbols, by the methods that a scheme defines."""
+"""The encoding of uploads as symbols, and their decoding, for a batch of rounds."""
 
 from __future__ import annotations
 
@@ -16,15 +16,19 @@ from otaflsim.waveforms import Frame
 
 @dataclass(frozen=True)
 class Coder:
-    """These steps are described on `Scheme`. Here each tensor also has a leading batch axis."""
+    """Calls a scheme's coding methods on tensors that have a leading batch axis.
+
+    `Scheme` describes each method.
+    """
 
     scheme: Scheme
     is_real: bool = False
-    """Whether each waveform carries one real entry, as eq. 9 is printed, in place of two."""
+    """Whether each waveform carries one real entry in place of two, as under ``packing =
+    "real"``."""
 
     @property
     def packs_plainly(self) -> bool:
-        """Whether it only pairs the entries up."""
+        """Whether encoding only pairs the entries up as complex symbols."""
         return self.scheme.sends_linearly and not self.is_real
 
     def uses(self, d: int) -> int:

@@ -1,4 +1,4 @@
-"""The keys that every link has, their checks, and what follows from them."""
+"""The config keys that every link has, their checks, and the properties that follow from them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _USUAL_CELL = Cell()
 
 
 def _scheduling(value: object) -> str | Scheduler:
-    """A built-in scheduler that has no keys stays a name."""
+    """Build a scheduler from its config. A built-in one that has no keys is kept as its name."""
     scheduler = SCHEDULERS.build(value)
     is_bare = scheduler.name in SCHEDULERS.builtin and type(scheduler).model_fields.keys() == {
         "name"
@@ -47,40 +47,44 @@ def _optional(family: Family[Any], value: object) -> Any:
 
 
 class CommonKeys(Settings):
-    """`Link` adds what a link does with them."""
+    """The config keys that every link has. The subclass `Link` adds the methods that send."""
 
     separable: ClassVar[bool] = False
-    """Whether the server can tell the uploads apart."""
+    """Whether the server receives each upload separately, and not only their sum."""
 
     scheme: str = ""
-    """The name that selects this link."""
+    """The name of the uplink scheme."""
     bandwidth_hz: float = Field(15.36e6, gt=0)
-    """Complex channel uses per second."""
+    """The bandwidth in Hz, which is the number of complex channel uses per second."""
     channel: Annotated[Channel, BeforeValidator(CHANNELS.build)] = Field(
         default_factory=lambda: CHANNELS.build({})
     )
-    """The fading model."""
+    """The model of the fading channel between the clients and the server."""
     scheduling: Annotated[str | Scheduler, BeforeValidator(_scheduling)] = "uniform"
-    """Who takes part when not all do."""
+    """The scheduler, which chooses the clients of a round when not all of them take part."""
     downlink: Annotated[Downlink, BeforeValidator(nothing_if_off)] = Field(default_factory=Downlink)
-    """The server's broadcast."""
+    """The model of the downlink, on which the server broadcasts to the clients."""
     compressor: Annotated[Compressor | None, BeforeValidator(partial(_optional, COMPRESSORS))] = (
         None
     )
-    """Send fewer values than an upload has. A table without a name is ``rand-k``."""
+    """The compressor, with which a client sends fewer values than its upload has. A table without a
+    name selects ``rand-k``."""
     error_feedback: bool | None = None
-    """Clients add to their next upload what compression, truncation or outage dropped. By default
-    they do so under a biased compressor, such as ``top-k`` or ``projection``, or a biased
-    quantiser."""
+    """Whether each client adds to its next upload what compression, truncation or outage dropped
+    from this one. By default it is on under a biased compressor, such as ``top-k`` or
+    ``projection``, and under a biased quantiser."""
     power: Power | None = None
-    """Watts and a noise floor, in place of ``snr_db`` or ``sigma_g``. True gains then count,
-    so a statistical channel gets the default ``cell``."""
+    """The transmit power and the noise floor in physical units, which replace ``snr_db`` or
+    ``sigma_g``. The SNR then depends on the absolute channel gains, so a statistical channel gets
+    the default ``cell`` for its path loss."""
     cell: Cell | None = None
-    """Place the clients, with path loss. Without ``power``, ``snr_db`` is that at the edge."""
+    """The cell in which the clients are placed, which gives each a path loss. Without ``power``,
+    ``snr_db`` is the SNR at the edge of the cell."""
     attack: Annotated[Attack | None, BeforeValidator(partial(_optional, ATTACKS))] = None
-    """Byzantine clients. A table without a name is ``sign-flip``."""
+    """The attack that Byzantine clients make. A table without a name selects ``sign-flip``."""
     groups: Groups | None = None
-    """Send in groups, whose means the server combines robustly."""
+    """Robust aggregation. The clients send in groups, and the server combines the groups' means by
+    a robust rule."""
 
     @property
     def chosen_scheduler(self) -> Scheduler:
@@ -92,23 +96,24 @@ class CommonKeys(Settings):
         return LinkBudget(self.channel, self.power, _USUAL_CELL if needs_cell else self.cell)
 
     def for_residuals(self) -> Self:
-        """This link, for uploads that make up by themselves for whatever did not arrive.
+        """Return this link as set up for uploads that already include what did not arrive earlier.
 
-        Nothing may then be scaled up, as under error feedback. Give it a state that forgets.
+        The compressor must then not rescale what it keeps, just as under error feedback. Give the
+        returned link a state that forgets the clients' errors.
         """
         return self.model_copy(update={"error_feedback": True}) if self.compressor else self
 
     def grid(self, round: int = 0, population: int = 1) -> Grid:
-        """What this link asks its channel for."""
+        """Return the `Grid` (band, antennas and round) on which the channel is sampled."""
         return Grid(self.bandwidth_hz, population=population, round=round)
 
     def compressed_size(self, d: int) -> int:
-        """The real values that go on the air for an upload of d entries."""
+        """Return the number of real values that are sent for an upload of d entries."""
         return compressed_size(self.compressor, d)
 
     @classmethod
     def accepted_keys(cls) -> set[str]:
-        """The keys that this link's table may hold."""
+        """Return the keys that this link's table may hold."""
         return set(cls.model_fields)
 
     def values_in_a_round(self, senders: int, d: int, population: int) -> int:
@@ -116,7 +121,7 @@ class CommonKeys(Settings):
         return d * (senders if self.compressor or self.attack else 1) + senders
 
     def cautions(self) -> Iterator[str]:
-        """A warning for each key that changes nothing, or that misleads without another."""
+        """Yield a warning for each key that has no effect, or that misleads without another key."""
         budget = self.link_budget
         if budget.cell and not budget.power and "loss_1m_db" in changed_keys(budget.cell):
             yield "link.cell.loss_1m_db: has no effect without link.power; set that, or remove it"
@@ -138,12 +143,12 @@ class CommonKeys(Settings):
 
     @property
     def carries_weights(self) -> bool:
-        """Whether a larger upload counts for more, which is all that carries a weight."""
+        """Whether a larger upload counts for more in the estimate, which a weighted mean needs."""
         return self.is_linear
 
     @property
     def learns_drops_late(self) -> bool:
-        """Whether the clients learn what was not carried only once all have added their values."""
+        """Whether clients learn which values were dropped only after all have sent."""
         return False
 
     @property
@@ -152,7 +157,7 @@ class CommonKeys(Settings):
 
     @property
     def uplink_has_state(self) -> bool:
-        """Whether the link remembers anything besides what its scheduler does."""
+        """Whether the link keeps any state between rounds, apart from its scheduler's."""
         return self._feeds_back
 
     @property
@@ -209,7 +214,7 @@ class CommonKeys(Settings):
 
 
 def not_a_key(key: str, owner: object, accepted: set[str]) -> str:
-    """The refusal of a ``key`` that is not among those ``accepted`` by the scheme ``owner``."""
+    """Return the error message for a ``key`` that the scheme ``owner`` does not accept."""
     if key.lower() == "sigma_g":
         return f"only analog takes it; give {owner} an snr_db"
     if key.lower() in ("quantiser", "slot_uses"):
@@ -219,7 +224,7 @@ def not_a_key(key: str, owner: object, accepted: set[str]) -> str:
 
 
 def unused_mu_h(scheme: str) -> str:
-    """The warning for a link that sees only H/√E|H|²."""
+    """Return the warning that ``mu_h`` has no effect on a scheme that sees only H/√E|H|²."""
     return (
         f"link.channel.mu_h: {scheme or 'this scheme'} normalises the channel's gain away, so it "
         "has no effect; remove it, and set the received power by link.snr_db"

@@ -1,4 +1,4 @@
-"""Airtime, energy and privacy: what a round is charged. The round loop only adds them up."""
+"""The costs of a round: airtime, energy and privacy. The training loop only adds them up."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from otaflsim.core.lazy import torch
 from otaflsim.links.reception import Reception
 
 SIDE_BITS = 32
-"""The size of a real number that is sent exactly."""
+"""The number of bits in a real number that is sent exactly, as side information."""
 _QPSK = 2  # bits in a channel use
 
 PRIVACY_COST = "privacy_cost"
@@ -23,16 +23,19 @@ Knowledge = Literal["each", "sum", "nothing"]
 
 @dataclass(frozen=True)
 class Charge:
-    """Time in complex channel uses, and energy in channel uses at the power budget."""
+    """The time and the energy that a transmission costs.
+
+    Time is in complex channel uses. The unit of energy is one channel use at the power budget.
+    """
 
     channel_uses: torch.Tensor | float = 0
-    """Payload and side information: [batch], or one number for all."""
+    """The channel uses of the payload and the side information: [batch], or one number for all."""
     duration: torch.Tensor | float = 0
-    """Those, and pilots, prefixes and padding."""
+    """The total time, which also counts pilots, cyclic prefixes and padding."""
     energy: torch.Tensor | float = 0.0
-    """Of each sender: [batch, N], [N], or one number for all."""
+    """The energy of each sender: [batch, N], [N], or one number for all."""
     others_energy: float = 0.0
-    """Of all the clients who sent no upload, together."""
+    """The total energy of the clients that sent no upload."""
 
     def __add__(self, other: Charge) -> Charge:
         return Charge(
@@ -45,15 +48,19 @@ class Charge:
 
 @dataclass(frozen=True)
 class Control:
-    """The channel that carries exact values, one client at a time at its power budget."""
+    """The control channel, on which one client at a time sends exact values at its power budget."""
 
     snr_db: float | None = None
-    """The population's mean, if it limits the rate to log₂(1 + a client's long-term SNR)."""
+    """The population's mean SNR in dB. If it is set, a client's rate is at most log₂(1 + its
+    long-term SNR)."""
     occupied: float = 1.0
-    """The share of the band that it uses."""
+    """The fraction of the band that the control channel uses."""
 
     def side_values(self, mean_power: torch.Tensor, each: int) -> Charge:
-        """Charge clients of these mean gains [N] for ``each`` real numbers, in QPSK at the most."""
+        """Return the cost of ``each`` real numbers from every client of these mean gains [N].
+
+        The rate is at most that of QPSK.
+        """
         rates = torch.full_like(mean_power, _QPSK)
         if self.snr_db is not None:
             snr = 10 ** (self.snr_db / 10) * mean_power
@@ -63,7 +70,7 @@ class Control:
 
 
 def total(receptions: Iterable[Reception]) -> dict[str, float]:
-    """The `CUMULATIVE` measurements of a round's streams."""
+    """Add up the `CUMULATIVE` measurements over a round's streams."""
     sums: dict[str, float] = {}
     for reception in receptions:
         measured = vars(reception) | reception.extras
@@ -73,5 +80,5 @@ def total(receptions: Iterable[Reception]) -> dict[str, float]:
 
 
 def of_totals(totals: Mapping[str, float], epsilon: Callable[[float], float]) -> dict[str, float]:
-    """What follows from the `CUMULATIVE` measurements of all rounds so far."""
+    """Compute the privacy ε, if there is one, from the `CUMULATIVE` totals of all rounds so far."""
     return {"privacy_epsilon": epsilon(totals[PRIVACY_COST])} if PRIVACY_COST in totals else {}

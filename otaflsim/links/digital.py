@@ -1,4 +1,4 @@
-"""The conventional uplink: each client quantises its upload and sends it alone."""
+"""The conventional digital uplink, in which each client quantises its upload and sends it alone."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _USUAL_BITS, _USUAL_TRIES, _USUAL_THRESHOLD = 8, 4, 0.1
 
 
 class Digital(RadioLink):
-    """Quantised uploads on orthogonal resources, as a rate model with outage.
+    """Clients send quantised uploads on orthogonal resources, modelled by their rates and outage.
 
     A client has the same power budget as under the over-the-air schemes. The estimate is the mean
     of the uploads that arrive, or zero if none does.
@@ -52,34 +52,42 @@ class Digital(RadioLink):
     separable: ClassVar[bool] = True
 
     bits: int = Field(_USUAL_BITS, ge=1, le=32)
-    """Bits per value, or the most under ``slot_uses``. Under ``sign`` it is 1."""
+    """The number of bits per value. With ``slot_uses`` it is the upper limit. The ``sign``
+    quantiser always uses 1."""
     rate: float | None = Field(None, gt=0, le=100)
-    """Bits per channel use; a client whose channel cannot support it is in outage. By default,
-    each client sends as fast as its channel allows."""
+    """A fixed rate in bits per channel use. A client whose channel cannot support it is in outage.
+    By default, each client sends as fast as its channel allows."""
     threshold: float | None = Field(None, ge=0, le=10)
     """A client whose |H|² is below this fraction of its own mean stays silent, and is in outage.
-    By default 0.1, which bounds the mean airtime; or 0 where ``rate`` or ``slot_uses`` does."""
+    The default is 0.1, which keeps the mean airtime finite. It is 0 if ``rate`` or ``slot_uses``
+    already bounds the airtime."""
     ber: float | None = Field(None, gt=0, lt=0.04)
-    """The error rate that uncoded QAM is sized for, which costs SNR; the errors themselves are
-    not simulated. By default, codes reach capacity."""
+    """The target bit error rate of uncoded QAM. It lowers the rate through an SNR gap, and the bit
+    errors themselves are not simulated. By default, the codes reach capacity."""
     access: Literal["tdma", "ofdma", "fdma"] = "tdma"
-    """The whole band, in turn; or equal shares of it, waiting for the slowest client. Each share
-    has 1/N of a client's power under ``ofdma``, and all of it under ``fdma``."""
+    """The multiple-access method. Under ``tdma`` the clients use the whole band in turn. Under
+    ``ofdma`` and ``fdma`` the N clients get equal shares of the band, and the round waits for the
+    slowest. A client sends on its share with 1/N of its power under ``ofdma``, and with all of it
+    under ``fdma``."""
     coding: Literal["capacity", "nr"] = "capacity"
-    """Ideal codes; or NR's, with its choice of modulation and rate, and retransmissions."""
+    """The channel code. ``capacity`` assumes ideal codes. ``nr`` models 5G NR's codes, with
+    adaptive modulation and coding and with retransmissions."""
     max_tries: Annotated[int, Field(ge=1, le=64)] = _USUAL_TRIES
-    """Under ``nr``, how often a code block may be sent before the packet is given up."""
+    """The number of times that a code block may be sent before its packet is given up. It needs
+    ``coding = "nr"``."""
     antennas: Annotated[int, Field(ge=1, le=1024)] = 1
-    """Antennas at the server, which it combines for the best SNR of each client in turn."""
+    """The number of antennas at the server. The server combines them to maximise the SNR of each
+    client in turn."""
     quantiser: Annotated[Quantiser, BeforeValidator(QUANTISERS.build)] = Field(
         default_factory=lambda: QUANTISERS.build({})
     )
-    """How a client turns its values into bits. Where ``slot_uses`` makes a client choose the bits
-    of a value, the default is ``eden``."""
+    """The quantiser, with which a client turns its values into bits. If ``slot_uses`` makes the
+    clients choose their bits per value, the default is ``eden``."""
     slot_uses: int | None = Field(None, ge=1, le=10**12)
-    """The channel uses of a round's uploads, which the senders share equally. Each sends as many
-    entries of ``top-k`` or ``d-dsgd`` as its share carries, or else as many bits per value. By
-    default the messages are fixed, and take as long as they need."""
+    """A fixed number of channel uses for a round's uploads, which the senders share equally. Under
+    the compressors ``top-k`` and ``d-dsgd``, each client sends as many entries as its share can
+    carry. Otherwise it sends as many bits per value as fit. By default the messages have a fixed
+    size, and take as long as they need."""
 
     def physical_layer(self, slot: Slot) -> Transport:
         return partial(_Uploads, self)
@@ -110,16 +118,19 @@ class Digital(RadioLink):
             )
 
     def least_gain(self, stream: str = MAIN_STREAM) -> float:
-        """``threshold``, with its default."""
+        """Return the ``threshold`` that applies to ``stream``, with its default resolved."""
         usual = 0.0 if self.rate or self.has_slot(stream) else _USUAL_THRESHOLD
         return usual if self.threshold is None else self.threshold
 
     def has_slot(self, stream: str) -> bool:
-        """Whether messages are fitted to ``slot_uses``. Further streams are sent whole."""
+        """Return whether the messages of ``stream`` are fitted to ``slot_uses``.
+
+        Only the main stream is fitted. Other streams are sent whole.
+        """
         return self.slot_uses is not None and stream == MAIN_STREAM
 
     def packets(self, snr: torch.Tensor, slot: Slot, sending: torch.Tensor, bits: int) -> Packets:
-        """Decide the fate of so many bits from each client that is ``sending`` [batch, N]."""
+        """Simulate a packet of ``bits`` from each client in the mask ``sending`` [batch, N]."""
         usable = snr[sending] / self._snr_gap
         if not (self._is_coded and len(usable)):
             return AtCapacity(usable, bits, self.rate)
@@ -128,7 +139,7 @@ class Digital(RadioLink):
         return NrPackets(usable, bits, self.max_tries, keys)
 
     def power_boost(self, senders: Any) -> Any:
-        """Return a client's power per channel use, over what it has when it fills the band."""
+        """Return a client's power per channel use, relative to that over the whole band."""
         return senders if self.access == "fdma" else 1
 
     def values_in_a_round(self, senders: int, d: int, population: int) -> int:
@@ -140,7 +151,7 @@ class Digital(RadioLink):
         return self.power_boost(senders) * uses / grid.occupied
 
     def usual_rate(self, senders: int, key: Key, grid: Grid) -> float:
-        """Return the bits per channel use of one of so many senders, at the mean gain."""
+        """Return a client's bits per channel use at the mean gain, if ``senders`` clients send."""
         snr = self._usable_snr(key, grid) * self.array_gain * self.power_boost(senders)
         if self._is_coded:
             [row], _ = mcs_table().choose(np.full((1, 1), snr))
@@ -196,7 +207,7 @@ class Digital(RadioLink):
         return theory.digital_mse(updates, moments, outage)
 
     def _outage(self, clients: int) -> float | None:
-        """The chance that a packet does not arrive, where a closed form is known."""
+        """Return the probability that a packet is lost, or None if no closed form is known."""
         grid, channel = self.grid(population=clients), self.channel
         if self._is_coded or self.link_budget.is_set or not channel.flat or channel.path_loss:
             return None
@@ -265,7 +276,7 @@ class Digital(RadioLink):
 
 
 class _Uploads(Transmission):
-    """Each client's packet arrives whole, or not at all."""
+    """A digital transmission, in which each client's packet arrives whole or not at all."""
 
     delivered: torch.Tensor
 
@@ -350,18 +361,21 @@ class _Fit(NamedTuple):
     """The messages that the senders have fitted to a slot."""
 
     slot_uses: int
-    """The slot's length, which is charged whether it is filled or not."""
+    """The slot's length in channel uses, which is charged whether it is filled or not."""
     details: torch.Tensor
-    """[batch, N]: as in `Messages`."""
+    """Each sender's level of detail [batch, N], as `Messages` defines it."""
     uses: torch.Tensor
-    """[batch, N]: the part of its share in which each sender radiates."""
+    """The channel uses [batch, N] of its share in which each sender transmits."""
     extras: Extras
 
 
 def _fit(
     link: Digital, slot: Slot, messages: Messages, sending: torch.Tensor, own_rates: torch.Tensor
 ) -> _Fit:
-    """Share the slot among those ``sending`` [batch, N], who have these rates in bits per use."""
+    """Share the slot among the clients ``sending`` [batch, N], and fit their messages to it.
+
+    ``own_rates`` holds the rates of those clients, in bits per channel use.
+    """
     count = len(slot.senders)
     slot_uses = (link.slot_uses or 0) * count // slot.all_senders  # a group has its part of it
     rates = torch.zeros(sending.shape, dtype=torch.float64)

@@ -1,7 +1,8 @@
-"""The causes of a round's error, found by sending the round again with more and more of the link.
+"""The decomposition of a round's error into its causes.
 
-The estimates run from the exact mean g_0 to the real estimate g_K. The k-th part of the error is
-the vector g_k − g_(k−1), so the parts add up to the error on any link, linear or not.
+The round is sent again several times, each time with one more effect of the link switched on. The
+estimates run from the exact mean g_0 to the real estimate g_K. The k-th part of the error is the
+vector g_k − g_(k−1), so the parts add up to the error on any link, linear or not.
 """
 
 from __future__ import annotations
@@ -41,14 +42,17 @@ def error_parts(sent: SentRound, real: Resent) -> dict[str, torch.Tensor]:
 
 
 def has_own_physical_layer(link: Link) -> bool:
-    """Whether a plug-in has replaced the transport, so that nothing is known of its inside."""
+    """Return whether a plug-in has replaced the physical layer, whose effects are then unknown."""
     return all(
         type(link).physical_layer is not kind.physical_layer for kind in (AirLink, Digital, Ideal)
     )
 
 
 def pilots_meet_hardware(link: AirLink) -> bool:
-    """Whether the plan depends on the front ends, so that they cannot be removed by themselves."""
+    """Return whether the pilots pass through the front ends.
+
+    The plan then depends on the front ends, so their effect cannot be removed by itself.
+    """
     return bool(link.pilots and link.hardware.needing_samples)
 
 
@@ -66,7 +70,10 @@ def _of_stages(sent: SentRound) -> Iterator[_Step]:
 
 
 def _exact_in_the_room_of(physical: Transport, slot: Slot, memory: Memory) -> Transmission:
-    """The entries that a fixed slot has no room for count as compression."""
+    """Open an error-free transmission that has only as much room as the fixed digital slot.
+
+    The entries that do not fit then count as compression error.
+    """
     exact = ExactMean(slot, memory)
     exact.room_for = physical(slot, memory).room_for
     return exact

@@ -1,4 +1,4 @@
-"""Uploads that wait for what the other clients send, in bounded memory."""
+"""A buffer of bounded memory, for uploads that cannot be sent until all clients have reported."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from otaflsim.core.lazy import np, torch
 from otaflsim.links.batch import Rows
 
 HELD_BYTES = 2**28
-"""What is held in memory. The rest waits in a temporary file."""
+"""The number of bytes that are kept in memory. The rest goes to a temporary file."""
 
 
 class Held:
-    """Chunks of uploads, given back in the order in which they came."""
+    """A first-in, first-out buffer for chunks of uploads."""
 
     def __init__(self) -> None:
         self._chunks: list[tuple[Rows, torch.Tensor | torch.device]] = []

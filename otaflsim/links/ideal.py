@@ -1,4 +1,4 @@
-"""The reference that every radio is compared with."""
+"""The ideal link, which is the error-free reference for every radio."""
 
 from __future__ import annotations
 
@@ -28,18 +28,19 @@ from otaflsim.waveforms import Bank
 
 
 class _AnalogArray(Analog, ArrayScheme):
-    """The radio that an ideal link stands in for. It only sounds the channels."""
+    """The scheme of the radio that an ideal link replaces. It is used only to estimate channels."""
 
     antennas: int = Field(1, ge=1, le=1024)
 
 
 class Ideal(Link):
-    """The exact mean, as a reference.
+    """The server receives the exact mean of the uploads, which makes this link the reference.
 
-    It checks ``antennas`` and the keys of ``analog``, so that one override turns a radio into its
-    paired reference. Scheduling, compression, error feedback, attacks, groups and the
-    downlink still apply. A scheduler that reads the channels sees the radio's estimates of them,
-    and so picks the same clients. A downlink with a ``scheme`` is the radio's own.
+    It accepts and checks ``antennas`` and the keys of ``analog``, so that one override turns a
+    radio into its paired reference. Scheduling, compression, error feedback, attacks, groups and
+    the downlink still apply. A scheduler that reads the channels sees the estimates that the radio
+    would have, and so picks the same clients. A downlink with a ``scheme`` is simulated as it is
+    for that radio.
     """
 
     separable: ClassVar[bool] = True
@@ -120,7 +121,7 @@ class Ideal(Link):
 
 
 class ExactMean(Transmission):
-    """The transport that loses nothing."""
+    """A transmission that delivers the exact mean."""
 
     def __init__(self, slot: Slot, memory: Memory) -> None:
         self.slot, self._sum, self._individual = slot, RunningSum(), ByClient()

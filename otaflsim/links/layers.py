@@ -1,4 +1,4 @@
-"""State dicts and lists of layers, laid out as rows and put together again."""
+"""Conversions between the clients' state dicts or lists of layers and flat rows [N, d]."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from otaflsim.core.lazy import np, torch
 
 
 def has_layers(updates: object) -> bool:
-    """Whether some client gave named or shaped entries. A list of scalars is a plain row."""
+    """Return whether any update is a state dict or a list of layers.
+
+    A list of scalars counts as a plain row.
+    """
     return isinstance(updates, list | tuple) and any(
         isinstance(own, Mapping)
         or (isinstance(own, list | tuple) and any(getattr(part, "ndim", 0) for part in own))
@@ -20,7 +23,10 @@ def has_layers(updates: object) -> bool:
 
 
 class Layers:
-    """The clients' entries, in the first one's order. A complex value is two real ones."""
+    """The clients' updates, flattened into rows in the order of the first client's entries.
+
+    A complex value becomes two real ones.
+    """
 
     def __init__(self, updates: Sequence[Any], *, in_one_order: bool = False) -> None:
         self._first = updates[0]
@@ -44,7 +50,7 @@ class Layers:
         self.rows = torch.stack(
             [torch.cat([_flat(own[name]).to(device) for name in self._real]) for own in tensors]
         )
-        """[N, d], in the widest of the entries' types."""
+        """The floating-point entries [N, d], in the widest of their dtypes."""
         none = torch.zeros(0, dtype=torch.int64)
         self.integers = torch.stack(
             [
@@ -52,22 +58,23 @@ class Layers:
                 for own in tensors
             ]
         )
-        """[N, m], on the CPU: counters and flags, which noise would make meaningless."""
+        """The integer and boolean entries [N, m], on the CPU. These are counters and flags, which
+        noise would make meaningless."""
 
     def name_at(self, place: int) -> Any:
-        """The entry that holds this place of a row."""
+        """Return the name of the entry that holds the position ``place`` of a row."""
         parts = self._parts(torch.arange(self.rows.shape[1]), self._real)
         return next(name for name, places in parts.items() if place in places)
 
     def rounded(self, row: torch.Tensor) -> torch.Tensor:
-        """``row`` [d] as it will be once each entry has its own type again."""
+        """Return ``row`` [d] with each value rounded to the dtype of its entry."""
         parts = self._parts(row, self._real).items()
         return torch.cat(
             [part.to(self._like[name].dtype.to_real()).to(row) for name, part in parts]
         )
 
     def restored(self, row: torch.Tensor, integers: torch.Tensor) -> Any:
-        """One client's update, from its ``row`` [d] and its ``integers`` [m]."""
+        """Rebuild an update in the caller's form from its ``row`` [d] and its ``integers`` [m]."""
         parts, entries = self._parts(row, self._real) | self._parts(integers, self._whole), {}
         for name, like in self._like.items():
             part = parts[name].to(like.device, like.dtype.to_real(), copy=True)

@@ -1,4 +1,4 @@
-"""The public link, which opens rounds and wraps its physical layer in stages."""
+"""The public class `Link`, which opens rounds and wraps its physical layer in processing stages."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ _DOWNLINKS = {"analog": analog, "digital": digital}
 
 
 class Link(CommonKeys):
-    """Carries the clients' uploads to the server. What it remembers is in a `LinkState`."""
+    """A link carries the clients' uploads to the server, which estimates their mean.
+
+    The link itself never changes. What it remembers between rounds is kept in a `LinkState`.
+    """
 
     def aggregate(
         self,
@@ -59,14 +62,20 @@ class Link(CommonKeys):
         weights: Any = None,
         time: float | None = None,
     ) -> Reception:
-        """Estimate the mean of ``updates``: rows [N, d], N state dicts or N lists of layers.
+        """Send ``updates`` over the link, and return the server's estimate of their mean.
 
-        ``weights`` [N], such as data sizes, make it a weighted mean; the clients apply them.
-        ``seed``, ``round`` and a row's id in ``clients`` (by default its position) fix its
-        fading, so advance ``round`` with each call. Ids lie below ``population``. The scheduler
-        picks up to ``count`` rows, by default all. ``state`` is the last round's
-        `Reception.state`, which a link that remembers anything needs after round 0.
-        ``time`` is the clock in seconds. A channel with a speed is then that of this instant.
+        ``updates`` is an array [N, d], a list of N state dicts, or a list of N lists of layers.
+        ``weights`` [N], such as data sizes, make the estimate a weighted mean. The clients apply
+        them before they send.
+
+        A client's fading is determined by ``seed``, ``round`` and the client's id, so advance
+        ``round`` with each call. ``clients`` gives each row's id, which is its position by default.
+        Every id must be less than ``population``. The scheduler picks up to ``count`` rows, by
+        default all.
+
+        ``state`` is the last round's `Reception.state`. A link that remembers anything needs it
+        after round 0. ``time`` is the simulated clock in seconds. A channel with a speed is sampled
+        at that instant. ``capture`` keeps the baseband samples in `Reception.signals`.
 
         ```python
         import torch
@@ -98,10 +107,12 @@ class Link(CommonKeys):
         """Send the same ``updates`` in each of many ``rounds``, and return a row for each round.
 
         Row t holds what ``aggregate(updates, round=t)`` measures with the same arguments and the
-        state of the rounds before: ``mse``, ``nmse``, ``snr_db``, ``channel_uses``,
-        ``airtime_seconds``, ``energy``, the number of clients ``chosen``, and the extras. Many
-        rounds are computed at once if the updates are rows, the link has no state, groups or speed,
-        and its scheduler has no choice. With ``round_seconds``, row t is at t times that ``time``.
+        state of the earlier rounds. The columns are ``mse``, ``nmse``, ``snr_db``,
+        ``channel_uses``, ``airtime_seconds``, ``energy``, the number of clients ``chosen``, and the
+        extras. With ``round_seconds``, round t is sent at the time t × ``round_seconds``.
+
+        Many rounds are computed at once if the updates are rows, the link has no state, groups or
+        speed, and its scheduler has no choice to make.
 
         ```python
         import torch
@@ -118,7 +129,7 @@ class Link(CommonKeys):
         return table.astype({"channel_uses": "int64", "chosen": "int64"})
 
     def start(self) -> LinkState:
-        """The state of a link that has not sent yet."""
+        """Return the state of a link that has not sent yet."""
         return LinkState()
 
     def open(
@@ -136,12 +147,14 @@ class Link(CommonKeys):
         weights: Any = None,
         time: float | None = None,
     ) -> Uplink:
-        """Begin a round in which ``clients`` each send ``d`` values. ``key`` is ``Key(seed)``.
+        """Begin a round in which ``clients`` each send ``d`` values, and return its `Uplink`.
 
-        Another ``stream`` of the round has the same fading, its own noise and scale, and needs
-        no pilots of its own. It is not compressed, and has no error feedback.
-        ``weights``, one above zero for each client, make the estimate a weighted mean.
-        ``time`` is the clock in seconds, as in `aggregate`.
+        ``key`` is ``Key(seed)``. ``weights``, one positive number for each client, make the
+        estimate a weighted mean. ``time`` is the simulated clock in seconds, as in `aggregate`.
+
+        A ``stream`` other than the main one carries further values in the same round. It has the
+        same fading and needs no pilots, but has its own noise and scale. It is not compressed, and
+        has no error feedback.
         """
         state = self._state_for(round, state, is_needed=self.uplink_has_state)
         _check_population(state, population, max(clients, default=0))
@@ -151,7 +164,7 @@ class Link(CommonKeys):
         return self._open(*place, clients, d, stream=stream, time=time, **options)
 
     def schedule(self, key: Key, *, round: int, population: int, count: int) -> list[int]:
-        """The clients that take part in a round, in ascending order: at most ``count``."""
+        """Return the ids, in ascending order, of up to ``count`` clients that take part."""
         scheduler = self.chosen_scheduler
         if scheduler.reads_reports or not scheduler.stateless:
             raise InputError(
@@ -170,10 +183,11 @@ class Link(CommonKeys):
         round: int,
         population: int | None = None,
     ) -> torch.Tensor:
-        """``values`` [d] or [n, d] as ``clients`` receive them: unchanged, or [n, d] with errors.
+        """Send ``values`` [d] or [n, d] on the downlink, and return what ``clients`` receive.
 
-        Under a ``downlink.scheme``, the row of a client in outage is NaN, so leave that client out
-        of the round. Ids lie below ``population``.
+        An ideal downlink returns the values unchanged. Any other returns [n, d], with errors. Under
+        a ``downlink.scheme``, the row of a client in outage is NaN, so leave that client out of the
+        round. Every id must be less than ``population``.
         """
         population = population or max(clients, default=0) + 1
         if not self.downlink.scheme:
@@ -203,10 +217,11 @@ class Link(CommonKeys):
         time: float | None = None,
         receiver: int = 0,
     ) -> Cast:
-        """Send on the downlink to ``clients``. ``values`` gives [d] or [n, d] for any n of them.
+        """Send on the downlink to ``clients``, and return a `Cast` that says who received it.
 
-        ``state`` is that of the last `Cast` of the edge server ``receiver``, and empty at first.
-        So many ``side_values`` go along exactly.
+        ``values`` is a function that returns [d] or [n, d] for any n of the clients. ``state`` is
+        the state of the last `Cast` of the edge server ``receiver``, and is empty at first.
+        ``side_values`` is the number of further real values that are sent exactly.
         """
         keys = self.downlink
         if not (keys.scheme and len(clients)):
@@ -232,9 +247,10 @@ class Link(CommonKeys):
         values: torch.Tensor,
         record: Tensors,
     ) -> torch.Tensor:
-        """Return ``values`` [d] or [n, d] as they arrived in the `Cast` of ``record``.
+        """Return ``values`` [d] or [n, d] as they arrived in the `Cast` that gave ``record``.
 
-        The ``clients`` must have heard it. The result is [n, d], or [d] if all have the same.
+        None of the ``clients`` may have been in outage. The result is [n, d], or [d] if all of them
+        received the same.
         """
         keys = self.downlink
         if keys.scheme:
@@ -245,9 +261,9 @@ class Link(CommonKeys):
         return analog.unfaded(keys.snr_db, key, round, clients, values)
 
     def predicted_mse(self, updates: Any) -> float | None:
-        """The MSE per entry for ``updates`` [N, d], averaged over fading and noise.
+        """Return the closed-form MSE per entry for ``updates`` [N, d], or None if none is known.
 
-        None where no closed form is known. Clients are taken to be scheduled uniformly.
+        The MSE is averaged over fading and noise. It assumes uniform scheduling.
         """
         stages = self.compressor or self.attack or self.groups
         if self.scheduling != "uniform" or stages or self.has_state:
@@ -255,7 +271,10 @@ class Link(CommonKeys):
         return self.expected_mse(Aggregation(updates).rows.detach().double().cpu().numpy())
 
     def epsilon(self, privacy_cost: float) -> float:
-        """The ε of rounds whose ``extras["privacy_cost"]`` add up to this; infinite if none."""
+        """Return the privacy ε of rounds whose ``extras["privacy_cost"]`` sum to ``privacy_cost``.
+
+        It is infinite for a link without ``privacy``.
+        """
         return math.inf
 
     # What the rest of otaflsim asks of a link.
@@ -265,7 +284,7 @@ class Link(CommonKeys):
         clock.check_channel(self.link_budget.propagation, has_clock)
 
     def grid_of(self, slot: Slot) -> Grid:
-        """What this link asks its channel for in ``slot``."""
+        """Return the `Grid` on which this link samples its channel in ``slot``."""
         return replace(self.grid(slot.rounds[0], slot.population), time=slot.time)
 
     def open_round(
@@ -279,9 +298,9 @@ class Link(CommonKeys):
         among: Sequence[int] | None = None,
         setting: Setting = PLAIN,
     ) -> OpenRound:
-        """A round for up to ``count`` of the population, or of those ``among`` it.
+        """Open a round for up to ``count`` clients, chosen from ``among`` or from the population.
 
-        Without a ``count`` all take part, whatever the scheduler would choose.
+        If ``count`` is None, all of them take part, whatever the scheduler would choose.
         """
         clients = range(population) if among is None else among
         memory = Memory(state, setting.time)
@@ -343,7 +362,10 @@ class Link(CommonKeys):
         return one_by_one() if is_sequential else in_batches()
 
     def transport(self, slot: Slot, physical: Transport | None = None) -> Transport:
-        """Wrap the physical layer in this link's stages. An upload meets the last one first."""
+        """Wrap the physical layer in this link's stages.
+
+        An upload passes the outermost one first.
+        """
         transport = physical or self.physical_layer(slot)
         if self.compressor and slot.stream == MAIN_STREAM:
             transport = partial(Compression, self.compressor, self._round_of(slot), transport)
@@ -356,40 +378,46 @@ class Link(CommonKeys):
         return transport if slot.weights is None else partial(Weighting, transport)
 
     def stated_assumptions(self, snr_db: float) -> str:
-        """One line on what is simulated and what is ideal. ``snr_db`` is a first round's."""
+        """Describe in one line what is simulated and what is ideal.
+
+        ``snr_db`` is the mean SNR of a first round.
+        """
         return f"{self.uplink_assumptions(snr_db)}; {self.downlink.describe(self.power)}"
 
     # What each kind of link defines.
 
     @abstractmethod
     def physical_layer(self, slot: Slot) -> Transport:
-        """Return the transport that carries the values, within any stages that only it has."""
+        """Return the transport that carries the values, with any stages special to this link."""
 
     @abstractmethod
     def payload_uses(self, size: int, senders: int, key: Key, grid: Grid) -> float:
-        """A sender's energy for so many values at mean gain, in uses at the power budget."""
+        """Return the energy that one sender needs for ``size`` values at the mean channel gain.
+
+        The unit is one channel use at the power budget.
+        """
 
     @abstractmethod
     def signalling_costs(
         self, key: Key, round: int, population: int, time: float | None
     ) -> Signalling:
-        """Of the pilots and the reports that a scheduler asks for."""
+        """Return the costs of the pilots and the reports that a scheduler asks for."""
 
     @abstractmethod
     def uplink_assumptions(self, snr_db: float) -> str:
-        """The uplink's part of `stated_assumptions`."""
+        """Return the uplink's part of `stated_assumptions`."""
 
     @property
     def bank(self) -> Bank:
-        """The waveform, whose overhead a real downlink pays too."""
+        """The waveform. Its overhead also applies to a downlink that has a ``scheme``."""
         return BANKS.build({})
 
     def expected_mse(self, updates: np.ndarray) -> float | None:
-        """`predicted_mse`, where all clients send all their entries."""
+        """Compute `predicted_mse` for the case in which all clients send all their entries."""
         return None
 
     def sounded_gains(self, fading: Fading, reachable: int) -> torch.Tensor:
-        """Each client's |H|² [n], as a scheduler learns it when so many send pilots."""
+        """Return the scheduler's estimates [n] of |H|², if ``reachable`` clients send pilots."""
         return fading.gain[0]
 
     def _open(
@@ -409,9 +437,10 @@ class Link(CommonKeys):
         sounds_everyone: bool | None = None,
         **place: Any,
     ) -> Uplink:
-        """Do as `open`, for a batch of ``rounds``. ``place`` holds further fields of the `Slot`.
+        """Open an uplink as `open` does, but for a batch of ``rounds``.
 
-        Each client's ``damping`` multiplies its share of the mean, and is not normalised.
+        ``place`` holds further fields of the `Slot`. Each client's ``damping`` multiplies its share
+        of the mean, and is not normalised.
         """
         ids, is_main = tuple(int(client) for client in clients), stream == MAIN_STREAM
         check_round(ids, d, rounds[0], population)
@@ -455,7 +484,10 @@ class Link(CommonKeys):
         )
 
     def _round_of(self, slot: Slot) -> Round:
-        """Describe a slot to a plug-in. Its stage fills in each round's index and key."""
+        """Build the `Round` that describes ``slot`` to a plug-in.
+
+        The plug-in's stage fills in each round's index and key.
+        """
         first, count, population = slot.rounds[0], len(slot.senders), slot.population
         joules = self._joules(slot.size, count, slot.key, self.grid_of(slot))
         place = first, slot.key, slot.senders, population, count

@@ -1,4 +1,4 @@
-"""A digital client's message: its length, its fit to a slot, and what it decodes to."""
+"""The messages of the digital uplink: their lengths, their fit to a slot, and their decoding."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ from otaflsim.links.transport import Slot
 class Messages:
     """The messages that the senders of a slot can form.
 
-    They differ in one whole number, their detail. That is k, the entries kept, under a
-    `Sparsifier`, and otherwise the bits of a value. A detail of 0 stands for no message.
+    The possible messages differ in one integer, which is called their detail. Under a `Sparsifier`
+    it is k, the number of entries kept. Otherwise it is the number of bits per value. A detail of 0
+    means that no message is sent.
     """
 
     def __init__(
@@ -33,16 +34,16 @@ class Messages:
         self._is_exact, self._d = bool(compressor and compressor.is_exact), slot.entries or 0
         self.sparsifier = compressor if isinstance(compressor, Sparsifier) else None
         self.are_remembered = slot.error_feedback and quantiser.remembered
-        """Whether a sender keeps its quantiser's error for later."""
+        """Whether a sender keeps its quantisation error for error feedback."""
         self.details = (
             range(1, self.sparsifier.kept(self._d) + 1)
             if self.sparsifier
             else quantiser.widths[: quantiser.widths.index(bits) + 1]
         )
-        """In ascending order. The last is that of the message as configured."""
+        """The possible details, in ascending order. The last is that of the configured message."""
 
     def length(self, detail: int) -> int:
-        """Return the bits of a message, with its positions and without side values."""
+        """Return a message's length in bits, with its indices and without side values."""
         size, bits, index_bits = self._layout(detail)
         if self._is_exact:
             return size * SIDE_BITS + index_bits
@@ -54,7 +55,7 @@ class Messages:
         return int(found) + index_bits + needs_scale * SIDE_BITS
 
     def fitted(self, budgets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the most detail that fits each of ``budgets`` in bits, and those lengths."""
+        """Return the largest detail that fits each of ``budgets``, and its length in bits."""
         details, length = self.details, cache(self.length)
 
         def most(budget: float) -> int:
@@ -91,7 +92,7 @@ class Messages:
         return stacked(rounds)
 
     def _layout(self, detail: int) -> tuple[int, int, int]:
-        """Return how many values a message has, the bits of each, and those of the positions."""
+        """Return a message's number of values, its bits per value, and the bits of its indices."""
         if not self.sparsifier:
             return self._slot.size, detail, self._slot.index_bits
         own = self.sparsifier.keeping(detail, self._d)

@@ -1,4 +1,4 @@
-"""Each client's channel gain, transmit power and true weight in one round."""
+"""Measurements of each client's channel gain, transmit power and effective weight in one round."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def wanted_weights(sent: SentRound) -> list[float]:
 
 
 def why_no_true_weights(link: Link) -> str:
-    """Say why the estimate is no weighted sum of what the clients send; empty if it is one."""
+    """Return why the estimate is not a weighted sum of the uploads, or an empty string if it is."""
     if has_own_physical_layer(link):
         return "the link has a transport of its own"
     if link.groups:
@@ -46,10 +46,10 @@ def why_no_true_weights(link: Link) -> str:
 
 
 def true_weights(sent: SentRound, resent: Resent, readings: Readings) -> list[float]:
-    """Return each sender's coefficient in the estimate, unless `why_no_true_weights` objects.
+    """Return each sender's coefficient in the estimate, provided `why_no_true_weights` is empty.
 
-    Over the air it is w·⟨y, v⟩/‖v‖², for the values v that the client hands to the radio, its term
-    y of the estimate, and w, its wanted weight over 1/N. It is NaN if v is zero.
+    Over the air it is w·⟨y, v⟩/‖v‖². Here v holds the values that the client hands to the radio, y
+    is its term of the estimate, and w is its wanted weight divided by 1/N. It is NaN if v is zero.
     """
     wanted = wanted_weights(sent)
     if isinstance(sent.link, AirLink):
@@ -65,9 +65,9 @@ def true_weights(sent: SentRound, resent: Resent, readings: Readings) -> list[fl
 
 
 def idle_gains(link: Link, slot: Slot, clients: Sequence[int], at_once: int) -> dict[int, float]:
-    """Draw |H|² over the population's mean for ``clients`` that did not send in ``slot``.
+    """Draw |H|², relative to the population's mean, for ``clients`` that did not send in ``slot``.
 
-    There are none under a surface, which is set for those who send.
+    The result is empty under a reconfigurable surface, whose phases are set for the senders.
     """
     if not isinstance(link, RadioLink) or link.ris:
         return {}

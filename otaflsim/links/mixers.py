@@ -1,14 +1,16 @@
-"""From the clients' symbols to what reaches the antennas, by four routes that agree.
+"""Four equivalent ways to compute the sum of the clients' signals at the server's antennas.
 
-`SampleMixer` is the physical one: each client's waveform through its own taps. Where the channel
-is one gain per bin, `BinMixer` adds the clients first and synthesises their sum; where that gain
-is the same on every bin, `FlatMixer` adds them even before the bank. `CombiningMixer` applies the
-combiner to the gains, and so adds the clients once for all the antennas.
+`SampleMixer` follows the physics: it passes each client's waveform through that client's taps. If
+the channel is one gain per bin, `BinMixer` adds the clients on the bins and synthesises only their
+sum. If that gain is the same on every bin, `FlatMixer` adds the symbols before they are mapped to
+bins. `CombiningMixer` applies the combiner to the gains, and so adds the clients once for all the
+antennas.
 
-Where clients have several antennas, the first two routes take ``beams`` and send from each antenna
-in turn. The others take the channel behind the beams.
+If clients have several antennas, the first two mixers take ``beams`` and send from each antenna in
+turn. The other two take the effective channel, with the beams applied.
 
-Each `add` returns the root of the energy [batch, n] that its clients radiated, the prefix aside.
+Each `add` returns the square root of the energy [batch, n] that its clients radiated, without the
+cyclic prefix.
 """
 
 from __future__ import annotations
@@ -32,7 +34,7 @@ _ROUNDING = 1e-15
 
 
 class BinMixer:
-    """Y[a, k] = Σ_n H[n, a, k]·precoder[n, k]·X[n, k], on each bin k of each block."""
+    """Computes Y[a, k] = Σ_n H[n, a, k]·precoder[n, k]·X[n, k] on each bin k of each block."""
 
     def __init__(
         self,
@@ -42,12 +44,12 @@ class BinMixer:
         delay: torch.Tensor | None = None,
         beams: Sequence[BlockWeights] = (),
     ) -> None:
-        """H is [batch, N, antennas, K or 1], and ``delay`` [batch, N] is in samples."""
+        """Take H [batch, N, antennas, K or 1] and the clients' ``delay`` [batch, N] in samples."""
         self._frame, self._response, self._precoder, self._delay = frame, response, precoder, delay
         self._beams, self._sum = beams, RunningSum()
 
     def working_size(self, symbols: int) -> int:
-        """Return how many complex numbers a client's symbols become on this route."""
+        """Return how many complex numbers one client's symbols become in this mixer."""
         return self._frame.blocks(symbols) * self._frame.bins
 
     def add(self, rows: Rows, symbols: torch.Tensor, payload: Emission) -> torch.Tensor:
@@ -62,7 +64,7 @@ class BinMixer:
         return self._sum.value[:, antenna]
 
     def samples(self, antenna: int) -> torch.Tensor:
-        """Return the same as a waveform, which is exact wherever the receiver looks."""
+        """Return one antenna's noiseless waveform, which is exact within the receiver's windows."""
         return self._frame.modulate(self.bins(antenna))
 
     def _by_antenna(
@@ -82,7 +84,7 @@ class BinMixer:
 
 
 class FlatMixer(BinMixer):
-    """The same sum, taken over the symbols."""
+    """Computes the sum of `BinMixer` directly on the symbols, for flat fading."""
 
     def __init__(self, frame: Frame, response: torch.Tensor, precoder: BlockWeights) -> None:
         super().__init__(frame, response, precoder)
@@ -98,12 +100,15 @@ class FlatMixer(BinMixer):
         return self.radiated(rows, root_energy(symbols))
 
     def add_packed(self, rows: Rows, uploads: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
-        """Do as `add` for ``pack(uploads)``, in one real product. ``rms`` is each row's."""
+        """Add ``pack(uploads)`` as `add` would, in one real product.
+
+        ``rms`` holds each row's rms.
+        """
         self._sum.add_product(self._real_gains(rows).to(uploads), uploads)
         return self.radiated(rows, rms.detach().double() * math.sqrt(uploads.shape[-1]))
 
     def add_factored(self, rows: Rows, uploads: Factored) -> torch.Tensor:
-        """Add them as `add_packed` does, and return their plain sum [batch, size]."""
+        """Add factored uploads as `add_packed` would, and return their plain sum [batch, size]."""
         [gains] = self._real_gains(rows)
         sums = uploads.sums(
             to_device_of(uploads.norms, torch.cat([gains, torch.ones_like(gains[:1])]))
@@ -126,12 +131,12 @@ class FlatMixer(BinMixer):
         return self._frame.spread(torch.add(*symbols.unbind(1), alpha=1j))
 
     def radiated(self, rows: Rows, lengths: torch.Tensor) -> torch.Tensor:
-        """Return the root of the energy that clients radiate for symbols of these ``lengths``."""
+        """Return the square root of the energy radiated for symbols whose norms are ``lengths``."""
         return take(self._amplitudes, rows).to(lengths) * lengths
 
 
 class CombiningMixer(BinMixer):
-    """The same sum after the combiner, so that many antennas cost what one does.
+    """Computes the sum of `BinMixer` after the combiner, so that many antennas cost as much as one.
 
     An antenna gets only the part of its signal that the combiner passes, and all of its noise.
     """
@@ -161,7 +166,7 @@ class CombiningMixer(BinMixer):
 
 
 class SampleMixer(BinMixer):
-    """y[a, t] = Σ_n Σ_l taps[n, a, l]·x[n, t − l], where x is what each transmitter puts out."""
+    """Computes y[a, t] = Σ_n Σ_l taps[n, a, l]·x[n, t − l] from the transmitted samples x."""
 
     def __init__(
         self,
@@ -177,7 +182,8 @@ class SampleMixer(BinMixer):
         super().__init__(frame, path.taps.gains, precoder, beams=beams)
         self._path, self._devices, self._motion = path, devices, motion
         self.captured = ByClient() if capture else None
-        """Each client's waveform, or with M antennas that of its antenna m in row n·M + m."""
+        """Each client's waveform, if captured. With M antennas, row n·M + m is client n's antenna
+        m."""
         self._antennas = max(len(beams), 1)
 
     def working_size(self, symbols: int) -> int:

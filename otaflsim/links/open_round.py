@@ -1,4 +1,4 @@
-"""A whole round: who computes, who sends, their streams, and what the link then remembers."""
+"""A round in progress: its scheduling, its uplink streams, and the link's next state."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from otaflsim.links.uplink import Uplink
 
 @dataclass(frozen=True)
 class Signalling:
-    """What a scheduler's knowledge costs the clients who provide it."""
+    """The cost to the clients of the pilots and the reports that a scheduler needs."""
 
     pilot: int
-    """Each one's, in channel uses."""
+    """The length of one client's pilot, in channel uses."""
     reports: Callable[[Sequence[int]], Charge]
-    """For one number from each of these clients."""
+    """A function that returns the cost of one reported number from each of the given clients."""
     bandwidth_hz: float
     watts: float
 
@@ -35,9 +35,10 @@ class Signalling:
 
 
 class OpenRound:
-    """In order: `report` all `candidates` if it `needs_reports`, `add` all `senders`, `close`.
+    """A round in progress, from scheduling to reception.
 
-    Without reports only the senders compute, in one pass.
+    If it `needs_reports`, first `report` the norms of all `candidates`. Then `add` the uploads of
+    all `senders`, and `close` it. Without reports, only the senders compute an update, in one pass.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class OpenRound:
         return self._schedule.candidates
 
     def go_on_with(self, clients: list[int], time: float | None) -> None:
-        """Let ``clients`` be those who have computed, and begin the uplink at ``time``."""
+        """Continue with the ``clients`` that have computed, and start the uplink at ``time``."""
         self._memory.time = checked_time(time, self._place["time"])
         if self.needs_reports:
             self._schedule.candidates = clients
@@ -104,21 +105,24 @@ class OpenRound:
 
     @property
     def main_uplink(self) -> Uplink | None:
-        """The main stream's, once something has been added to it."""
+        """The uplink of the main stream, or None until something has been added to it."""
         return self._uplinks.get(MAIN_STREAM)
 
     def adopt(self, reception: Reception) -> None:
-        """Take this for the main stream, which the senders have sent in a batch of several runs."""
+        """Use ``reception`` as the main stream's, which was sent in one batch with other runs."""
         self._adopted[MAIN_STREAM] = reception
 
     def weights(self, clients: Sequence[int]) -> list[float]:
-        """What each of ``clients`` counts in a mean of values that travel with the main stream."""
+        """Return each client's weight in a mean of side values that travel with the main stream."""
         if MAIN_STREAM in self._uplinks:
             return self._uplinks[MAIN_STREAM].weights(clients)
         return [1 / len(self.senders)] * len(clients)
 
     def close(self, side_values: int = 0) -> dict[str, Reception]:
-        """Each stream's reception. The main one's costs include those of scheduling."""
+        """Close the round, and return each stream's reception.
+
+        The costs of the main stream include those of scheduling.
+        """
         carrier = MAIN_STREAM if MAIN_STREAM in self._uplinks else next(iter(self._uplinks), None)
         receptions = self._adopted | {
             stream: uplink.close(side_values if stream == carrier else 0)
@@ -136,7 +140,7 @@ class OpenRound:
     def per_client(
         self, clients: Sequence[int], receptions: dict[str, Reception]
     ) -> dict[str, torch.Tensor]:
-        """`Reception.per_client` for any ``clients``, counting all streams and reports."""
+        """Compute `Reception.per_client` for any ``clients``, counting all streams and reports."""
         is_plain = receptions.keys() == {MAIN_STREAM} and not self._norms
         if is_plain and not self._schedule.sounds_everyone and clients == self.senders:
             return receptions[MAIN_STREAM].per_client
@@ -176,7 +180,10 @@ class OpenRound:
         return self._costs.reports(list(self._norms))
 
     def _silence(self) -> Reception:
-        """A round in which nobody sends has no estimate and no error, but it had its pilots."""
+        """Return the reception of a round in which no client sends.
+
+        It has no estimate and no error, but any pilots are still charged.
+        """
         sounded = self._schedule.reachable if self._schedule.sounds_everyone else 0
         uses = sounded * self._costs.pilot
         seconds, joules = uses / self._costs.bandwidth_hz, self._costs.joules(uses)

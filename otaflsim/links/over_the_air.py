@@ -37,7 +37,12 @@ from otaflsim.links.transport import AirReport, BatchReception, Slot, Transmissi
 
 
 class OverTheAir(Transmission):
-    """Sound, plan, encode, bank, precode, channel, noise, combine, matched bank, decode."""
+    """One over-the-air transmission, from the clients' pilots to the server's estimate.
+
+    The channels are estimated and the scheme plans. The clients encode, modulate and precode. The
+    channel adds their signals and the noise. The server combines its antennas, applies the matched
+    filters and decodes.
+    """
 
     def __init__(
         self,
@@ -48,7 +53,11 @@ class OverTheAir(Transmission):
         *,
         on_samples: bool,
     ) -> None:
-        """``other_cell`` gives a neighbour's radio. Without ``on_samples``, all stays on bins."""
+        """Prepare the transmission, and plan it unless the scheme must first see the levels.
+
+        ``other_cell`` returns the radio of a neighbouring cell. If ``on_samples`` is false, the
+        simulation stays on the bins and forms no time-domain samples.
+        """
         self.slot, self._radio, self._memory = radio.slot, radio, memory
         self._coder, self._scheme, self._on_samples = (
             planner.coder,
@@ -76,7 +85,7 @@ class OverTheAir(Transmission):
         self.takes_factored = is_alone and self._own.adds_plainly
 
     def add(self, rows: Rows, values: torch.Tensor) -> None:
-        """Eq. 9: values become symbols, which the mixer puts on the bank's waveforms and adds."""
+        """Encode ``values``, put the symbols on the waveforms and add them to the sum (eq. 9)."""
         levels = self._coder.level(values)
         self._levels.add(rows, levels)
         if self._held:
@@ -94,7 +103,7 @@ class OverTheAir(Transmission):
         return mixer.add_factored(rows, uploads)
 
     def close(self, side_values: int) -> BatchReception:
-        """Eq. 13: the matched filters turn the combined signal into the estimate."""
+        """Turn the combined signal into the estimate with the matched filters (eq. 13)."""
         slot, radio, own, noise = self.slot, self._radio, self._own, self._radio.noise.level
         levels = self._levels.joined()
         known = self._scaling_levels(levels)
@@ -139,7 +148,7 @@ class OverTheAir(Transmission):
         )
 
     def carried(self, rows: Rows, values: torch.Tensor) -> torch.Tensor:
-        """Leave out what fell on the bins where a client was silent."""
+        """Return ``values`` without the part that fell on bins where the client was silent."""
         if not self._scheme.defers_silent_bins:
             return values
         precoder = self._own.precoder.of(rows)
@@ -159,7 +168,7 @@ class OverTheAir(Transmission):
         self._own.plan(self._memory, levels)
 
     def _scaling_levels(self, levels: torch.Tensor) -> torch.Tensor:
-        """Return what the server takes the clients' ``levels`` to be, under the shared scale."""
+        """Return the levels that the server assumes, under any fixed or minimum scale."""
         if self.slot.fixed_rms is not None:
             return torch.full_like(levels, self.slot.fixed_rms)
         return levels.clamp_min(self.slot.least_rms) if self.slot.least_rms else levels
@@ -172,7 +181,7 @@ class OverTheAir(Transmission):
             senders.send(rows, scrambler.interleave(values), levels, scale)
 
     def _at_antenna(self, antenna: int, scale: torch.Tensor, sigma: torch.Tensor) -> torch.Tensor:
-        """Eq. 12: add noise of rms ``sigma`` [batch] to the sum, and return the bins received."""
+        """Add noise of rms ``sigma`` [batch] to one antenna's sum, and return its bins (eq. 12)."""
         radio, frame, mixer = self._radio, self._frame, self._own.mixer
         draws = self.slot.draws("noise", antenna)
         has_white_noise_alone = not (self._others or radio.noise.interference)

@@ -1,4 +1,4 @@
-"""What a scheme is told and what it decides, and the packing that most schemes share."""
+"""A scheme's input `Csi` and output `Plan`, and the packing of entries into complex symbols."""
 
 from __future__ import annotations
 
@@ -14,47 +14,58 @@ from otaflsim.links.state import Tensors
 
 @dataclass(frozen=True)
 class Csi:
-    """What is known before anyone sends, on the CPU in double precision, with E|H|² = 1."""
+    """The channel state information from which a scheme plans, before any client sends.
+
+    Its tensors are on the CPU, in double precision. The channel is normalised to E|H|² = 1. N is
+    the number of senders, and K is the number of bins (subcarriers).
+    """
 
     response: torch.Tensor
-    """The estimate of H, complex [N, antennas, K]. The last axis is 1 under flat fading."""
+    """The estimate of H, complex [N, antennas, K]. The last axis has length 1 under flat fading."""
     mean_power: torch.Tensor
-    """[N]: each client's long-term mean of |`response`|²: 1 without path loss and pilots."""
+    """Each client's long-term mean of |`response`|², [N]. It is 1 without path loss and pilots."""
     noise: float
-    """Noise power per channel use, for a power budget of 1; 0 if ``sigma_g`` sets the noise."""
+    """The noise power per channel use, for a power budget of 1. It is 0 if ``sigma_g`` sets the
+    noise."""
     bins: int
-    """K."""
+    """The number of bins, K."""
     rms: float
-    """√E|H|² of the channel before it was scaled."""
+    """The channel's √E|H|² before it was normalised."""
     ids: torch.Tensor | None = None
-    """[N]: the id of the client in each row."""
+    """The id of the client in each row, [N]."""
     round: Any = 0
-    """An int, counted from 0. For a scheme that `takes_batches` it is a tensor [batch, 1, 1]."""
+    """The round's index, an int counted from 0. For a scheme that `takes_batches` it is a tensor
+    [batch, 1, 1]."""
     error_feedback: bool = False
-    """Whether clients send later what they do not send now. The combiner is then for all N."""
+    """Whether clients send in a later round what they do not send now. The combiner should then
+    divide by all N clients, including the silent ones."""
     error: float = 0.0
-    """The share of an estimate's power that is error, for a client of mean gain."""
+    """The fraction of the channel estimate's power that is estimation error, for a client of mean
+    gain."""
     law: torch.Tensor | None = None
-    """Draws of |H| [M], where a surface or the clients' beams have changed the channel's law."""
+    """Samples of |H|, [M], if a reconfigurable surface or the clients' beams have changed its
+    distribution. Otherwise it is None."""
     weights: torch.Tensor | None = None
-    """[N]: the coefficients of the sum that the server wants, 1/N unless the mean is weighted.
-    The clients have applied them already, so a plan still aims at the plain mean."""
+    """The coefficients [N] of the sum that the server wants. Each is 1/N unless the mean is
+    weighted. The clients have applied them already, so a plan should still aim at the plain
+    mean."""
     state: Tensors = field(default_factory=dict)
     """The scheme's own tensors, from `Scheme.start` or the last `Plan.state`. What `plan` writes
     here is kept."""
     channel: Channel = field(default_factory=lambda: CHANNELS.build({}))
-    """The model of the fading, for its long-term statistics."""
+    """The fading model, from which a scheme can read long-term statistics."""
     grid: Grid = field(default_factory=Grid)
-    """The band and the antennas at which that model is sampled."""
+    """The band and the antennas at which ``channel`` is sampled."""
     power_is_maximum: bool = False
-    """Whether no client may pass its budget in any round, as under ``link.power``."""
+    """Whether the power budget is a hard limit in every round, as it is under ``link.power``."""
     _levels: torch.Tensor | None = None
     time: float | None = None
-    """Seconds on the simulated clock at which the slot begins, or None without a clock."""
+    """The time in seconds on the simulated clock at which the slot begins, or None without a
+    clock."""
 
     @property
     def levels(self) -> torch.Tensor:
-        """[N]: each client's `Scheme.level`, which is the rms of the values that it will send."""
+        """Each client's `Scheme.level` [N], which is the rms of the values that it will send."""
         if self._levels is None:
             raise InputError(
                 "link.scheme: plan reads csi.levels, which nobody reported; put "
@@ -65,29 +76,32 @@ class Csi:
 
 @dataclass(frozen=True)
 class Plan:
-    """The server receives Σ_a combiner[a]·(Σ_n H[n, a]·precoder[n]·symbol[n] + noise[a]).
+    """The precoder and the combiner that a scheme chooses for a round.
 
-    Either weight may also be a numpy array, or one number for all its entries.
+    The server receives Σ_a combiner[a]·(Σ_n H[n, a]·precoder[n]·symbol[n] + noise[a]), for antennas
+    a and clients n. Either weight may also be a numpy array, or one number for all its entries.
     """
 
     precoder: torch.Tensor
-    """[N, K] or [N, 1]. A mean square of 1 puts the largest upload at the power budget."""
+    """The clients' transmit weights, [N, K] or [N, 1]. With a mean square of 1, the largest upload
+    is sent at the power budget."""
     combiner: torch.Tensor
-    """[antennas, K] or [antennas, 1], with any division by N."""
+    """The server's receive weights, [antennas, K] or [antennas, 1]. They include any division by
+    N."""
     extras: dict[str, Any] = field(default_factory=dict)
-    """Numbers, passed on to `Reception.extras`."""
+    """Named numbers that are passed on to `Reception.extras`."""
     state: Tensors | None = None
-    """The scheme's next state. None keeps ``csi.state``."""
+    """The scheme's next state. If it is None, ``csi.state`` is kept."""
 
 
 @dataclass(frozen=True)
 class BlockWeights:
-    """The precoders or the combiners of all of a transmission's soundings."""
+    """The precoders or the combiners of a transmission, with one set for each channel sounding."""
 
     values: torch.Tensor
-    """[..., clients or antennas, soundings, K or 1]."""
+    """The weights [..., clients or antennas, soundings, K or 1]."""
     every: int
-    """The blocks that a sounding serves."""
+    """The number of blocks for which one sounding's weights are used."""
 
     def of(self, rows: Rows) -> BlockWeights:
         return BlockWeights(take(self.values, rows, -3), self.every)
@@ -101,7 +115,7 @@ class BlockWeights:
         return BlockWeights((self.values != 0).double().sum(-3, keepdim=True), self.every)
 
     def apply(self, bins: torch.Tensor) -> torch.Tensor:
-        """Weight ``bins`` [..., rows, blocks, K]."""
+        """Multiply ``bins`` [..., rows, blocks, K] by the weights of each block."""
         weights = self.values.to(bins)
         if weights.shape[-2] > 1:
             weights = weights.repeat_interleave(self.every, -2)[..., : bins.shape[-2], :]
@@ -139,22 +153,25 @@ def _weights(
 
 
 def pack(values: torch.Tensor) -> torch.Tensor:
-    """Real [..., d] to complex [..., ⌈d/2⌉]: entries 2i and 2i + 1 are symbol i's two parts."""
+    """Pack real values [..., d] into complex symbols [..., ⌈d/2⌉].
+
+    Entries 2i and 2i + 1 become the real and imaginary parts of symbol i.
+    """
     padded = torch.cat([values, values.new_zeros(*values.shape[:-1], values.shape[-1] % 2)], -1)
     return torch.view_as_complex(padded.contiguous().unflatten(-1, (-1, 2)))
 
 
 def unpack(symbols: torch.Tensor, d: int) -> torch.Tensor:
-    """The inverse of `pack`."""
+    """Unpack complex symbols [..., ⌈d/2⌉] into real values [..., d], which inverts `pack`."""
     return torch.view_as_real(symbols.resolve_conj()).flatten(-2)[..., :d]
 
 
 def align(response: torch.Tensor) -> torch.Tensor:
-    """exp(−j∠H), which turns a gain H into |H|."""
+    """Return exp(−j∠H), the phase rotation that turns a gain H into |H|."""
     return (response.sgn() + (response == 0)).conj_physical()
 
 
 def share_of(bins: torch.Tensor) -> torch.Tensor | float:
-    """Compute the share of true values in a mask [N, K]; or in each round's, for [batch, N, K]."""
+    """Compute the fraction of true values in a mask [N, K], or in each round of [batch, N, K]."""
     share = bins.double().mean((-2, -1))
     return share if share.ndim else float(share)

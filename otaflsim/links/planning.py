@@ -1,4 +1,4 @@
-"""From the channel estimates to the precoders and combiners of a batch, by the scheme's plan."""
+"""The step from channel estimates to precoders and combiners, which calls the scheme's `plan`."""
 
 from __future__ import annotations
 
@@ -27,15 +27,17 @@ from otaflsim.waveforms import Frame
 
 @dataclass(frozen=True)
 class Planner:
-    """Tells the scheme what is known, checks its plan, and keeps its state."""
+    """Gives a scheme its `Csi`, checks the `Plan` that it returns, and keeps its state."""
 
     coder: Coder
     power_is_maximum: bool
-    """Whether the budget is a power class, which no client may pass in any round."""
+    """Whether the power budget is a hard limit, which no client may exceed in any round."""
     uniform_gain: Callable[[], float] | None = None
-    """Gives the gain that the estimate must keep, if the senders were chosen for their channels."""
+    """A function that returns the gain that the estimate must keep. It is set if the senders were
+    chosen for their channels."""
     chosen_by: Callable[[], Estimate] | None = None
-    """Gives the estimates by which they were chosen, if they have sounded again since."""
+    """A function that returns the channel estimates by which the senders were chosen. It is set if
+    they have sent new pilots since."""
 
     def plan(
         self,
@@ -46,7 +48,7 @@ class Planner:
         memory: Memory,
         levels: torch.Tensor | None,
     ) -> Plan:
-        """Plan from one sounding, whose ``estimate`` has this ``response`` on the bins."""
+        """Plan from one channel ``estimate``, whose frequency ``response`` on the bins is given."""
         slot, scheme, count = radio.slot, self.coder.scheme, len(radio.slot.senders)
         owner = state_owner(slot)
         is_batched = scheme.is_batched("plan")

@@ -1,6 +1,7 @@
-"""Transports that repeat a transmission with one effect removed, or that measure it as it goes.
+"""Transports that repeat a transmission with one effect removed, or that measure it.
 
-Every draw has an address, so a slot that is opened again meets the same fading and noise.
+Every random draw is determined by its key, so a slot that is opened again has the same fading and
+noise.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from otaflsim.links.transport import BatchReception, Slot, Stage, Transport
 
 @dataclass(frozen=True)
 class _Hushed:
-    """A noise level that the pilots meet and the scheme plans for, but that spares the payload."""
+    """A noise level that applies to the pilots and the plan, but adds no noise to the payload."""
 
     level: Any
 
@@ -53,7 +54,10 @@ def without_transmitter(radio: Radio) -> Radio:
 
 
 class Unharmed(Stage):
-    """The estimate is the exact mean of all that the inner transport does not lose as a whole."""
+    """A stage that returns the exact mean of the uploads that the inner transport delivers.
+
+    It keeps the losses of whole uploads, and removes every other error.
+    """
 
     def __init__(self, inner: Transport, slot: Slot, memory: Memory) -> None:
         super().__init__(slot, inner(slot, memory))
@@ -74,20 +78,21 @@ class Unharmed(Stage):
 
 @dataclass
 class Readings:
-    """What the meters find in one round, each by the sender's id."""
+    """The measurements of one round, each in a dict by the sender's id."""
 
     gain: dict[int, float] = field(default_factory=dict)
-    """|H|² over the population's mean."""
+    """The sender's |H|², relative to the population's mean."""
     length: dict[int, float] = field(default_factory=dict)
-    """The norm of the values that it hands to the physical layer."""
+    """The norm of the values that the sender hands to the physical layer."""
     power: dict[int, float] = field(default_factory=dict)
-    """The mean power of its symbols as radiated, over the power budget."""
+    """The mean power of the sender's radiated symbols, relative to the power budget."""
     arrived: dict[int, float] = field(default_factory=dict)
-    """⟨y, u⟩/‖u‖, where u is what it puts on the air, and y is what the server makes of u alone."""
+    """The projection ⟨y, u⟩/‖u‖, where u holds the values that the sender transmits, and y is what
+    the server would decode from u alone."""
 
 
 class Metered(Stage):
-    """Notes each sender's `Readings.gain` and `Readings.length`, in a batch of one round."""
+    """Records each sender's `Readings.gain` and `Readings.length`, in a batch of one round."""
 
     def __init__(self, readings: Readings, inner: Transport, slot: Slot, memory: Memory) -> None:
         super().__init__(slot, inner(slot, memory))
@@ -105,7 +110,7 @@ class Metered(Stage):
 
 
 class MeteredAir(OverTheAir):
-    """Notes each sender's `Readings.power` and `Readings.arrived`, in a batch of one round."""
+    """Records each sender's `Readings.power` and `Readings.arrived`, in a batch of one round."""
 
     def __init__(self, readings: Readings, *arguments: Any, on_samples: bool) -> None:
         super().__init__(*arguments, on_samples=on_samples)

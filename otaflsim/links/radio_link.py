@@ -1,4 +1,4 @@
-"""What the digital and the over-the-air links share: a waveform, fading, pilots and noise."""
+"""The base of the digital and over-the-air links, with their waveform, fading, pilots and noise."""
 
 from __future__ import annotations
 
@@ -33,30 +33,37 @@ from otaflsim.waveforms import BANKS, Bank
 
 
 class RadioLink(Link):
-    """It assembles a slot's `Radio`. Its ``snr_db`` is None where another key sets the noise."""
+    """A link that sends over a simulated radio, and assembles a `Radio` for each slot.
+
+    Its ``snr_db`` is None if another key sets the noise.
+    """
 
     snr_db: Decibels = 20.0
-    """Mean received power over noise power per channel use, for a client at its budget."""
+    """The SNR in dB: the mean received power over the noise power per channel use, for a client
+    that sends at its power budget."""
     waveform: Annotated[Bank, BeforeValidator(BANKS.build)] = Field(
         default_factory=lambda: BANKS.build({})
     )
-    """The bank of orthonormal waveforms. ``digital`` forms no samples, but pays for its prefix,
-    guards and roll-off."""
+    """The set of orthonormal waveforms that carries the symbols, such as OFDM. ``digital`` forms no
+    samples, but its airtime includes the waveform's prefix, guard bands and roll-off."""
     pilots: Pilots | None = None
-    """Estimate the channels from pilots, instead of knowing them."""
+    """The pilots from which the channels are estimated. Without this table, no pilots are simulated
+    and the channels are taken as known."""
     ris: Surface | None = None
-    """A reconfigurable surface. The key that sets the noise then describes the direct path."""
+    """A reconfigurable intelligent surface (RIS). With one, the key that sets the noise, such as
+    ``snr_db``, refers to the direct path alone."""
     neighbours: Neighbours | None = None
-    """Other cells that send at the same time. They need a ``cell``."""
+    """Neighbouring cells whose clients send at the same time, and so interfere. They need a
+    ``cell``."""
     csi_age_seconds: float | None = Field(None, ge=0, le=1e3)
-    """From the last pilot to the start of the payload, while the channel moves on. It needs a
-    channel with a speed. Default: 0."""
+    """The time in seconds from the last pilot to the start of the payload, during which the channel
+    keeps changing. It needs a channel with a speed. The default is 0."""
     client_antennas: int = Field(1, ge=1, le=64)
-    """Antennas at each client, which share its power budget and form a beam from the channel
-    estimate. Each sends a pilot of its own."""
+    """The number of antennas at each client. They share the client's power budget, and form a beam
+    from the channel estimate. Each antenna sends its own pilot."""
 
     def radio(self, slot: Slot) -> Radio:
-        """Assemble all that lies between the senders and the server."""
+        """Assemble the channel, noise, hardware and interferers of ``slot``."""
         radio = self.cell_radio(slot)
         if self.neighbours:
             return self.neighbours.added_to(radio, self.link_budget, self._reflection)
@@ -75,7 +82,7 @@ class RadioLink(Link):
 
     @property
     def array_gain(self) -> float:
-        """The mean SNR of a client that has all the antennas to itself, over that of one pair."""
+        """The mean SNR of a client that uses all antennas, over that of one antenna pair."""
         if self.client_antennas == 1:
             return self.server_antennas
         return self.server_antennas * client_arrays.array_gain(self.channel, self.grid()).power
@@ -98,7 +105,10 @@ class RadioLink(Link):
 
     @property
     def short_prefix_problem(self) -> str | None:
-        """Why blocks must not interfere, with the remedy; None if they may."""
+        """The end of the error message for a prefix that is too short, with the remedy.
+
+        It is None if this link can simulate the interference between blocks.
+        """
         return None
 
     @property
@@ -108,7 +118,10 @@ class RadioLink(Link):
 
     @property
     def estimate_age(self) -> float | None:
-        """In seconds after the last pilot; None if the receiver follows the channel as it goes."""
+        """The age of the channel estimate when the payload starts, in seconds after the last pilot.
+
+        It is None if the receiver tracks the channel.
+        """
         return self.csi_age_seconds or 0.0
 
     def surface_phases(self, paths: Cascade) -> torch.Tensor | None:
@@ -126,7 +139,7 @@ class RadioLink(Link):
         return Grid(*place, occupied=occupied, client_antennas=self.client_antennas)
 
     def population_snr_db(self, key: Key, grid: Grid) -> float | None:
-        """At the population's mean gain; None under ``sigma_g``."""
+        """Return the SNR in dB at the population's mean gain, or None under ``sigma_g``."""
         return self.link_budget.mean_snr_db(self.snr_db, key, grid)
 
     def check_clock(self, has_clock: bool) -> None:
@@ -156,7 +169,7 @@ class RadioLink(Link):
         return fading.gain_of(self.sounded(slot).gains)[0]
 
     def sounded(self, slot: Slot) -> Estimate:
-        """Return what a scheduler learnt of the senders of ``slot`` when it chose them."""
+        """Return the channel estimates from which the scheduler chose the senders of ``slot``."""
         time = slot.time if slot.chosen_at is None else slot.chosen_at
         slot = replace(slot, sounds_everyone=True, time=time, chosen_at=None)
         # Optimised phases are set for those who are chosen, so only the direct paths are known.

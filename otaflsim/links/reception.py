@@ -1,4 +1,4 @@
-"""What comes out of a link."""
+"""The results of a round: the `Reception`, and the `Signals` that it can capture."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ METRICS = ("mse", "nmse", "snr_db", "channel_uses", "airtime_seconds", "energy")
 
 @dataclass(frozen=True)
 class ReceiverPlan:
-    """What the server has learnt of a round before its payload arrives."""
+    """What the server knows before a round's payload arrives, and needs in order to decode it."""
 
     frame: Frame
     combiner: BlockWeights
-    """For samples that are divided by `rms`."""
+    """The combiner, which applies to samples that have been divided by `rms`."""
     rms: float
-    """√E|H|² of the channel."""
+    """The channel's √E|H|²."""
     levels: torch.Tensor
-    """[N]: the level that the server takes each client to have."""
+    """The level [N] that the server assumes for each client."""
     noise: float
     """The variance that the receiver's noise adds to a decoded value."""
     error_feedback: bool
     is_interleaved: bool = False
     senders: BlockWeights | None = None
-    """The number of clients on each bin, if the scheme decides by it."""
+    """The number of clients on each bin, if the scheme's decisions use it."""
     span: float = 1.0
     """The unit of the decoded values, if the uploads were rounded to a shared grid."""
 
@@ -44,58 +44,66 @@ class Signals:
     """
 
     tx: Any
-    """[N, samples], as each client radiates it: precoded, distorted and out of step."""
+    """The waveform that each client radiates, [N, samples]. It includes precoding, hardware
+    distortion and synchronisation errors."""
     rx: Any
-    """[antennas, samples]."""
+    """The waveform that arrives at each of the server's antennas, [antennas, samples]."""
     noise: Any
-    """[antennas, samples], interference included."""
+    """The noise and the interference in ``rx``, [antennas, samples]."""
     gains: Any
-    """Taps [N, antennas, L] at the start of the round, ``oversampling`` samples apart."""
+    """The channel taps [N, antennas, L] at the start of the round. They are ``oversampling``
+    samples apart."""
     first_lag: int
-    """The delay of tap 0, in taps."""
+    """The delay of tap 0, in units of the tap spacing."""
     sample_rate: float
-    """In Hz: the bandwidth times the oversampling."""
+    """The sample rate in Hz, which is the bandwidth times the oversampling."""
     frame: Frame
-    """The block layout; ``frame.matched_filter(rx, count)`` gives symbols."""
+    """The layout of the blocks. ``frame.matched_filter(rx, count)`` returns the symbols."""
     output: Any = None
-    """[antennas, samples]: ``rx`` after the receiver's front ends."""
+    """The waveform ``rx`` after the receiver's front ends, [antennas, samples]."""
     precoder: Any = None
-    """[N, K or 1], as planned at the start of the round."""
+    """The precoder [N, K or 1], as planned at the start of the round."""
     scale: float = 1.0
-    """The rms of symbols at the power budget."""
+    """The rms of symbols that use the whole power budget."""
     receiver: ReceiverPlan | None = None
-    """How the server decodes ``output``."""
+    """What the server needs in order to decode ``output``."""
     beams: Any = None
-    """[N, M, K or 1]: each client's beam of unit norm, which is a factor of ``precoder``."""
+    """Each client's unit-norm beam [N, M, K or 1], if clients have several antennas. ``precoder``
+    includes it as a factor."""
 
 
 @dataclass(frozen=True)
 class Reception:
-    """The server's estimate of the clients' mean, how good it is and what it cost."""
+    """The server's estimate of the mean of the clients' updates, with its error and its cost."""
 
     estimate: Any
-    """In the form of one client's update, with its keys, shapes, dtypes and devices."""
+    """The estimate. It has the form of one client's update, with the same keys, shapes, dtypes and
+    devices."""
     mse: float
-    """Mean squared error per real entry, against the exact mean of those chosen, with their
-    weights; NaN if nobody was."""
+    """The mean squared error per real entry, against the exact weighted mean of the chosen clients'
+    updates. It is NaN if no client was chosen."""
     nmse: float
-    """``mse`` over the mean square of the exact mean."""
+    """The normalised MSE: ``mse`` divided by the mean square of the exact mean."""
     snr_db: float
-    """Mean received power over noise power per channel use, for a client at its budget."""
+    """The SNR in dB: the mean received power over the noise power per channel use, for a client
+    that sends at its power budget."""
     channel_uses: int
-    """Complex symbols of payload and side information."""
+    """The number of complex symbols of payload and side information."""
     airtime_seconds: float
-    """Those, and pilots, prefixes and padding."""
+    """The duration of the uplink in seconds. It counts ``channel_uses``, and also pilots, prefixes
+    and padding."""
     energy: float
-    """Joules radiated by all clients together. Without ``power``, the budget of each is 1 W."""
+    """The energy in joules that all clients radiate together. Without ``power``, each client's
+    power budget is taken as 1 W."""
     extras: dict[str, float] = field(default_factory=dict)
-    """Diagnostics that only some links have."""
+    """Further measurements that only some links report, by name."""
     signals: Signals | None = None
-    """Filled by ``capture=True``."""
+    """The round's baseband samples, if it was sent with ``capture=True``."""
     individual: Any = None
-    """Each client's upload as decoded, [N, d]. Filled by ``separate=True``."""
+    """Each client's decoded upload [N, d], if the round was opened with ``separate=True``."""
     per_client: dict[str, Any] = field(default_factory=dict)
-    """[N] for each of: ``chosen``, by the scheduler; ``energy`` in joules; ``snr_db``, with this
-    round's fading, and NaN if not chosen; ``sent``, the share of its symbols that a client sent."""
+    """Four arrays [N], with a value for each client. ``chosen`` says whether the scheduler chose
+    it. ``energy`` is in joules. ``snr_db`` includes this round's fading, and is NaN if the client
+    was not chosen. ``sent`` is the fraction of its symbols that the client sent."""
     state: LinkState = field(default_factory=LinkState)
-    """What to give the next round as ``state``."""
+    """The link's state after this round. Pass it to the next round as ``state``."""

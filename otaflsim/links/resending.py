@@ -17,17 +17,21 @@ from otaflsim.links.uplink import Uplink
 class Resent(NamedTuple):
     reception: Reception
     exact_mean: torch.Tensor
-    """[d]: what the reception's error is measured against."""
+    """The exact mean [d], against which the reception's error is measured."""
 
 
 @dataclass(frozen=True)
 class SentRound:
-    """All that the main stream's estimate depends on. Sending it again changes none of it."""
+    """A record of all that the main stream's estimate depends on, so that it can be sent again.
+
+    Sending it again does not change the record.
+    """
 
     link: Link
     slot: Slot
     chunks: Sequence[tuple[Sequence[int], torch.Tensor]]
-    """The ids of some senders, and their uploads [n, d] on the CPU."""
+    """The uploads in chunks. Each chunk holds some senders' ids and their uploads [n, d] on the
+    CPU."""
     state: LinkState
     """The link's state before the round, held in memory."""
     device: torch.device
@@ -43,14 +47,14 @@ class SentRound:
             return Resent(uplink.close(), uplink.exact_mean[0])
 
     def again(self, physical: Transport | None = None, *, capture: bool = False) -> Resent:
-        """Send them through the link's stages, and its own ``physical`` layer or another.
+        """Send the uploads through the link's stages, over its own physical layer or ``physical``.
 
-        With ``capture`` the reception has its signals, if the link `has_signals`.
+        With ``capture``, the reception includes its signals if the link `has_signals`.
         """
         slot = replace(self.slot, capture=capture and has_signals(self.link))
         return self.through(self.link.transport(slot, physical), slot)
 
 
 def has_signals(link: Link) -> bool:
-    """Whether a round is one waveform at each antenna."""
+    """Return whether a round on this link gives one waveform at each antenna, to be captured."""
     return link.makes_samples and not link.groups

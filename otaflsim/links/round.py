@@ -1,4 +1,4 @@
-"""What a plug-in is told of a round."""
+"""The descriptions of a round that plug-ins and links are given."""
 
 from __future__ import annotations
 
@@ -12,55 +12,60 @@ from otaflsim.core.lazy import torch
 
 @dataclass(frozen=True)
 class Round:
-    """What a scheduler or a compressor is told of the round that it works in."""
+    """The description of the current round that a scheduler, a compressor or an attack is given."""
 
     index: int
-    """Counted from 0."""
+    """The round's index, counted from 0."""
     key: Key
-    """Shared by the server and all clients, and new each round. Draw from ``key.numpy()``."""
+    """A random key that the server and all clients share, and that is new in each round. Draw
+    random numbers from ``key.numpy()``."""
     clients: tuple[int, ...]
-    """The ids of those whom the call concerns."""
+    """The ids of the clients that the call is about."""
     population: int
-    """Ids run from 0 to ``population - 1``."""
+    """The total number of clients. Ids run from 0 to ``population - 1``."""
     count: int
-    """The most clients that may send: ``clients_per_round``."""
+    """The largest number of clients that may send, which is ``clients_per_round``."""
     d: int
-    """The entries of an upload."""
+    """The number of entries in an upload."""
     error_feedback: bool
-    """Whether clients send later what they drop now, so that nothing is to be scaled up for it."""
+    """Whether clients send in a later round what they drop now. If so, do not scale up what is kept
+    to make up for the loss."""
     upload_joules: float
-    """The energy of d entries, as compressed, at the power budget over a channel of mean gain."""
+    """The energy in joules to send one upload, after compression, at the power budget over a
+    channel of mean gain."""
     reports: Mapping[str, torch.Tensor] = field(default_factory=dict, compare=False)
-    """In the `update` of a scheduler that reads them, ``reports["norm"][id]`` is the norm that a
-    candidate reported, and NaN for any other client."""
+    """The candidates' reports, given to `update` if the scheduler reads them.
+    ``reports["norm"][id]`` is the norm that a candidate reported, and NaN for any other client."""
     reachable: int | None = None
-    """How many clients a scheduler could choose from, as one edge server's, if not all."""
+    """The number of clients that the scheduler can reach, such as those of one edge server. None
+    means the whole population."""
 
     @property
     def keys(self) -> list[Key]:
-        """A private key for each of `clients`."""
+        """A private random key for each of `clients`."""
         return [self.key.child("client", client) for client in self.clients]
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What a protocol tells the link of a round."""
+    """The facts about a round that a protocol passes to the link."""
 
     time: float | None = None
-    """Seconds on the simulated clock when the scheduler chooses, or None without a clock."""
+    """The time in seconds on the simulated clock when the scheduler chooses, or None without a
+    clock."""
     receiver: int = 0
-    """Which edge server listens, if there are several."""
+    """The index of the edge server that receives, if there are several."""
     excludes_others: bool = False
-    """Whether those who cannot be chosen are out of reach, and so send no pilots either."""
+    """Whether the clients that cannot be chosen are out of reach, and so send no pilots either."""
     devices: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """What a scheduler may read of the clients' devices, as tensors [population]."""
+    """The properties of the clients' devices that a scheduler may read, as tensors [population]."""
 
 
 PLAIN = Setting()
 
 
 def check_round(clients: Sequence[int], d: int, round: int, population: int) -> None:
-    """Refuse arguments that describe no round."""
+    """Raise `InputError` unless the client ids, the size d and the round's index are valid."""
     if not clients or d < 1:
         raise InputError("updates: nothing to send; give at least one client and one entry")
     if len(set(clients)) < len(clients):
@@ -74,5 +79,8 @@ def check_round(clients: Sequence[int], d: int, round: int, population: int) -> 
 
 
 def id_tensor(clients: Sequence[int]) -> torch.Tensor:
-    """Ids as int64 [n]. Those from 2⁶³ on wrap around to negative numbers."""
+    """Convert client ids to an int64 tensor [n].
+
+    Ids from 2⁶³ on wrap around to negative numbers.
+    """
     return torch.tensor([(client + 2**63) % 2**64 - 2**63 for client in clients], dtype=torch.int64)

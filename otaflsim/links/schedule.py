@@ -1,4 +1,4 @@
-"""A scheduler at work in one round: its questions asked, and its answers checked."""
+"""The calls to a scheduler in one round, and the checks of what it returns."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _OWNER = "scheduler"
 
 
 class Schedule:
-    """Chooses among ``round.clients``. ``draw`` gives their channels, ``sound`` their |H|²."""
+    """One round's choice among ``round.clients``, as made by a scheduler.
+
+    ``draw`` returns the clients' channels, and ``sound`` returns the estimates of their |H|².
+    """
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class Schedule:
 
     @cached_property
     def candidates(self) -> list[int]:
-        """Who computes, in the order of ``round.clients``."""
+        """The clients that compute an update, in the order of ``round.clients``."""
         if not self._has_choice:
             return list(self.round.clients)
         round, csi = self._among(self.round.clients)
@@ -65,7 +68,10 @@ class Schedule:
         return self._chosen(choice, "candidates", round, csi)
 
     def senders(self, norms: Mapping[int, float] | None = None) -> list[int]:
-        """Who sends, in that order. ``norms`` are the candidates', if it `needs_reports`."""
+        """Return the clients that send, in the order of ``round.clients``.
+
+        ``norms`` holds the candidates' reported norms, if the schedule `needs_reports`.
+        """
         if not (self._has_choice and self.candidates):
             return self.candidates
         round, csi = self._among(self.candidates)
@@ -84,7 +90,10 @@ class Schedule:
     def update(
         self, senders: Sequence[int], spent: torch.Tensor, norms: Mapping[int, float]
     ) -> None:
-        """Let the scheduler learn from the round. ``spent`` [population] is in joules."""
+        """Update the scheduler's state.
+
+        ``spent`` [population] is each client's energy in joules.
+        """
         reports = _Reports()
         if self.scheduler.reads_reports:
             reports["norm"] = torch.full_like(spent, math.nan)
@@ -94,13 +103,13 @@ class Schedule:
 
     @cached_property
     def _own_state(self) -> Tensors:
-        """One copy for the whole round, so that what the scheduler writes into it is kept."""
+        """The scheduler's state. One copy serves the whole round, so that writes to it are kept."""
         if self.scheduler.stateless:
             return {}
         return self._memory.started(_OWNER, self.scheduler.start, self.round.population)
 
     def _among(self, clients: Sequence[int]) -> tuple[Round, SchedulerCsi]:
-        """What the scheduler is shown. It goes by id, so that the order of rows changes nothing."""
+        """Build the scheduler's arguments, sorted by id so that the order of rows has no effect."""
         ids = tuple(sorted(clients))
         sound = (lambda own: self._sound(own, self.reachable)) if self.sounds_everyone else None
         csi = SchedulerCsi(self._draw(ids), sound, self.setting.devices)

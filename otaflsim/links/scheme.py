@@ -1,4 +1,4 @@
-"""An over-the-air transceiver: the steps that differ between schemes."""
+"""The base classes of over-the-air schemes, with the steps in which schemes differ."""
 
 from __future__ import annotations
 
@@ -24,40 +24,50 @@ from otaflsim.links.stages.quantising import SharedGrid
 from otaflsim.links.state import Tensors
 
 GIVEN_KEYS, HOLDER_KEYS = "_given_keys", "_holder_keys"
-"""Where a scheme keeps the link's keys that it was given, and those of a link that holds it."""
+"""The names of two attributes of a scheme. The first stores the link keys that were passed to the
+scheme, and the second stores the keys of the link that holds it."""
 
 
 class Scheme(Settings):
     """The part of an over-the-air link that chooses its precoder, its combiner and its symbols.
 
-    Define `plan`. By default entries 2i and 2i + 1 form one complex symbol; to send something
-    else, also define `encode`, `decode` and, as needed, `uses`, `level` and `scale`. To remember
-    something between rounds, define `start`. The fields are further keys of ``[link]``.
-    ``make_link(Mine(...))`` and ``Mine.parse(table)`` give the link that holds the scheme, and
-    both take the link's own keys too. A scheme that is held can read those as its attributes.
+    A subclass must define `plan`. By default, entries 2i and 2i + 1 form one complex symbol. To
+    send something else, also define `encode` and `decode`, and if needed `uses`, `level` and
+    `scale`. To remember something between rounds, define `start`. The subclass's fields become
+    further keys of ``[link]``.
+
+    ``make_link(Mine(...))`` and ``Mine.parse(table)`` both return a link that holds the scheme, and
+    both accept the link's own keys too. A scheme inside a link can read those keys as its
+    attributes.
     """
 
     knows: ClassVar[Knowledge] = "each"
-    """The channels that `plan` reads, and pays pilots for: ``each``, ``sum`` or ``nothing``."""
+    """The channel knowledge that `plan` needs, and for which pilots are charged: ``each`` client's
+    channel, only the ``sum`` of the channels, or ``nothing``."""
     reads_levels: ClassVar[bool] = False
-    """Whether `plan` reads ``csi.levels``. The clients then report them first, and are charged."""
+    """Whether `plan` reads ``csi.levels``. The clients then report their levels before they send,
+    and the reports are charged."""
     takes_batches: ClassVar[bool] = True
     """Set it to True in your class if the methods that you define there also accept many rounds at
     once, on a leading axis. `Link.simulate` is then faster. Such methods must not write into their
     arguments. A class that does not set it is called once for each round, with copies."""
     sends_linearly: ClassVar[bool] = True
-    """Whether uploads are packed as they are. Defining `encode`, `level` or `scale` ends that."""
+    """Whether the uploads are packed into symbols unchanged, with the default scaling. It becomes
+    False in a class that defines `encode`, `level` or `scale`."""
     codes_linearly: ClassVar[bool] = True
-    """Whether symbols are the entries as they are. Defining `encode` or `decode` ends that."""
+    """Whether the symbols are the entries themselves. It becomes False in a class that defines
+    `encode` or `decode`."""
     defers_silent_bins: ClassVar[bool] = False
-    """Whether error feedback may remember the bins where a client's precoder is 0. `plan` must then
-    not scale up for them if ``csi.error_feedback``. Defining `plan` or the coding ends that."""
+    """Whether error feedback may keep for later the values on bins where a client's precoder is 0.
+    If ``csi.error_feedback`` is true, `plan` must then not scale up to make up for those bins. It
+    becomes False in a subclass that defines `plan`, `encode` or `decode`."""
     decodes_each_antenna: ClassVar[bool] = False
-    """Whether `decode` gets each antenna's weighted symbols by themselves, as a detector of energy
-    needs. The server then averages the estimates, and does not add the signals."""
+    """Whether `decode` is called on each antenna's weighted symbols separately, as an energy
+    detector needs. The server then averages the antennas' estimates instead of adding their
+    signals."""
     codes_sizes: ClassVar[bool] = False
-    """Whether the estimate is of the mean although the symbols are not the entries, as a vote's is
-    not. The scheme then takes weights."""
+    """Whether the scheme estimates the mean although its symbols are not the entries themselves. A
+    majority vote, for example, does not. If it is True, the scheme accepts weights."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -107,53 +117,67 @@ class Scheme(Settings):
 
     @abstractmethod
     def plan(self, csi: Csi) -> Plan:
-        """Choose the round's precoder and combiner."""
+        """Choose the round's precoder and combiner from the channel state information ``csi``."""
 
     def surface_phases(self, paths: Cascade) -> torch.Tensor | None:
-        """The phases [elements] in radians of an ``optimised`` surface, before `plan` is called.
+        """Choose the phases [elements], in radians, of a surface whose phases are ``optimised``.
 
-        None leaves them to the built-in search. It is also called on up to 2,048 other draws, once,
-        to measure the mean gain that it brings.
+        It is called before `plan`. Return None to use the built-in search. It is also called once
+        on each of up to 2,048 other channel draws, to measure the mean gain that the phases bring.
         """
         return None
 
     def uses(self, d: int) -> int:
-        """How many complex symbols carry d entries."""
+        """Return the number of complex symbols that carry d entries."""
         return (d + 1) // 2
 
     def encode(self, upload: torch.Tensor, keys: Sequence[Key]) -> torch.Tensor:
-        """Uploads [n, d] to complex symbols [n, uses]. ``keys`` holds a key for each row."""
+        """Encode the uploads [n, d] as complex symbols [n, uses].
+
+        ``keys`` holds a random key for each row.
+        """
         return pack(upload)
 
     def decode(self, symbols: torch.Tensor, levels: torch.Tensor, d: int) -> torch.Tensor:
-        """The combined symbols [uses] and every client's `level` [N] to the estimate [d]."""
+        """Decode the combined ``symbols`` [uses] into the estimate [d].
+
+        ``levels`` [N] holds every client's `level`.
+        """
         return unpack(symbols, d)
 
     def nearest_sum(self, symbols: torch.Tensor, senders: torch.Tensor) -> torch.Tensor:
-        """Decide on the combined symbols [uses], before `decode`. By default they stay as they are.
+        """Map the combined ``symbols`` [uses] to the nearest valid sums, before `decode`.
 
-        ``senders`` [uses] counts the clients whose precoder was not 0 for each.
+        By default they are returned unchanged. ``senders`` [uses] holds, for each symbol, the
+        number of clients whose precoder was not 0.
         """
         return symbols
 
     def learn_from(self, state: Tensors, estimate: torch.Tensor, noise: float) -> Tensors:
-        """Return the next state, given that of the last `Plan` and the decoded ``estimate`` [d].
+        """Return the next state, from the last `Plan`'s ``state`` and the decoded ``estimate`` [d].
 
-        The receiver's noise has added the variance ``noise`` to each entry. It needs `start`.
+        ``noise`` is the variance that the receiver's noise has added to each entry. A class that
+        defines this method must also define `start`.
         """
         return state
 
     @property
     def shared_grid(self) -> SharedGrid | None:
-        """The grid that uploads are rounded to, if any. The scheme then sees values in [−1, 1]."""
+        """The quantisation grid that all uploads are rounded to, or None.
+
+        With a grid, the scheme sees values in [−1, 1].
+        """
         return None
 
     def level(self, upload: torch.Tensor) -> torch.Tensor:
-        """The one number [n] that each client reports exactly: by default, its rms."""
+        """Compute the levels [n] that the clients report exactly: by default, each upload's rms."""
         return norms(upload) / math.sqrt(upload.shape[-1])
 
     def scale(self, levels: torch.Tensor) -> torch.Tensor:
-        """The rms of symbols that use the whole power budget: by default, the largest upload's."""
+        """Compute the rms of symbols that use the whole power budget, from the clients' ``levels``.
+
+        By default it is the rms of the largest upload's symbols.
+        """
         return math.sqrt(2) * levels.amax(-1)
 
     # What the link asks of a scheme besides.
@@ -176,7 +200,7 @@ class Scheme(Settings):
         return 1
 
     def server_beam(self, csi: Csi) -> torch.Tensor | None:
-        """The combiner [batch, antennas, K] that clients with several antennas aim at, if any."""
+        """Return the combiner [batch, antennas, K] that multi-antenna clients aim at, or None."""
         return None
 
     @property
@@ -186,23 +210,24 @@ class Scheme(Settings):
 
     @property
     def decodes_by_levels(self) -> bool:
-        """Whether the server needs the clients' levels, to size the estimate or its noise."""
+        """Whether the server needs the clients' levels to scale the estimate or its noise."""
         return self.fixed_noise is None
 
     def is_batched(self, method: str) -> bool:
-        """Whether ``method`` takes a leading axis over rounds."""
+        """Return whether ``method`` accepts a leading axis over rounds."""
         return self.takes_batches and still_holds(type(self), "takes_batches", [method])
 
     def is_scaled_for_average_gain(self, link: AirKeys) -> bool:
-        """Whether the estimate is unbiased only for clients of typical fading.
+        """Return whether the estimate is unbiased only for clients with typical fading.
 
-        For senders who were chosen for their channels, the link then keeps the gain of a uniform
-        choice. It does so too for a plug-in without a state whose combiner ignores the channels.
+        If so, and the senders were chosen for their channels, the link rescales the estimate to the
+        gain that it has under uniform scheduling. The link also does that for a stateless plug-in
+        whose combiner ignores the channels.
         """
         return False
 
     def nominal_gain(self, channel: Channel) -> float:
-        """Return the estimate's mean gain for uniformly chosen clients of known channels."""
+        """Return the estimate's mean gain under uniform scheduling, with known channels."""
         return 1.0
 
     def closed_form_mse(self, link: AirKeys, updates: np.ndarray) -> float | None:
@@ -211,7 +236,7 @@ class Scheme(Settings):
 
     @property
     def predicts_beams(self) -> bool:
-        """Whether `closed_form_mse` allows for ``link.client_antennas``."""
+        """Whether `closed_form_mse` takes ``link.client_antennas`` into account."""
         return False
 
     def check_link(self, link: AirKeys) -> None:
@@ -219,7 +244,7 @@ class Scheme(Settings):
 
     @classmethod
     def accepted_keys(cls) -> set[str]:
-        """The keys that the table of a link with this scheme may hold."""
+        """Return the keys that the table of a link with this scheme may hold."""
         return AirKeys.accepted_keys() | cls.model_fields.keys()
 
     @classmethod
@@ -254,7 +279,7 @@ class ArrayScheme(Scheme):
     """A scheme whose server has several antennas."""
 
     antennas: int = Field(16, ge=1, le=1024)
-    """Antennas at the server."""
+    """The number of antennas at the server."""
 
     @property
     def server_antennas(self) -> int:

@@ -19,7 +19,11 @@ from otaflsim.links.state import Memory
 
 
 class Senders:
-    """They plan for ``radio.fading``, to their own server, and reach ours through ``path``."""
+    """The transmitting clients of one cell, which may be the simulated cell or a neighbour.
+
+    They plan for ``radio.fading``, the channel to their own server. Their signals reach the
+    simulated server through ``path``.
+    """
 
     def __init__(self, planner: Planner, radio: Radio, path: Fading) -> None:
         self.radio, self._planner, self._path = radio, planner, path
@@ -29,14 +33,15 @@ class Senders:
         self._every = radio.blocks_between_soundings(self.frame, self.blocks)
         radio.warn_of_drift(self.frame, self._every)
         self.instants = [self.frame.duration(block) for block in range(0, self.blocks, self._every)]
-        """The start of the blocks that each sounding serves, in samples at the bandwidth."""
+        """The time at which each sounding's blocks start, in samples at a rate equal to the
+        bandwidth."""
         self.radiated = ByClient()
-        """The root of each client's energy."""
+        """The square root of each client's radiated energy."""
         # H is the DFT of the taps that the signals will really meet.
         self._response = self._pairs = on_bins(path.taps.gains, path.taps.first_lag, self.frame)
 
     def plan(self, memory: Memory, levels: torch.Tensor | None = None) -> None:
-        """Sound the channels, once or every few blocks, and plan from what is then known."""
+        """Estimate the channels, once or every few blocks, and plan from each estimate."""
         radio, frame, plans = self.radio, self.frame, []
         for estimate in radio.estimator.estimates(radio.sounding, self.instants):
             is_exact = estimate.gains is self._path.taps.gains
@@ -78,7 +83,7 @@ class Senders:
 
     @property
     def first_beams(self) -> torch.Tensor:
-        """[batch, N, M, K or 1]: those of the first sounding, if clients have several antennas."""
+        """The beams [batch, N, M, K or 1] of the first sounding, for multi-antenna clients."""
         return torch.stack([own.values[..., 0, :] for own in self.beams], 2)
 
     def payload(self, scale: torch.Tensor) -> Emission:
@@ -95,7 +100,7 @@ class Senders:
         return BlockWeights(torch.stack(torch.broadcast_tensors(*weights), -2), self._every)
 
     def _quickest_mixer(self) -> BinMixer:
-        """Choose the quickest route that is exact here."""
+        """Choose the fastest mixer that is exact for this radio."""
         radio, frame, devices = self.radio, self.frame, self.radio.sounding.devices
         precoder, capture = self.precoder, radio.slot.capture
         if devices.rotation is not None:

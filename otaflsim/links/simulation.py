@@ -1,4 +1,4 @@
-"""The same updates in many rounds: the batches that they are sent in, and the table of results."""
+"""The batches of rounds and the table of results behind `Link.simulate`."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ class Simulated:
 
     rounds: range
     columns: dict[str, Any]
-    """For each metric and extra, a value for each round, or one for all."""
+    """The values of each metric and extra: one for each round, or one for all the rounds."""
     chosen: torch.Tensor
-    """[N]: which rows the scheduler chose."""
+    """A mask [N] of the rows that the scheduler chose."""
     estimates: Any
     """The server's estimates [rounds, d], if the updates are rows of a tensor."""
 
@@ -39,9 +39,9 @@ class Simulated:
 
 
 def batches(rounds: int, values: int) -> Iterator[range]:
-    """Cut the rounds into batches of a few megabytes, if one round holds so many ``values``.
+    """Split the rounds into batches of a few megabytes, given the number of ``values`` per round.
 
-    The first has one round, so that a caller can check a plug-in early.
+    The first batch has one round, so that a caller can check a plug-in early.
     """
     size = min(max(_BATCH_VALUES // values, 1), _MOST_ROUNDS)
     yield range(1)
@@ -49,7 +49,7 @@ def batches(rounds: int, values: int) -> Iterator[range]:
 
 
 def columns_of(results: Iterable[Simulated], rounds: int) -> dict[str, np.ndarray]:
-    """Gather ``chosen`` and each column over all rounds. It is NaN in a round that lacks it."""
+    """Gather ``chosen`` and every column over all rounds. A round without a value gets NaN."""
     columns = {name: np.full(rounds, np.nan) for name in (*METRICS, "chosen")}
     for result in results:
         for name, values in (result.columns | {"chosen": result.chosen.sum()}).items():

@@ -14,13 +14,16 @@ Tensors: TypeAlias = "dict[str, torch.Tensor]"
 
 
 class ClientStates(Protocol):
-    """Each client's own tensors, wherever they are kept."""
+    """A store of each client's own tensors, such as its error-feedback memory."""
 
     def load(self, clients: Sequence[int]) -> list[Tensors]:
-        """Each client's; empty if it has none yet."""
+        """Return the tensors of each of ``clients``.
+
+        The dict is empty for one that has none yet.
+        """
 
     def saved(self, clients: Sequence[int], rows: Tensors) -> Self:
-        """A copy in which each of ``clients`` has its row of each tensor [n, ...]."""
+        """Return a copy in which each of ``clients`` has its row of ``rows`` [n, ...]."""
 
 
 @dataclass(frozen=True)
@@ -40,36 +43,42 @@ class InMemory:
 
 @dataclass(frozen=True)
 class LinkState:
-    """It is never changed, so a round can be run again from it. It can be pickled."""
+    """What a link remembers from one round to the next.
+
+    A state is never modified, so a round can be run again from it. It can be pickled.
+    """
 
     server: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """The entries of the scheduler and the scheme, as ``scheduler/queue``, and the first scale."""
+    """The server's tensors. They hold the state of the scheduler and the scheme, under names such
+    as ``scheduler/queue``, and the scale of ``scaling = "first-round"``."""
     clients: ClientStates = field(default_factory=InMemory)
-    """``clients.load(ids)`` gives a dict for each: ``{"error": [d]}`` once it has one, or empty."""
+    """The clients' tensors. ``clients.load(ids)`` returns a dict for each client. It is
+    ``{"error": [d]}`` once the client has an error to feed back, and empty before."""
     round: int = 0
-    """The earliest round that may follow."""
+    """The index of the earliest round that may follow."""
     population: int | None = None
-    """How many clients the entries of the scheduler or the scheme describe, if they have any."""
+    """The number of clients that the state of the scheduler or the scheme describes, if either has
+    a state."""
     time: float | None = None
     """The earliest time that may follow, in seconds, if the last round had one."""
 
 
 class Memory:
-    """The next `LinkState` while it is being written, by all the parts that work in one round."""
+    """The next `LinkState` while a round's stages, scheme and scheduler are writing it."""
 
     def __init__(self, state: LinkState, time: float | None = None) -> None:
         self.clients, self._population, self.time = state.clients, state.population, time
         self._before, self._owners = state.server, dict[str, Tensors]()
 
     def of(self, owner: str) -> Tensors:
-        """Return one part's entries. They are copies, and what is written to them is kept."""
+        """Return the entries of ``owner``. They are copies, and what is written to them is kept."""
         if owner not in self._owners:
             entries = ((name.partition("/"), value) for name, value in self._before.items())
             self._owners[owner] = {n: v.clone() for (own, _, n), v in entries if own == owner}
         return self._owners[owner]
 
     def started(self, owner: str, start: Callable[[int], object], population: int) -> Tensors:
-        """Return the entries of a scheduler or a scheme. At first, ``start`` gives them."""
+        """Return the entries of a scheduler or a scheme, calling ``start`` if it has none yet."""
         if population > MAX_POPULATION:
             raise InputError(
                 f"clients: the link keeps a state for every id below {population:,}; "
@@ -79,7 +88,7 @@ class Memory:
         return self.of(owner) or self.replace(owner, start(population), "start")
 
     def replace(self, owner: str, entries: object, method: str) -> Tensors:
-        """Keep the ``entries`` that a part's ``method`` gave, in place of all that it had."""
+        """Replace all the entries of ``owner`` by the ``entries`` that its ``method`` returned."""
         if not (isinstance(entries, dict) and all(map(torch.is_tensor, entries.values()))):
             key = "scheduling" if owner == "scheduler" else "scheme"
             raise InputError(f"link.{key}: the state from {method} must be a dict of tensors")
@@ -87,7 +96,7 @@ class Memory:
         return self._owners[owner]
 
     def state(self, round: int) -> LinkState:
-        """Return the state that the round before ``round`` leaves."""
+        """Return the finished state, with ``round`` as the earliest round that may follow."""
         server = {k: v for k, v in self._before.items() if k.partition("/")[0] not in self._owners}
         for owner, entries in self._owners.items():
             server |= {f"{owner}/{name}": value.clone() for name, value in entries.items()}

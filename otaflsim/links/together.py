@@ -1,6 +1,6 @@
-"""The uplinks of several runs with one seed, as one transmission on the batch axis.
+"""The uplinks of several runs that share a seed, sent as one transmission along the batch axis.
 
-The runs have the same fading and the same draws of noise, and each has its own level of noise.
+The runs have the same fading and the same noise draws, and each has its own noise level.
 """
 
 from __future__ import annotations
@@ -33,9 +33,9 @@ _PLAIN_KEYS = {"scheme", "transceiver", "channel", "fidelity", "waveform", "band
 
 
 def kind_of(link: Link) -> str | None:
-    """Return a text that links have in common if they can send together, or None.
+    """Return a string that is equal for links that can be sent in one batch, or None.
 
-    That takes the textbook link: flat fading, no path loss, no stages and nothing to remember.
+    Only the textbook link can be batched: flat fading, no path loss, no stages and no state.
     """
     if not isinstance(link, AirLink) or type(link.transceiver) not in _SCHEMES or link.has_state:
         return None
@@ -54,7 +54,8 @@ def send_together(
 ) -> list[Reception | None]:
     """Send each chunk's uploads [links, n, d] over ``links`` of one kind, in a single round.
 
-    A link whose error is not finite gets None. It then sends alone, and so tells its own run why.
+    A link whose error is not finite gets None. It then sends again alone, so that its own run gets
+    the warning.
     """
     first, memory = links[0], Memory(LinkState())
     assert isinstance(first, AirLink)

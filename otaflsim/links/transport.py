@@ -1,7 +1,8 @@
-"""The one interface of the link: a slot, a transport, a transmission and its receptions.
+"""The interface inside a link: slots, transports, transmissions and their receptions.
 
-Three transports carry values: `over_the_air`, `digital` and `ideal`. A stage is a transport around
-another. Every tensor has a leading batch axis, over the slot's rounds, or over runs in one round.
+A transport opens a `Slot` and returns a `Transmission`. Three transports carry values:
+`over_the_air`, `digital` and `ideal`. A stage is a transport that wraps another. Every tensor has a
+leading batch axis, over the slot's rounds or over several runs in one round.
 """
 
 from __future__ import annotations
@@ -24,58 +25,66 @@ from otaflsim.waveforms import Frame
 
 MAIN_STREAM = "update"
 Extras: TypeAlias = "dict[str, float | torch.Tensor]"
-"""Diagnostics: one number for all the batch, or [batch] with NaN where a round has none."""
+"""Named diagnostics. Each is one number for the whole batch, or [batch] with NaN for a round that
+has no value."""
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One use of the air, in each of a batch of consecutive rounds that have the same senders."""
+    """The description of one uplink transmission: who sends, how many values, and when.
+
+    It covers a batch of consecutive rounds that have the same senders.
+    """
 
     key: Key
-    """``Key(seed)``."""
+    """The run's random key, ``Key(seed)``."""
     rounds: range
     senders: tuple[int, ...]
-    """Their ids. A sender's place here is its row."""
+    """The senders' ids. A sender's position here is its row in every tensor."""
     population: int
     size: int
-    """The real values that each sends."""
+    """The number of real values that each sender sends."""
     stream: str = MAIN_STREAM
     weights: torch.Tensor | None = None
-    """[N]: the coefficients of the sum that is wanted. None is 1/N for each."""
+    """The coefficients [N] of the wanted sum. None means 1/N for each sender."""
     capture: bool = False
-    """Whether the samples are wanted. The batch is then of one round."""
+    """Whether the baseband samples are kept. The batch must then hold one round."""
     separate: bool = False
     """Whether each sender's decoded values are wanted."""
     error_feedback: bool = False
-    """Whether senders make up later for what is lost now, so that nothing is scaled up for it."""
+    """Whether senders make up in later rounds for what is lost now, so that nothing is rescaled."""
     sounds_everyone: bool = False
-    """Whether all who could be chosen have sent pilots, for the scheduler."""
+    """Whether every client that could be chosen has sent pilots for the scheduler."""
     chosen_by_channel: bool = False
     """Whether the scheduler read those pilots. It holds for the round's other streams too."""
     reachable: int | None = None
-    """How many could be chosen, if that is not the whole population."""
+    """The number of clients that could be chosen, or None for the whole population."""
     receiver: int = 0
-    """Which edge server listens, if there are several. Each has its own noise."""
+    """The index of the edge server that receives, if there are several. Each has its own noise."""
     time: float | None = None
-    """Seconds on the simulated clock at which the slot begins, or None without a clock."""
+    """The time in seconds on the simulated clock at which the slot begins, or None without a
+    clock."""
     chosen_at: float | None = None
     """The time at which the scheduler chose, if the senders have computed since."""
 
     # A stage sets these for the transport within it.
     group: int | None = None
-    """Which of the stream's time slots this is, if it has several."""
+    """The index of this time slot, if the stream is sent in several groups."""
     in_other_groups: int = 0
-    """How many more clients send in those."""
+    """The number of clients that send in the other groups."""
     entries: int | None = None
-    """How many entries the values stand for, if they are compressed."""
+    """The number of entries before compression, if the values are compressed."""
     index_bits: int = 0
-    """The bits in which each sender says where its values belong."""
+    """The number of bits in which each sender gives the indices of its values."""
     fixed_rms: float | None = None
-    """The rms that uses the whole power budget, if the senders' levels do not set it."""
+    """The rms that uses the whole power budget, if it is fixed and not set by the senders'
+    levels."""
     least_rms: float | None = None
-    """The least rms that does so, if the levels set it and are wanted for later rounds."""
+    """A lower limit on the rms that uses the whole power budget. It is set if the senders' levels
+    determine that rms, and are needed for later rounds."""
     eavesdroppers: int = 0
-    """The clients with ids below this send what depends on the others' values."""
+    """Clients with ids below this number are attackers whose uploads depend on the others'
+    values."""
 
     @property
     def all_senders(self) -> int:
@@ -88,7 +97,7 @@ class Slot:
 
     @property
     def factors(self) -> torch.Tensor | None:
-        """[N]: what each upload is multiplied by, so that their plain mean is the wanted sum."""
+        """The factors [N] on the uploads that make their plain mean equal the wanted sum."""
         return None if self.weights is None else self.weights * len(self.senders)
 
     def ids(self, rows: Rows) -> list[int]:
@@ -99,7 +108,7 @@ class Slot:
         return Draws(self.key.child("link", self.stream, *self._place, *purpose), self.rounds)
 
     def shared_keys(self, purpose: str) -> list[Key]:
-        """Return a key for each round, from which the senders and the server draw alike."""
+        """Return a key for each round, from which the senders and the server draw the same."""
         return [self.key.child("link", t, self.stream, *self._place, purpose) for t in self.rounds]
 
     @property
@@ -110,36 +119,39 @@ class Slot:
 
 @dataclass(frozen=True)
 class AirReport:
-    """How a sum in the air was formed, for the stages that depend on that."""
+    """The details of an over-the-air sum, for the stages that depend on how it was formed."""
 
     frame: Frame
     taps: Taps
     precoder: torch.Tensor
-    """[batch, N, soundings, K or 1]."""
+    """The precoder [batch, N, soundings, K or 1]."""
     levels: torch.Tensor
-    """[batch, N]: the rms of what each client had to send."""
+    """The rms [batch, N] of the values that each client had to send."""
     noise_rms: torch.Tensor
-    """[batch]: σ on a bin, in the units of the symbols."""
+    """The noise's σ [batch] on one bin, in the units of the symbols."""
 
 
 @dataclass(frozen=True)
 class BatchReception:
-    """What the server has of each round of a batch. All but the values are on the CPU."""
+    """What the server receives in each round of a batch.
+
+    Every tensor except the received values is on the CPU.
+    """
 
     estimate: torch.Tensor
-    """[batch, size]: of the mean of what was sent."""
+    """The estimate [batch, size] of the mean of what was sent."""
     snr_db: torch.Tensor
-    """[batch]."""
+    """The mean SNR [batch] in dB."""
     charge: Charge
     gain: torch.Tensor
-    """[batch, N]: each client's |H|² over the population's mean."""
+    """Each client's |H|² [batch, N], relative to the population's mean."""
     sent: torch.Tensor
-    """[batch, N]: the share of a client's symbols that it sent, and does not know to be lost."""
+    """The fraction [batch, N] of its symbols that a client sent, and does not know to be lost."""
     noise: torch.Tensor | None = None
-    """[batch]: the variance that the receiver's noise adds to an entry of the estimate."""
+    """The variance [batch] that the receiver's noise adds to an entry of the estimate."""
     extras: Extras = field(default_factory=dict)
     individual: torch.Tensor | None = None
-    """[batch, N, size], if the slot is `separate`."""
+    """Each sender's decoded values [batch, N, size], if the slot is `separate`."""
     signals: Signals | None = None
     air: AirReport | None = None
 
@@ -149,24 +161,28 @@ class Transmission(ABC):
 
     slot: Slot
     delivered: torch.Tensor | None = None
-    """[batch, N]: whose packet arrives, where whole packets can be lost."""
+    """A mask [batch, N] of the packets that arrive, if whole packets can be lost."""
     room_for: torch.Tensor | None = None
-    """[batch, N]: the entries that each sender has room for, if it must fit its k to a slot. It
-    then gives its values first and zeros after them."""
+    """The number of entries [batch, N] that each sender has room for, if it must fit its k to a
+    fixed slot. It then passes its values first, followed by zeros."""
     takes_factored = False
-    """Whether it needs only weighted sums of the uploads and their norms, for `add_factored`."""
+    """Whether it needs only weighted sums of the uploads and their norms, so that `add_factored`
+    can be used."""
 
     @abstractmethod
     def add(self, rows: Rows, values: torch.Tensor) -> torch.Tensor | None:
         """Send ``values`` [batch, n, size]. A separable transport returns them as decoded."""
 
     def add_factored(self, rows: Rows, uploads: Factored) -> torch.Tensor:
-        """Do as `add`, and return the uploads' plain sum [batch, size] from the same product."""
+        """Send factored uploads as `add` would, and return their plain sum [batch, size]."""
         raise NotImplementedError
 
     @abstractmethod
     def close(self, side_values: int) -> BatchReception:
-        """Receive. Each sender also sends, and is charged for, so many exact real numbers."""
+        """Finish the transmission, and return what the server receives.
+
+        Each sender also sends ``side_values`` exact real numbers, and is charged for them.
+        """
 
     def carried(self, rows: Rows, values: torch.Tensor) -> torch.Tensor:
         """Return ``values`` [batch, n, size], less what the senders know did not get through."""
@@ -174,20 +190,21 @@ class Transmission(ABC):
 
     @property
     def divisor(self) -> torch.Tensor:
-        """[batch]: what a sum of uploads is divided by, to give their mean."""
+        """The number [batch] by which a sum of uploads is divided to give their mean."""
         if self.delivered is None or self.slot.error_feedback:
             return torch.full([1], len(self.slot.senders), device="cpu")
         return self.delivered.sum(1).clamp_min(1)
 
 
 Transport: TypeAlias = Callable[[Slot, Memory], Transmission]
-"""Opens a slot. What it must remember for later rounds it writes to the `Memory`."""
+"""A function that opens a slot. It writes to the `Memory` what it must keep for later rounds."""
 
 
 class Stage(Transmission):
-    """A transmission that hands everything on to an inner one. A subclass changes a part of it.
+    """A transmission that passes every call on to an inner one.
 
-    ``partial(SomeStage, its_settings, inner_transport)`` is a `Transport` again.
+    A subclass overrides the calls that it changes.
+    ``partial(SomeStage, its_settings, inner_transport)`` is again a `Transport`.
     """
 
     def __init__(self, slot: Slot, inner: Transmission) -> None:

@@ -1,4 +1,4 @@
-"""One stream of a round, as its caller sees it: checked uploads in, the error and the costs out."""
+"""One uplink stream of a round, which checks the uploads and measures the error and the costs."""
 
 from __future__ import annotations
 
@@ -25,15 +25,19 @@ class Measured:
 
     received: BatchReception
     estimate: torch.Tensor
-    """[batch, d], in the type of the uploads."""
+    """The estimate [batch, d], in the dtype of the uploads."""
     metrics: Extras
-    """The numbers of a `Reception`, by name."""
+    """The numeric fields of a `Reception`, by name."""
     joules: torch.Tensor
-    """[batch, N]."""
+    """Each sender's energy [batch, N] in joules."""
 
 
 class Uplink:
-    """Call `add` until every client has sent, in any order and any chunks, then `close`."""
+    """An open uplink, which takes the uploads of one round and returns their `Reception`.
+
+    Call `add` until every client has sent, in any order and in chunks of any size. Then call
+    `close`.
+    """
 
     def __init__(
         self, transmission: Transmission, memory: Memory, bandwidth_hz: float, watts: float
@@ -66,7 +70,7 @@ class Uplink:
         self._transmission.add(rows, values)
 
     def add_factored(self, clients: Sequence[int], uploads: Factored) -> None:
-        """Do as `add`. The uploads are formed only if the transmission needs more than sums."""
+        """Send factored uploads, forming them only if the transmission needs more than sums."""
         if not self._transmission.takes_factored:
             for place, formed in uploads.formed():
                 self.add(clients[place], formed)
@@ -75,7 +79,7 @@ class Uplink:
         self._exact.add(self._transmission.add_factored(rows, uploads))
 
     def weights(self, clients: Sequence[int]) -> list[float]:
-        """Return what each of ``clients`` counts in a mean of the side values."""
+        """Return the weight of each of ``clients`` in a mean of the side values."""
         weights, delivered = self.slot.weights, self._transmission.delivered
         if weights is None and delivered is None:
             return [1 / len(self._rows)] * len(clients)
@@ -88,12 +92,15 @@ class Uplink:
         return (shares[[self._rows[client] for client in clients]] / (shares.sum() or 1)).tolist()
 
     def close(self, side_values: int = 0) -> Reception:
-        """Receive, charging for ``side_values`` exact real numbers from each client as well."""
+        """Finish the round, and return the server's `Reception`.
+
+        Each client is also charged for sending ``side_values`` exact real numbers.
+        """
         [reception] = self.close_each(side_values)
         return reception
 
     def close_each(self, side_values: int = 0) -> list[Reception]:
-        """Do as `close`, for each run of a batch that is of one round."""
+        """Finish a batch of several runs in one round, and return each run's `Reception`."""
         measured = self.measure(side_values)
         received, count = measured.received, len(measured.estimate)
         numbers, extras = (
@@ -131,7 +138,7 @@ class Uplink:
 
     @as_typed()
     def measure(self, side_values: int = 0) -> Measured:
-        """Do as `close`, for a batch of any number of rounds."""
+        """Finish a batch of any number of rounds, and measure its errors and its costs."""
         if self._waiting:
             missing = min(self._waiting)
             raise InputError(f"clients: client {missing} has not sent; add it before closing")
@@ -148,7 +155,7 @@ class Uplink:
 
     @property
     def exact_mean(self) -> torch.Tensor:
-        """[batch, d]: the weighted mean of the uploads, once all have been added."""
+        """The exact weighted mean [batch, d] of the uploads, once all have been added."""
         return self._exact.value.reshape(-1, self.slot.size) / len(self._rows)
 
     def _take_turn(self, ids: list[int]) -> Rows:
@@ -158,7 +165,7 @@ class Uplink:
         return compact([self._rows[client] for client in ids])
 
     def _errors(self, estimate: torch.Tensor) -> Extras:
-        """Compute the MSE and the NMSE of what the caller gets, against the mean that it gave."""
+        """Compute the MSE and the NMSE of ``estimate`` against the exact mean of the uploads."""
         mean = self.exact_mean
         lengths = torch.cat([_exact_norms(estimate.detach() - mean), _exact_norms(mean)]).cpu()
         error, length = np.split(lengths.numpy(), [len(estimate)])
@@ -173,7 +180,7 @@ class Uplink:
 
 
 def _by_member(named: Extras, count: int) -> list[dict[str, float]]:
-    """Split values that are [batch], or one number for all."""
+    """Split named values, each [batch] or one number for all, into one dict for each member."""
     columns = {k: v.flatten().tolist() if torch.is_tensor(v) else [v] for k, v in named.items()}
     return [{k: float(v[i % len(v)]) for k, v in columns.items()} for i in range(count)]
 

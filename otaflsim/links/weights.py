@@ -1,4 +1,4 @@
-"""The weights of a weighted mean, and the links that cannot honour them."""
+"""The weights of a weighted mean, and the check that a link can apply them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from otaflsim.core.lazy import np, torch
 
 
 def as_weights(weights: Any, count: int) -> torch.Tensor:
-    """Doubles [count] on the CPU, of which the largest is 1. By default all are."""
+    """Check ``weights``, and return them as doubles [count] on the CPU, with a maximum of 1.
+
+    If ``weights`` is None, all are 1.
+    """
     if weights is None:
         return torch.ones(count, dtype=torch.float64)
     try:
@@ -31,7 +34,10 @@ def as_weights(weights: Any, count: int) -> torch.Tensor:
 def mean_weights(
     weights: Any, count: int, damping: Sequence[float] | None = None
 ) -> torch.Tensor | None:
-    """Scale ``weights`` [count] to a sum of 1, then damp each. Return None for the plain mean."""
+    """Scale ``weights`` [count] to a sum of 1, then multiply each by its ``damping``.
+
+    Return None if the result is the plain mean.
+    """
     if damping is not None and any(factor != 1 for factor in damping):
         shares = as_weights(weights, count)
         return shares / shares.sum() * shares.new_tensor(damping)
@@ -45,7 +51,7 @@ def mean_weights(
 
 
 def check_weighable(link: Any, key: str = "weights", remedy: str = "leave them out") -> None:
-    """Refuse a link that may discard an upload's size, which is all that carries its weight."""
+    """Raise `InputError` if ``link`` may discard an upload's magnitude, and with it its weight."""
     if not link.carries_weights:
         raise InputError(
             f"{key}: {link.scheme or 'this scheme'} does not send the values as they are (a vote "

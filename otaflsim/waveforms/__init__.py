@@ -1,4 +1,4 @@
-"""Orthonormal banks of waveforms: synthesis and matched filtering."""
+"""Banks of orthonormal waveforms, with their synthesis and their matched filters."""
 
 from otaflsim.waveforms.base import BANKS, Bank
 from otaflsim.waveforms.frame import Frame, to_bins, to_samples

@@ -1,7 +1,8 @@
-"""Finding a frame in a recording, despite an unknown start, gain, carrier and sample clock.
+"""Frame acquisition in a recording whose start, gain, carrier and sample clock are unknown.
 
-A frame is a known preamble, a payload and a known postamble. Products x[t + k]·x*[t] do not depend
-on the carrier offset, so they find the start, from which `synchronise` goes on.
+A frame is a known preamble, a payload and a known postamble. The preamble and the postamble are
+together called the ambles. The products x[t + k]·x*[t] do not depend on the carrier offset, so they
+are used to find the start. `synchronise` then refines it.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ _LAGS = (29, 47, 71, 101)  # the k above
 _CANDIDATES = 8
 _NEARBY = 2  # samples around a candidate that are tried too
 _DETECTION = 40
-"""The least squared correlation, times the preamble's symbols. Other signals reach about 15."""
+"""The detection threshold on the squared correlation times the number of preamble symbols. Other
+signals reach about 15."""
 _MARGIN = 64
 _GAIN_STEP = 0.1  # the share by which the ambles' gains may differ, beyond noise
 _CARRIERS = (
@@ -35,9 +37,10 @@ class NoFrame(InputError):
 
 
 def acquire(samples: np.ndarray, template: Template, step: float = 1) -> tuple[np.ndarray, Timing]:
-    """Take the payload [antennas, samples] of the clearest whole frame in ``samples``.
+    """Extract the payload [antennas, samples] of the clearest whole frame in ``samples``.
 
-    It comes at the template's sample rate, with the offsets, any DC and each antenna's gain undone.
+    It is returned at the template's sample rate, together with its timing. The offsets, any DC and
+    each antenna's gain are removed.
     """
     timing = locate(samples, template, step)
     heard, known = template.heard(samples, timing), template.ambles
@@ -122,7 +125,7 @@ def _likeness(heard: np.ndarray, known: np.ndarray) -> float:
 
 
 def _refuse_a_change_of_gain(heard: np.ndarray, known: np.ndarray, symbols: int) -> None:
-    """Compare the two ambles [2, antennas, L], as they were heard and as they are known."""
+    """Raise `InputError` if the gain changes between the two ambles [2, antennas, L]."""
     matches, energies = (abs(np.sum(x * known.conj(), axis=-1)) for x in (heard, known))
     first, last = matches.sum(axis=1) / energies.sum(axis=1)
     total, explained = np.sum(abs(heard[0]) ** 2, axis=1) @ energies[0], matches[0] @ matches[0]

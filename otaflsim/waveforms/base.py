@@ -1,4 +1,4 @@
-"""What a bank is: an isometry from a block of symbols to frequency bins."""
+"""The base class of waveform banks, which map blocks of symbols to frequency bins isometrically."""
 
 from __future__ import annotations
 
@@ -19,51 +19,55 @@ _BLOCK_PER_PREFIX = 4
 
 @dataclass(frozen=True)
 class Numerology:
-    """What a standard fixes, besides the block and its prefix."""
+    """The frequencies that a standard fixes for a waveform, besides its block and its prefix."""
 
     bandwidth_hz: float
-    """The FFT size times the subcarrier spacing."""
+    """The bandwidth in Hz, which is the FFT size times the subcarrier spacing."""
     channel_hz: float
-    """The width of the licensed channel."""
+    """The width of the licensed channel in Hz."""
     measured_hz: float
-    """The band in which the powers of this channel and its neighbours are compared."""
+    """The width in Hz of the band in which the powers of this channel and its neighbours are
+    compared."""
 
 
 class Bank(Component):
-    """M orthonormal waveforms, described by their spectra on K ≥ M bins.
+    """A set of M orthonormal waveforms, described by their spectra on K ≥ M frequency bins.
 
-    The bins fill the bandwidth, less any guard, and run upward with DC at index K // 2.
+    The bins fill the bandwidth, less any guard band. They run from the lowest frequency to the
+    highest, with DC at index K // 2.
     """
 
     block: int | None = Field(None, ge=1, le=2**20)
-    """Symbols per block. By default 1024, doubled until it is four times the prefix, or halved
-    for as long as a short upload still fits in one block."""
+    """The number of symbols in a block. The default is 1024. That is doubled until the block is at
+    least four times the prefix, or halved for as long as a short upload still fits in one block."""
     prefix: int | None = Field(None, ge=0, le=2**20)
-    """Cyclic prefix, in samples at the bandwidth. By default it just covers the channel."""
+    """The length of the cyclic prefix, in samples at a rate equal to the bandwidth. By default it
+    just covers the channel's delays."""
     oversampling: int = Field(4, ge=1, le=64)
-    """Samples of the waveform per sample at the bandwidth."""
+    """The oversampling factor, which is the waveform's sample rate divided by the bandwidth."""
     guard: Annotated[float, Field(ge=0, le=0.99)] | None = None
-    """The share of the band's bins left empty, half at each edge. Blocks grow to make room. By
-    default there is none, or 0.1 where pilots must learn a timing offset."""
+    """The fraction of the band's bins that is left empty, half at each edge. Blocks get longer to
+    make room for it. By default there is no guard band, or 0.1 if pilots must estimate a timing
+    offset."""
 
     @property
     def standard_numerology(self) -> Numerology | None:
         return None
 
     def bins(self, symbols: int) -> int:
-        """K, for a block of M symbols."""
+        """Return the number of bins K that a block of M ``symbols`` occupies."""
         return symbols
 
     @abstractmethod
     def spread(self, symbols: torch.Tensor) -> torch.Tensor:
-        """Complex symbols [..., M] to bins [..., K], keeping their energy."""
+        """Map complex symbols [..., M] to bins [..., K], preserving their energy."""
 
     @abstractmethod
     def despread(self, bins: torch.Tensor, symbols: int) -> torch.Tensor:
-        """The adjoint of `spread`, which is the matched filters: [..., K] to [..., symbols]."""
+        """Apply the matched filters, the adjoint of `spread`: bins [..., K] to [..., symbols]."""
 
     def frame(self, early: int = 0, late: int = 0) -> Frame:
-        """The block layout for echoes up to ``early`` samples ahead and ``late`` samples behind."""
+        """Return the block layout for echoes up to ``early`` samples ahead and ``late`` behind."""
         prefix = early + late if self.prefix is None else self.prefix
         symbols = self.block or _DEFAULT_BLOCK
         while self.block is None and symbols < _BLOCK_PER_PREFIX * prefix:
@@ -73,7 +77,10 @@ class Bank(Component):
         return Frame(self, symbols, prefix, advance(prefix, early, late), guard)
 
     def fitted(self, frame: Frame, uses: int) -> Frame:
-        """``frame`` with the shortest default block that holds ``uses`` symbols and its prefix."""
+        """Return ``frame`` with the shortest block that holds ``uses`` symbols and its prefix.
+
+        A ``block`` that the user has set is kept.
+        """
         if self.block is not None or type(self).frame is not Bank.frame:
             return frame
         symbols = _SHORTEST_BLOCK
@@ -85,7 +92,7 @@ class Bank(Component):
         return frame
 
     def _takes_blocks_of(self, symbols: int) -> bool:
-        """Whether such a block passes through the bank. A user's bank may need longer ones."""
+        """Return whether the bank works on blocks this short, as a user's bank may not."""
         if is_built_in(self):
             return True
         block = torch.arange(symbols).to(torch.complex128)[None]
@@ -103,7 +110,10 @@ class Bank(Component):
 
 
 def advance(prefix: int, early: int, late: int) -> int:
-    """`Frame.advance`. A short prefix is kept mostly for the echoes, which outweigh precursors."""
+    """Compute `Frame.advance` for a channel with ``early`` precursors and ``late`` echoes.
+
+    A prefix that is too short for both is spent mostly on the echoes, which are stronger.
+    """
     return early if prefix >= early + late else min(early, prefix // 2)
 
 

@@ -10,7 +10,7 @@ from otaflsim.waveforms.frame import to_bins, to_samples
 
 
 class Chirp(Bank):
-    """Cyclic shifts of a chirp that sweeps the band once in a block."""
+    """Orthogonal chirps, which are cyclic shifts of a chirp that sweeps the band once a block."""
 
     def spread(self, symbols: torch.Tensor) -> torch.Tensor:
         return to_bins(symbols) * _spectrum(symbols.shape[-1]).to(symbols)

@@ -10,7 +10,7 @@ from otaflsim.waveforms.frame import to_bins, to_samples
 
 
 class Cosine(Bank):
-    """Cosines, half a cycle per block apart: the DCT-II basis."""
+    """The cosines of the DCT-II basis, whose frequencies are half a cycle per block apart."""
 
     def spread(self, symbols: torch.Tensor) -> torch.Tensor:
         size = symbols.shape[-1]
@@ -27,7 +27,7 @@ class Cosine(Bank):
 
 
 def _weights(size: int) -> torch.Tensor:
-    """Half of each cosine's amplitude, with the phase of its half-sample shift."""
+    """Return half of each cosine's amplitude, with the phase of its half-sample shift."""
     order = torch.arange(size, dtype=torch.float64)
     weights = torch.exp(0.5j * math.pi * order / size) / math.sqrt(2 * size)
     weights[0] /= math.sqrt(2)

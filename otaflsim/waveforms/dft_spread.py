@@ -8,7 +8,10 @@ from otaflsim.waveforms.frame import to_bins, to_samples
 
 
 class DftSpread(Bank):
-    """A DFT ahead of OFDM, which makes one carrier: lower peaks for votes, not for gradients."""
+    """DFT-spread OFDM, in which a DFT before the OFDM modulator gives a single-carrier signal.
+
+    It lowers the peak power of sign votes, but not that of analog gradients.
+    """
 
     def spread(self, symbols: torch.Tensor) -> torch.Tensor:
         return to_bins(symbols)

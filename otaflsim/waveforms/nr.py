@@ -27,21 +27,25 @@ _FULLEST = 0.85  # of the FFT: nearer its edges, the taps no longer follow the c
 
 
 class NewRadio(Bank):
-    """5G NR: resource blocks of 12 subcarriers between guard bands, with the standard's prefixes.
+    """The 5G NR uplink waveform, with the standard's resource blocks, guard bands and prefixes.
 
-    It sets ``link.bandwidth_hz`` to its FFT size times the spacing.
+    A resource block has 12 subcarriers. This waveform sets ``link.bandwidth_hz`` to its FFT size
+    times the subcarrier spacing.
     """
 
     channel_mhz: Literal[5, 10, 15, 20, 25, 30, 35, 40, 45, 50, 60, 70, 80, 90, 100] = 20
-    """The width of the channel."""
+    """The channel bandwidth in MHz."""
     spacing_khz: Literal[15, 30, 60] = 30
-    """The subcarrier spacing."""
+    """The subcarrier spacing in kHz."""
     resource_blocks: PositiveInt | None = None
-    """How many are used, in the middle of the channel. By default, all that it may have."""
+    """The number of resource blocks that are used, in the middle of the channel. By default it is
+    the largest number allowed."""
     transform_precoding: bool = False
-    """DFT-spread OFDM, for which the resource blocks must number 2^a·3^b·5^c."""
+    """Whether to use DFT-spread OFDM. The number of resource blocks must then be of the form
+    2^a·3^b·5^c."""
     extended_prefix: bool = False
-    """A prefix of a quarter of each block, which NR has at 60 kHz only."""
+    """Whether to use the extended cyclic prefix, which is a quarter of a block. NR has it only at a
+    spacing of 60 kHz."""
 
     def spread(self, symbols: torch.Tensor) -> torch.Tensor:
         # TS 38.211, 6.3.1.4: line 0 of the DFT goes on the lowest subcarrier, and not on DC.

@@ -7,7 +7,7 @@ from otaflsim.waveforms.base import Bank
 
 
 class Ofdm(Bank):
-    """Complex exponentials: one symbol on each subcarrier."""
+    """OFDM, which puts one symbol on each subcarrier."""
 
     def spread(self, symbols: torch.Tensor) -> torch.Tensor:
         return symbols

@@ -14,7 +14,8 @@ class RootRaisedCosine(Bank):
     """Root-raised-cosine pulses on one carrier, circular over a block."""
 
     rolloff: float = Field(0.25, ge=0, le=1)
-    """Excess bandwidth. The band is fixed, so symbols are slower by 1 + rolloff."""
+    """The roll-off factor, or excess bandwidth. The band is fixed, so the symbol rate falls by the
+    factor 1 + rolloff."""
 
     def bins(self, symbols: int) -> int:
         return symbols + 2 * math.ceil(symbols * self.rolloff / 2)
@@ -29,7 +30,7 @@ class RootRaisedCosine(Bank):
         return torch.fft.ifft(folded, norm="ortho")
 
     def _shape(self, symbols: int, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """For each bin: the line of the symbols' DFT that it repeats, and the pulse's spectrum."""
+        """Return, for each bin, the DFT line that it repeats and the pulse's spectrum there."""
         bins = self.bins(symbols)
         frequency = torch.arange(bins) - bins // 2
         weights = torch.ones(bins, dtype=torch.float64)

@@ -14,7 +14,7 @@ from otaflsim.core.files import replacing
 from otaflsim.core.lazy import np
 
 MAX_RECORDING_SAMPLES = 2**25
-"""Over all channels."""
+"""The largest number of samples in a recording, summed over its channels."""
 _PAIR = (".sigmf-meta", ".sigmf-data")
 _RAW = (".cfile", ".cf32", ".fc32")  # complex float32, as GNU Radio's file sink writes it
 
@@ -22,9 +22,9 @@ _RAW = (".cfile", ".cf32", ".fc32")  # complex float32, as GNU Radio's file sink
 @dataclass(frozen=True)
 class Recording:
     samples: np.ndarray
-    """[channels, T]."""
+    """The complex samples [channels, T]."""
     sample_rate: float | None
-    """In Hz; SigMF does not require it."""
+    """The sample rate in Hz, or None, since SigMF does not require one."""
 
 
 def require_sigmf() -> Any:
@@ -36,7 +36,7 @@ def require_sigmf() -> Any:
 
 
 def write(stem: Path, recording: Recording, description: str, parts: dict[str, range]) -> None:
-    """``stem``.sigmf-data and -meta, in complex float32, with each of ``parts`` annotated."""
+    """Write ``stem``.sigmf-data and .sigmf-meta in complex float32, and annotate the ``parts``."""
     data = stem.with_suffix(".sigmf-data")
     with replacing(data) as scratch:
         recording.samples.T.astype("<c8").tofile(scratch)
@@ -103,7 +103,10 @@ def _read_sigmf(path: Path) -> Recording:
 
 
 def _open_pair(sigmf: Any, path: Path) -> Any:
-    """Open a recording of two files. Left to itself, the package maps later headers as samples."""
+    """Open a recording that is a pair of files.
+
+    The size of its data is given explicitly, or the package would read later headers as samples.
+    """
     meta = path.with_suffix(".sigmf-meta")
     file = sigmf.SigMFFile(metadata := json.loads(meta.read_bytes()))
     if not (data := sigmf.sigmffile.get_dataset_filename_from_metadata(meta, metadata)):

@@ -1,7 +1,8 @@
-"""A frame in which the clients take turns, and what a recording of it says about each of them.
+"""A sounding frame in which the clients take turns, and the measurement of each from a recording.
 
-Every client sends known QPSK on OFDM in a turn of its own, and then all do so again. A client's two
-turns are the ambles of a frame, so its offsets are measured apart from the others'.
+Every client sends known QPSK symbols on OFDM in a turn of its own, and then all do so again. A
+client's two turns act as the preamble and the postamble of a frame, so its offsets are measured
+separately from the others'.
 """
 
 from __future__ import annotations
@@ -26,16 +27,17 @@ _LARGEST_TURN_ERROR = 0.1  # cycles between a client's turns; at a half, a whole
 
 @dataclass(frozen=True)
 class Sounded:
-    """One client, as it is in the middle of the sounding."""
+    """The measurements of one client, which refer to the middle of the sounding."""
 
     response: np.ndarray
-    """[antennas, K], from the lowest frequency on, with its strongest path at a delay of 0."""
+    """The frequency response [antennas, K], from the lowest frequency up. Its strongest path has a
+    delay of 0."""
     noise: float
     """The variance of an entry of `response`."""
     snr: float
-    """On one bin of one block, averaged over the bins and the antennas."""
+    """The linear SNR on one bin of one block, averaged over the bins and the antennas."""
     timing: Timing
-    """Of the whole sounding, by this client's strongest path."""
+    """The timing of the whole sounding, as measured on this client's strongest path."""
     cycles_error: float
     """The standard error of the timing's carrier offset."""
 
@@ -43,7 +45,8 @@ class Sounded:
 @dataclass(frozen=True)
 class Sounding:
     pilots: np.ndarray
-    """Quarter turns [clients, 2, blocks, K] of the symbols, for each client's two turns."""
+    """The phases [clients, 2, blocks, K] of the symbols in each client's two turns, as multiples of
+    90°."""
     oversampling: int
 
     @classmethod
@@ -60,7 +63,7 @@ class Sounding:
 
     @property
     def length(self) -> int:
-        """In samples."""
+        """The length of the sounding in samples."""
         return 2 * len(self.pilots) * self._turn
 
     def sent(self, client: int) -> np.ndarray:
@@ -82,7 +85,7 @@ class Sounding:
 
     @property
     def _turn(self) -> int:
-        """The samples of a turn, which begins with silence for the echoes of the one before."""
+        """The samples in a turn, which begins with silence for the previous turn's echoes."""
         return (_PREFIX + self.frame.duration(self.pilots.shape[2])) * self.oversampling
 
     def _begins(self, client: int) -> int:
@@ -126,7 +129,7 @@ class Sounding:
         return np.asarray(each - tone * dc / max(np.vdot(varying, varying).real, 1e-9))
 
     def _polished(self, client: int, samples: np.ndarray, timing: Timing) -> Timing:
-        """Refine the offsets behind the prefixes, where echoes add no error of their own."""
+        """Refine the offsets from the demodulated blocks, where echoes add no error."""
         first, last = self._responses(client, samples, timing).mean(axis=2)
         cross = np.pad(np.sum(last * first.conj(), axis=0), self.frame.guard // 2)
         slip, turn = peak_of(np.fft.ifftshift(cross)[None])

@@ -1,9 +1,10 @@
-"""Estimating a frame's start, carrier offset and clock offset from its two ambles.
+"""The estimation of a frame's start, carrier offset and clock offset from its two ambles.
 
-The ambles are compared through the frequency responses that they show, so an unknown channel
-cancels. The delay from the first response to the second gives the clock offset, and the turn of
-phase gives the carrier offset. The halves of each amble settle the number of whole turns, and tell
-a clock offset, which stretches the ambles too, from dropped samples, which do not.
+The ambles are the preamble and the postamble. They are compared through their frequency responses,
+so an unknown channel cancels. The delay from the first response to the second gives the clock
+offset, and the phase rotation gives the carrier offset. The two halves of each amble resolve the
+number of whole cycles. They also distinguish a clock offset, which stretches the ambles too, from
+dropped samples, which do not.
 """
 
 from __future__ import annotations
@@ -31,14 +32,14 @@ class Template:
 
     preamble: np.ndarray
     payload: int
-    """Its samples."""
+    """The length of the payload in samples."""
     postamble: np.ndarray
     symbols: int
-    """The independent values in the preamble, and in the postamble."""
+    """The number of independent symbols in the preamble, and likewise in the postamble."""
 
     @property
     def ambles(self) -> np.ndarray:
-        """[2, antennas, samples]."""
+        """The preamble and the postamble, stacked as [2, antennas, samples]."""
         return np.stack([self.preamble, self.postamble])
 
     @property
@@ -52,7 +53,7 @@ class Template:
 
     @property
     def indices(self) -> np.ndarray:
-        """[2, 1, samples]: where the ambles' samples lie in the frame."""
+        """The positions [2, 1, samples] of the ambles' samples in the frame."""
         return np.add.outer([0, self.gap], np.arange(self.amble_length))[:, None]
 
     def heard(self, samples: np.ndarray, timing: Timing) -> np.ndarray:
@@ -80,9 +81,10 @@ def synchronise(samples: np.ndarray, template: Template, nominal: Timing) -> tup
 def _refined(
     samples: np.ndarray, template: Template, timing: Timing
 ) -> tuple[Timing, float, float]:
-    """Improve ``timing`` once.
+    """Improve ``timing`` by one pass.
 
-    Also returns by how many samples the ambles' own stretch misses the postamble, with its error.
+    Also return the number of samples by which the postamble misses the position that the stretch
+    within the ambles predicts, and the standard error of that number.
     """
     heard, known = template.heard(samples, timing), template.ambles
     length, gap = template.amble_length, template.gap
@@ -135,7 +137,7 @@ def peak_of(cross: np.ndarray) -> tuple[float, float]:
 
 
 def _delay_error(aligned: np.ndarray, reach: float) -> float:
-    """Estimate a delay's standard error from the scatter of the cross spectrum [F] without it."""
+    """Estimate a delay's standard error from the cross spectrum [F] with that delay removed."""
     slopes = 2 * np.pi * np.fft.fftfreq(len(aligned))
     alike = len(aligned) / (2 * reach + 1)  # neighbouring frequencies that share their noise
     curvature = float(slopes**2 @ aligned.real)

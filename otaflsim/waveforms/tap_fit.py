@@ -1,4 +1,4 @@
-"""The few taps that explain measured frequency responses."""
+"""The fit of a short impulse response to measured frequency responses."""
 
 from __future__ import annotations
 

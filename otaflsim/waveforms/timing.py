@@ -1,4 +1,4 @@
-"""How a transmitter's samples lie in a recording, and the resampling that brings them back."""
+"""The timing of a transmitter's samples in a recording, and the resampling that recovers them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Timing:
     start: float
     step: float
     cycles_per_sample: float = 0.0
-    """The carrier offset, per sample of the recording. Its phase is 0 at sample 0."""
+    """The carrier offset, in cycles per sample of the recording. Its phase is 0 at sample 0."""
 
     def at(self, index: float) -> float:
         return self.start + index * self.step

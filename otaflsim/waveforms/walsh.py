@@ -12,7 +12,7 @@ from otaflsim.waveforms.frame import to_bins, to_samples
 
 
 class Walsh(Bank):
-    """Walsh-Hadamard codes of ±1 chips, limited to the band."""
+    """Walsh-Hadamard codes of ±1 chips, band-limited to the link's bandwidth."""
 
     @field_validator("block")
     @classmethod
@@ -29,7 +29,7 @@ class Walsh(Bank):
 
 
 def _hadamard(values: torch.Tensor) -> torch.Tensor:
-    """The orthonormal transform in Sylvester's order, which is its own inverse."""
+    """Apply the orthonormal Hadamard transform in Sylvester's order, which is its own inverse."""
     size = values.shape[-1]
     for _ in range(size.bit_length() - 1):
         first, second = values[..., : size // 2], values[..., size // 2 :]

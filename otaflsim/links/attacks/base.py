@@ -1,4 +1,4 @@
-"""The seam for clients that do not send what they should."""
+"""The base classes of attacks by Byzantine clients."""
 
 from __future__ import annotations
 
@@ -16,32 +16,43 @@ from otaflsim.links.round import Round
 
 @dataclass(frozen=True)
 class Honest:
-    """What attackers know of the round's honest uploads; of their own, if there are none."""
+    """The statistics of the round's honest uploads, which the attackers know.
+
+    If no honest client sends, these are the statistics of the attackers' own uploads.
+    """
 
     mean: torch.Tensor
-    """[d]."""
+    """The mean [d] of the honest uploads."""
     deviation: torch.Tensor
-    """[d]: each entry's sample standard deviation, which is 0 for one client."""
+    """The sample standard deviation [d] of each entry. It is 0 if there is only one client."""
     largest_rms: torch.Tensor
-    """The largest rms per entry."""
+    """The largest rms per entry of any honest upload."""
     count: int
-    """How many honest clients send."""
+    """The number of honest clients that send."""
 
 
 class Attack(Component):
-    """Attackers replace their upload, and then compress, precode and send like any client."""
+    """The base class of attacks, in which Byzantine clients replace their uploads.
+
+    An attacker then compresses, precodes and sends like any other client.
+    """
 
     reads_honest: ClassVar[bool] = True
-    """Whether `forge` reads ``honest``. Under ``privacy``, what it sends then counts as a leak."""
+    """Whether `forge` reads ``honest``. Under ``privacy``, what the attackers send is then counted
+    as leaking the honest uploads."""
 
     clients: PositiveInt = 1
-    """How many attack. They are those whose id is below this number."""
+    """The number of attackers. They are the clients whose id is below this number."""
     boost_db: float = Field(0.0, ge=-100, le=200)
-    """The power gain of what they send. A fixed ``scaling`` cuts it to the power budget."""
+    """The power gain in dB that attackers apply to what they send. A fixed ``scaling`` limits the
+    result to the power budget."""
 
     @abstractmethod
     def forge(self, upload: torch.Tensor, honest: Honest, round: Round) -> torch.Tensor:
-        """What ``round.clients`` send, [n, d] or one [d] for all, in place of ``upload`` [n, d]."""
+        """Return what the attackers ``round.clients`` send in place of ``upload`` [n, d].
+
+        The result is [n, d], or one vector [d] that all of them send.
+        """
 
     @property
     def overhears(self) -> bool:
@@ -49,7 +60,7 @@ class Attack(Component):
 
 
 class DataAttack(Attack):
-    """Attackers train on other data, and send what results."""
+    """The base class of attacks in which clients train on poisoned data, and send the result."""
 
     reads_honest: ClassVar[bool] = False
 
@@ -57,7 +68,10 @@ class DataAttack(Attack):
     def poison(
         self, x: torch.Tensor, y: torch.Tensor, classes: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """One attacker's inputs and targets, in the same shapes. ``classes`` is 0 for values."""
+        """Return one attacker's poisoned inputs and targets, in the shapes of ``x`` and ``y``.
+
+        ``classes`` is the number of classes, or 0 if the targets are real values.
+        """
 
     def forge(self, upload: torch.Tensor, honest: Honest, round: Round) -> torch.Tensor:
         return upload

@@ -10,10 +10,13 @@ from otaflsim.links.round import Round
 
 
 class InnerProduct(Attack):
-    """All send −c·m, for the honest mean m. With B of N, the mean becomes m·(N − B − cB)/N."""
+    """Every attacker sends −c·m, where m is the mean of the honest uploads.
+
+    With B attackers among N clients, the mean of all uploads becomes m·(N − B − cB)/N.
+    """
 
     factor: float = Field(2.0, gt=0, le=1e10)
-    """c."""
+    """The factor c by which the attackers multiply the negated honest mean."""
 
     def forge(self, upload: torch.Tensor, honest: Honest, round: Round) -> torch.Tensor:
         return -self.factor * honest.mean

@@ -8,7 +8,7 @@ from otaflsim.links.attacks.base import DataAttack
 
 
 class LabelFlip(DataAttack):
-    """Each trains on the labels C − 1 − y, for C classes."""
+    """Each attacker trains with every label y replaced by C − 1 − y, for C classes."""
 
     def poison(
         self, x: torch.Tensor, y: torch.Tensor, classes: int

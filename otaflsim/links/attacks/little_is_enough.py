@@ -10,10 +10,13 @@ from otaflsim.links.round import Round
 
 
 class LittleIsEnough(Attack):
-    """All send m + z·s, which hides within each entry's honest deviation s about its mean m."""
+    """Every attacker sends m + z·s, for the honest uploads' mean m and standard deviation s.
+
+    Both are taken entry by entry, so the attack hides within the spread of the honest uploads.
+    """
 
     deviations: float = Field(1.5, ge=-1e10, le=1e10)
-    """z."""
+    """The number z of standard deviations by which the attackers shift each entry."""
 
     def forge(self, upload: torch.Tensor, honest: Honest, round: Round) -> torch.Tensor:
         return honest.mean + self.deviations * honest.deviation

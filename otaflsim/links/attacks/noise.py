@@ -1,4 +1,4 @@
-"""Attackers that jam."""
+"""Attackers that send noise."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from otaflsim.links.round import Round
 
 
 class Noise(Attack):
-    """Each sends its own Gaussian noise, at the rms of the largest honest upload."""
+    """Each attacker sends its own Gaussian noise, with the rms of the largest honest upload."""
 
     def forge(self, upload: torch.Tensor, honest: Honest, round: Round) -> torch.Tensor:
         noise = draws.normal(round.keys, round.d, upload)

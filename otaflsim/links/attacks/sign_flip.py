@@ -1,4 +1,4 @@
-"""Attackers that climb their own loss."""
+"""Attackers that send their updates with the sign reversed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from otaflsim.links.round import Round
 
 
 class SignFlip(Attack):
-    """Each sends minus its own upload."""
+    """Each attacker sends the negative of its own upload."""
 
     reads_honest: ClassVar[bool] = False
 

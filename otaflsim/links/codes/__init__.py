@@ -1,1 +1,1 @@
-"""How a digital packet becomes channel uses, and whether it arrives."""
+"""Channel codes, which decide how many channel uses a packet takes and whether it arrives."""

@@ -1,4 +1,4 @@
-"""The seam between the digital link and its channel code."""
+"""The interface between the digital link and its channel code."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ class Packets(ABC):
     """The packets of some clients, one from each."""
 
     arrives: torch.Tensor
-    """[n]: whether each is delivered whole. It is otherwise lost."""
+    """A mask [n] of the packets that are delivered. A packet arrives whole or is lost."""
 
     @abstractmethod
     def uses(self, bits: int) -> torch.Tensor:
-        """The channel uses [n] that each client spends on a packet of so many bits."""
+        """Return the channel uses [n] that each client spends on a packet of ``bits`` bits."""
 
     @property
     def tallies(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:

@@ -1,4 +1,4 @@
-"""NR's LDPC codes on the uplink, by the block error rates that Sionna measured for them."""
+"""The LDPC codes of the 5G NR uplink, modelled by the block error rates that Sionna measured."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from otaflsim.core.lazy import np, torch
 from otaflsim.links.codes.base import Packets
 
 BLOCK_BITS = 2000
-"""The longest code block in the tables."""
+"""The length in bits of the longest code block in the tables."""
 _CRC_BITS = 24
 _TARGET_ERROR = 0.1
 
@@ -27,25 +27,29 @@ class McsTable:
 
     indices: np.ndarray
     efficiency: np.ndarray
-    """Bits per channel use."""
+    """The spectral efficiency in bits per channel use."""
     beta: np.ndarray
-    """Of the exponential effective-SNR mapping."""
+    """The parameter β of the exponential effective-SNR mapping."""
     snr_db: np.ndarray
-    """[points]."""
+    """The SNRs [points] in dB at which the error rates were measured."""
     errors: np.ndarray
-    """[schemes, points]: the chance that a block fails, without fading."""
+    """The block error rates [schemes, points], without fading."""
 
     def choose(self, snr: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The row [N] of the fastest scheme with at most 10% errors, or else 0; and its errors."""
+        """Choose for each client the fastest scheme with a block error rate of at most 10%.
+
+        Return the schemes' rows [N] and their error rates [N]. If none qualifies, the row is 0.
+        """
         errors = self.block_errors(snr)
         rows = np.where(errors <= _TARGET_ERROR, self.efficiency, 0).argmax(1)
         return rows, errors[np.arange(len(rows)), rows]
 
     def block_errors(self, snr: np.ndarray) -> np.ndarray:
-        """[N, schemes], for the SNRs [N, bins] of a block's bins: at −β·ln mean exp(−SNR/β).
+        """Return the block error rates [N, schemes] for the SNRs [N, bins] of a block's bins.
 
-        The curves fall within one step of their grid. A straight line across it stays nearer to
-        real decoding than a logarithmic one, which is too hopeful.
+        The curves are read at the effective SNR, −β·ln mean exp(−SNR/β). They fall within one step
+        of their grid. Linear interpolation across that step is nearer to real decoding than
+        logarithmic interpolation, which is too optimistic.
         """
         from scipy.special import logsumexp
 
@@ -83,7 +87,10 @@ class NrPackets(Packets):
     """
 
     def __init__(self, snr: torch.Tensor, bits: int, max_tries: int, keys: Sequence[Key]) -> None:
-        """``snr`` is [N, bins or 1]. Whether a packet arrives rests on its first ``bits``."""
+        """Draw the tries of packets of ``bits`` bits, at the linear ``snr`` [N, bins or 1].
+
+        Only those first ``bits`` decide whether a packet arrives.
+        """
         table, self._max_tries, self._keys = mcs_table(), max_tries, keys
         choice, self._errors = table.choose(snr.numpy())
         self._mcs, self._efficiency = table.indices[choice], table.efficiency[choice]
@@ -101,13 +108,16 @@ class NrPackets(Packets):
         return {"mcs": (self._mcs, np.ones(len(tries))), "tries": counted}
 
     def _tries(self, row: int, blocks: int) -> np.ndarray:
-        """Of each block that a client sends."""
+        """Return the number of tries of each block that the client in ``row`` sends."""
         if not self.arrives[row]:
             blocks = 1 + int(np.argmax(self._needed[row] > self._max_tries))
         return self._tries_needed(row, blocks).clip(max=self._max_tries)
 
     def _tries_needed(self, row: int, blocks: int) -> np.ndarray:
-        """Geometric. A longer packet begins with the same draws."""
+        """Draw the geometric number of tries that each block needs.
+
+        A longer packet begins with the same draws.
+        """
         if not 0 < (error := self._errors[row]) < 1:
             return np.full(blocks, math.inf if error else 1.0)
         return 1 + np.floor(np.log1p(-self._keys[row].numpy().random(blocks)) / math.log(error))

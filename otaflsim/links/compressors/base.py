@@ -1,4 +1,4 @@
-"""The seam for sending fewer values than an upload has."""
+"""The base classes of compressors, with which clients send fewer values than an upload has."""
 
 from __future__ import annotations
 
@@ -19,9 +19,11 @@ Fraction = Annotated[float, Field(gt=0, le=1)]
 
 
 class Compressor(Component):
-    """Clients compress, the link averages what they send, and the server recovers from that mean.
+    """The base class of compressors, which reduce the number of values in an upload.
 
-    It keeps nothing. What the clients and the server must agree on is drawn from ``round.key``.
+    The clients `compress`, the link averages what they send, and the server calls `recover` on that
+    mean. A compressor keeps no state. Draw whatever the clients and the server must agree on from
+    ``round.key``.
     """
 
     has_own_indices: ClassVar[bool] = False
@@ -41,20 +43,24 @@ class Compressor(Component):
 
     @abstractmethod
     def size(self, d: int) -> int:
-        """How many real values stand for d entries."""
+        """Return the number of real values that an upload of d entries is compressed to."""
 
     @abstractmethod
     def compress(self, x: torch.Tensor, round: Round) -> torch.Tensor:
-        """Uploads [n, d] to values [n, size]. Row i is ``round.clients[i]``'s."""
+        """Compress the uploads ``x`` [n, d] to [n, size]. Row i belongs to ``round.clients[i]``."""
 
     @abstractmethod
     def recover(self, y: torch.Tensor, round: Round, noise: float) -> torch.Tensor:
-        """The mean of the values [size] to an estimate [d]. ``noise`` is a variance per value."""
+        """Recover an estimate [d] from ``y`` [size], the received mean of the compressed values.
+
+        ``noise`` is the variance of the noise on each value.
+        """
 
     def delivered(self, values: torch.Tensor, x: torch.Tensor, round: Round) -> torch.Tensor:
-        """What clients count as sent [n, d] of ``x``, if ``values`` [n, size] got through.
+        """Return the part [n, d] of the uploads ``x`` that the clients count as delivered.
 
-        Error feedback keeps the rest. By default it is what `recover` makes of each row.
+        ``values`` [n, size] holds the compressed values that got through. Error feedback keeps the
+        rest of ``x``. By default the result is `recover` applied to each row.
         """
         return torch.stack([self.recover(row, round, 0.0) for row in values])
 
@@ -67,27 +73,29 @@ class Compressor(Component):
         return None
 
     def index_bits(self, d: int) -> int:
-        """The bits in which a client with its own indices says where its values belong."""
+        """Return the bits that a client needs to send its indices, if it `has_own_indices`."""
         return 0
 
 
 class Sparsifier(Compressor):
-    """Each client picks k positions of its own, so it can fit k to a digital link's slot.
+    """The base class of compressors in which each client picks k positions of its own.
 
-    The positions cost their entropy, ⌈log₂ C(d, k)⌉ bits, which enumerative coding reaches.
+    A client can then fit k to a digital link's slot. The positions cost their entropy, ⌈log₂ C(d,
+    k)⌉ bits, which enumerative coding reaches.
     """
 
     has_own_indices: ClassVar[bool] = True
 
     fraction: Fraction = 0.1
-    """k/d. Under ``link.slot_uses`` it is the most that a client keeps."""
+    """The fraction k/d of the entries that a client keeps. Under ``link.slot_uses`` it is an upper
+    limit."""
 
     def kept(self, d: int) -> int:
-        """k."""
+        """Return the number k of entries that are kept out of d."""
         return share_of(d, self.fraction)
 
     def keeping(self, k: int, d: int) -> Self:
-        """This compressor, for a client that keeps k of d entries."""
+        """Return a copy of this compressor that keeps k of d entries."""
         return self.model_copy(update={"fraction": k / d})
 
     def recover(self, y: torch.Tensor, round: Round, noise: float) -> torch.Tensor:
@@ -100,16 +108,16 @@ class Sparsifier(Compressor):
 
 
 def share_of(d: int, fraction: float) -> int:
-    """That fraction of d entries, to the nearest whole number and at least one."""
+    """Return that fraction of d entries, rounded to a whole number and at least one."""
     return max(1, round(fraction * d))
 
 
 def largest(x: torch.Tensor, k: int) -> torch.Tensor:
-    """The positions [n, k] of the largest magnitudes in each row of ``x``, in ascending order."""
+    """Return the positions [n, k] of each row's k largest magnitudes, in ascending order."""
     return x.detach().abs().topk(k, sorted=False).indices.sort().values
 
 
 @lru_cache(maxsize=2)
 def random_subset(key: Key, d: int, k: int) -> np.ndarray:
-    """k of d positions, in ascending order. Every chunk of a round asks for the same ones."""
+    """Draw k of d positions, in ascending order. They are cached for the chunks of a round."""
     return np.sort(key.numpy().choice(d, k, replace=False, shuffle=False))

@@ -12,16 +12,18 @@ from otaflsim.links.round import Round
 
 
 class DDsgd(Sparsifier):
-    """Each client sends one mean and k positions, over a digital or ideal link.
+    """Each client sends k positions and one value for all of them, as in D-DSGD.
 
     It takes its k greatest and its k least entries, keeps the group whose mean is larger in
-    magnitude, and replaces those entries by that mean. That costs ⌈log₂ C(d, k)⌉ + 33 bits.
+    magnitude, and replaces those entries by that mean. That costs ⌈log₂ C(d, k)⌉ + 33 bits. It
+    needs a digital or ideal link.
     """
 
     is_exact: ClassVar[bool] = True
 
     fraction: float = Field(0.1, gt=0, le=0.5)
-    """k/d. Under ``link.slot_uses`` it is the most that a client keeps."""
+    """The fraction k/d of the entries that a client keeps. Under ``link.slot_uses`` it is an upper
+    limit."""
 
     @property
     def is_biased(self) -> bool:

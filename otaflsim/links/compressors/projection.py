@@ -17,21 +17,24 @@ from otaflsim.theory.compression import amp_transition
 
 
 class Projection(Compressor):
-    """Clients send A·top_k(x) for a shared A of m rows, and the server recovers the mean by AMP.
+    """Clients send a random projection of their top-k entries, and the server recovers the mean.
 
-    A is random signs, the Hartley transform and m random rows of it, scaled to columns of about
-    unit norm. It is new each round, and is applied by FFT.
+    A client sends A·top_k(x), where all share the matrix A of m rows. The server recovers by
+    approximate message passing (AMP). A applies random signs and the Hartley transform, and keeps m
+    random rows. It is scaled to columns of about unit norm, is new in each round, and is applied by
+    FFT.
     """
 
     fraction: Fraction = 0.04
-    """k/d."""
+    """The fraction k/d of its entries that a client keeps before the projection."""
     measurements: Fraction = 0.4
-    """m/d."""
+    """The number of values that are sent, as a fraction m/d of the entries."""
     iterations: int = Field(30, ge=1, le=10_000)
-    """Steps of approximate message passing (AMP)."""
+    """The number of iterations of approximate message passing (AMP)."""
     recovery: Literal["unbiased", "sparse"] = "unbiased"
-    """Return AMP's estimate before its last soft threshold; or after it, as A-DSGD does. That
-    removes much of the noise, but shrinks the estimate like a lower learning rate."""
+    """The estimate that the server uses. ``unbiased`` is AMP's estimate before its last soft
+    threshold. ``sparse`` is the one after it, as in A-DSGD. The threshold removes much of the
+    noise, but shrinks the estimate as a lower learning rate would."""
 
     @model_validator(mode="after")
     def _measures_enough(self) -> Self:
@@ -50,7 +53,7 @@ class Projection(Compressor):
         return _Sensing(round, self.size(round.d), x).apply(self._sparse(x))
 
     def recover(self, y: torch.Tensor, round: Round, noise: float) -> torch.Tensor:
-        """Orthogonal AMP (Ma and Ping, 2017), the form of AMP for a matrix with orthogonal rows.
+        """Recover the mean by orthogonal AMP (Ma and Ping, 2017), as A has orthogonal rows.
 
         From p = 0: z = y − Ap, r = p + Aᵀz, x = soft(r, λτ), and p ← (x − a·r)/(1 − a). Here a is
         the share of x that is not zero, and τ² = (1 − δ)·‖z‖²/m + δ·noise, with δ = m/d.
@@ -72,7 +75,7 @@ class Projection(Compressor):
         return x if self.recovery == "sparse" else own
 
     def delivered(self, values: torch.Tensor, x: torch.Tensor, round: Round) -> torch.Tensor:
-        """The sparse upload, times the share of its measurements' energy that was sent.
+        """Return the sparse upload, times the fraction of its measurements' energy that was sent.
 
         A client cannot know the error of the server's recovery, which depends on the others.
         """
@@ -107,6 +110,6 @@ class _Sensing:
 
 
 def _hartley(x: torch.Tensor) -> torch.Tensor:
-    """A real orthogonal transform of any length, which is its own inverse."""
+    """Apply the Hartley transform, which is real, orthogonal and its own inverse."""
     spectrum = torch.fft.fft(x, norm="ortho")
     return spectrum.real - spectrum.imag

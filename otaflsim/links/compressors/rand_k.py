@@ -16,7 +16,7 @@ class RandK(Compressor):
     """
 
     fraction: Fraction = 0.1
-    """k/d."""
+    """The fraction k/d of the entries that are sent."""
 
     @property
     def is_biased(self) -> bool:

@@ -1,4 +1,4 @@
-"""The server's broadcast: its keys, who hears it, and a file for each way of sending it."""
+"""The downlink from the server to the clients: its keys, and its analog and digital schemes."""
 
 from otaflsim.links.downlink.cast import Cast
 from otaflsim.links.downlink.keys import Downlink

@@ -1,7 +1,7 @@
 """The uncoded broadcast. The server sends v/s in ⌈d/2⌉ channel uses, where s is the rms of v.
 
 A client equalises without bias, which leaves noise of variance s²/SNR on each entry. Only the
-deviations of that noise are kept: the noise itself is drawn again from its addresses.
+standard deviations of that noise are stored. The noise itself is drawn again from its random keys.
 """
 
 from __future__ import annotations
@@ -22,9 +22,10 @@ from otaflsim.links.state import Tensors
 
 
 def flat_snr(snr: torch.Tensor) -> torch.Tensor:
-    """1/mean(1/(1 + SNR)) − 1 over the bins [n, K], that of an unbiased MMSE equaliser.
+    """Return the SNR [n] after an unbiased MMSE equaliser, for the bins' SNRs [n, K].
 
-    Each entry is spread over the band. Dividing bin by bin would give an error with no mean.
+    It is 1/mean(1/(1 + SNR)) − 1, as each entry is spread over the band. Zero forcing on each bin
+    would give an error with no finite mean.
     """
     return (snr / (1 + snr)).mean(-1) / (1 / (1 + snr)).mean(-1)
 
@@ -38,10 +39,10 @@ def cast(
     side_values: int,
     receiver: int,
 ) -> Cast:
-    """Send ``values`` [d] to all; or a row like ``values`` [1, d] to each client in its turn.
+    """Broadcast ``values`` [d], or send each client in turn a row shaped like ``values`` [1, d].
 
-    The record has the ``deviations`` [heard, k] of the noise that each of k ``rounds`` has left.
-    For rows they are relative to the row's rms.
+    The record holds ``deviations`` [heard, k], the standard deviations of the noise from each of k
+    ``rounds``. For rows they are relative to the row's rms.
     """
     round, in_turns, hears = audience.grid.round, values.ndim == 2, audience.snr > 0
     ids, noise = audience.ids[hears], audience.snr[hears].rsqrt()[:, None]
@@ -73,7 +74,10 @@ def received(
     values: torch.Tensor,
     record: Tensors,
 ) -> torch.Tensor:
-    """Return ``values`` [d] or [n, d] with each client's noise since it had them whole: [n, d]."""
+    """Add to ``values`` [d] or [n, d] each client's downlink noise, which gives [n, d].
+
+    The noise is all that has accumulated since the client last received the values in full.
+    """
     deviations = record["deviations"].cpu()[rows_of(clients, record["clients"])]
     deviations = to_device_of(values, deviations)
     if values.ndim == 2:
@@ -101,7 +105,7 @@ def _noise(key: Key, round: int, clients: Sequence[int], like: torch.Tensor) -> 
 
 
 def _seconds(audience: Audience, served: torch.Tensor, d: int, side_values: int) -> float:
-    """The time of a transmission for each of the mean gains ``served``, and of one at least."""
+    """Return the seconds for one transmission to each mean gain in ``served``, at least one."""
     served = served if len(served) else served.new_ones(1)
     uses, grid = math.ceil(d / 2), audience.grid
     frame = audience.bank.fitted(audience.frame, uses)

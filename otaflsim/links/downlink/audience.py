@@ -1,4 +1,4 @@
-"""The clients of one broadcast, and how well each of them hears the server."""
+"""The clients that a broadcast is sent to, and their downlink SNRs."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ _SHORT_PREFIX = ", and the downlink has no interference between blocks; lengthen
 
 @dataclass(frozen=True)
 class Audience:
-    """Tensors [n] are on the CPU, in the order of ``ids``."""
+    """The receivers of one broadcast. Tensors [n] are on the CPU, in the order of ``ids``."""
 
     ids: torch.Tensor
     snr: torch.Tensor
-    """That of a flat channel which would serve the client as well; 0 below the threshold."""
+    """The linear SNR of an equivalent flat channel. It is 0 for a client below the threshold."""
     mean_power: torch.Tensor
-    """The client's long-term E|H|², over the population's."""
+    """Each client's long-term E|H|², relative to the population's mean."""
     snr_db: float
-    """At the population's mean gain."""
+    """The SNR in dB at the population's mean gain."""
     bank: Bank
     frame: Frame
     grid: Grid
@@ -71,7 +71,10 @@ def audience_of(
 
 
 def weakest(levels: torch.Tensor, *, in_turns: bool) -> torch.Tensor:
-    """The level that each transmission must serve: the least of [n], or each one in its turn."""
+    """Return the level that each transmission must serve.
+
+    That is the least of ``levels`` [n] for a broadcast, and each of them if sent ``in_turns``.
+    """
     return levels if in_turns or not len(levels) else levels.min()[None]
 
 
@@ -82,9 +85,10 @@ def rows_of(clients: torch.Tensor | Sequence[int], among: torch.Tensor) -> torch
 
 
 class _OtherBand(Key):
-    """The seed's key in the downlink's band: the clients stand where they do, but fade anew.
+    """A random key for the downlink's band, with the same positions but independent fading.
 
-    With the uplink's fading, outage here would pick strong uplinks, and bias the server's gain.
+    With the uplink's fading, outage on the downlink would select strong uplinks, and so bias the
+    gain of the server's estimate.
     """
 
     def child(self, *parts: str | int) -> Key:

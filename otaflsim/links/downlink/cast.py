@@ -1,4 +1,4 @@
-"""What a transmission on the downlink leaves behind."""
+"""The result of a transmission on the downlink."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,12 @@ from otaflsim.links.state import Tensors
 
 
 class Cast(NamedTuple):
-    """One transmission on the downlink."""
+    """The result of one transmission on the downlink."""
 
     heard: list[int]
     """The clients who were not in outage, in the order given."""
     seconds: float | None
-    """How long it took, or None if the downlink is not a real transmission."""
+    """The duration in seconds, or None if the downlink has no ``scheme``."""
     record: Tensors
     """All that `Link.received` needs, in this round or a later one. A checkpoint may hold it."""
     state: Tensors

@@ -21,7 +21,7 @@ from otaflsim.links.state import Tensors
 
 
 def flat_snr(snr: torch.Tensor) -> torch.Tensor:
-    """The SNR [n] at which a flat channel has the capacity of these bins [n, K]."""
+    """Return the SNR [n] at which a flat channel has the capacity of these bins [n, K]."""
     return snr.log1p().mean(-1).expm1()
 
 
@@ -34,7 +34,7 @@ def cast(
     side_values: int,
     receiver: int,
 ) -> Cast:
-    """Send ``values`` [d] to all; or a row like ``values`` [1, d] to each client in its turn."""
+    """Multicast ``values`` [d], or send each client in turn a row shaped like ``values`` [1, d]."""
     d, in_turns = values.shape[-1], values.ndim == 2
     rounded = Uniform().message_bits(d, keys.entry_bits) + side_values * SIDE_BITS
     whole = (d + side_values) * SIDE_BITS if keys.sends_differences else rounded

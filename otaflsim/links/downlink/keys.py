@@ -15,29 +15,38 @@ _ONLY_OF = {"bits": "digital", "rate": "digital", "whole_every": "analog"}
 
 
 class Downlink(Settings):
-    """The server's broadcast. With a ``scheme`` it fades and takes time."""
+    """The downlink, on which the server broadcasts to the clients.
+
+    With a ``scheme``, it has fading and takes time.
+    """
 
     snr_db: Decibels | None = None
-    """Without a ``scheme``, the mean square of the values over each client's noise per entry; by
-    default there is no noise. With one, a client's mean SNR, as ``link.snr_db`` is; default 20."""
+    """The downlink's SNR in dB. Without a ``scheme``, it is the mean square of the values over each
+    client's noise variance per entry, and by default there is no noise. With a ``scheme``, it is a
+    client's mean SNR, defined as ``link.snr_db`` is, and the default is 20."""
     scheme: Literal["analog", "digital"] | None = None
-    """Send the values uncoded, or quantised at a rate that all who listen can decode."""
+    """How the values are sent. ``analog`` sends them uncoded. ``digital`` quantises them, and sends
+    them at a rate that every listening client can decode."""
     tx_dbm: Annotated[float, Field(ge=-200, le=100)] | None = None
-    """The server's power under ``link.power``, in place of ``snr_db``. By default, a client's."""
+    """The server's transmit power in dBm. It needs ``link.power``, and replaces ``snr_db``. By
+    default it equals a client's power."""
     threshold: Annotated[float, Field(ge=0, le=10)] | None = None
-    """A client whose |H|² is below this fraction of its own mean sits the round out. By default
-    0.1, which bounds the mean error and time; or 0 where ``rate`` bounds them."""
+    """A client whose downlink |H|² is below this fraction of its own mean takes no part in the
+    round. The default is 0.1, which keeps the mean error and the mean time finite. It is 0 if
+    ``rate`` already bounds them."""
     send: Literal["model", "difference"] | None = None
-    """The values (the default), or their change since the last broadcast. A client that did not
-    hear that one gets them whole."""
+    """What the server sends: the ``model`` itself, which is the default, or its ``difference`` from
+    the last broadcast. A client that missed the last broadcast gets the whole model."""
     whole_every: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """Analog differences add up their noise, so all get the whole values after so many rounds.
-    Default: 10."""
+    """The number of rounds after which all clients get the whole model again, because the noise of
+    analog differences accumulates. The default is 10."""
     bits: Annotated[int, Field(ge=1, le=32)] | None = None
-    """Under ``digital``, the bits per entry, rounded as on the digital uplink. Default: 8."""
+    """The number of bits per entry under the ``digital`` scheme. The values are rounded as on the
+    digital uplink. The default is 8."""
     rate: Annotated[float, Field(gt=0, le=100)] | None = None
-    """Under ``digital``, the bits per channel use; a client whose channel cannot support it sits
-    out. By default, the rate of the weakest client that listens."""
+    """A fixed rate in bits per channel use, under the ``digital`` scheme. A client whose channel
+    cannot support it takes no part in the round. By default the server uses the rate of the weakest
+    listening client."""
 
     @property
     def is_perfect(self) -> bool:
@@ -50,23 +59,23 @@ class Downlink(Settings):
 
     @property
     def nominal_snr_db(self) -> float:
-        """``snr_db``, with its default under a ``scheme``."""
+        """The value of ``snr_db``, or its default under a ``scheme``."""
         return _USUAL_SNR_DB if self.snr_db is None else self.snr_db
 
     @property
     def least_gain(self) -> float:
-        """``threshold``, with its default."""
+        """The value of ``threshold``, or its default."""
         usual = _USUAL_THRESHOLD if self.rate is None else 0.0
         return usual if self.threshold is None else self.threshold
 
     @property
     def period(self) -> int:
-        """``whole_every``, with its default."""
+        """The value of ``whole_every``, or its default."""
         return self.whole_every or _USUAL_PERIOD
 
     @property
     def entry_bits(self) -> int:
-        """``bits``, with its default."""
+        """The value of ``bits``, or its default."""
         return self.bits or _USUAL_BITS
 
     def server_power(self, clients: Power | None) -> Power | None:
@@ -76,7 +85,7 @@ class Downlink(Settings):
         return clients
 
     def describe(self, clients: Power | None) -> str:
-        """The downlink's part of a run's stated assumptions."""
+        """Describe the downlink in words, for a run's stated assumptions."""
         if not self.scheme:
             return "perfect downlink" if self.is_perfect else f"downlink at {self.snr_db:g} dB"
         power = self.server_power(clients)
@@ -85,7 +94,7 @@ class Downlink(Settings):
         return f"{self.scheme} downlink{what} at {level}, with ideal channel knowledge and hardware"
 
     def check(self, link: Settings) -> None:
-        """Raise `BadKey`, for a key of ``link``, where the two do not go together."""
+        """Raise `BadKey`, naming a key of ``link``, if this downlink conflicts with it."""
         power = getattr(link, "power", None)
         if self.tx_dbm is not None and not power:
             problem = "needs the noise floor of link.power"

@@ -1,4 +1,4 @@
-"""The seam for turning a client's real values into bits."""
+"""The base class of quantisers, which turn a client's real values into bits."""
 
 from __future__ import annotations
 
@@ -12,23 +12,24 @@ from otaflsim.core.lazy import np, torch
 
 
 class Quantiser(Component):
-    """Says what the server decodes of a client's values, and how many bits that takes.
+    """The base class of quantisers for the digital uplink.
 
-    It keeps nothing, and forms no bits. A subclass that redefines `quantise` must declare
-    `is_biased`, `sends_scale` and `moments` anew.
+    A quantiser gives the values that the server decodes, and the number of bits that they take. It
+    keeps no state, and forms no actual bits. A subclass that redefines `quantise` must declare
+    `is_biased`, `sends_scale` and `moments` again.
     """
 
     widths: ClassVar[range] = range(1, 33)
-    """The values of ``link.bits`` that it honours."""
+    """The values of ``link.bits`` that this quantiser supports."""
     is_biased: ClassVar[bool] = True
     """Whether the decoded values differ from the true ones on average. Error feedback is then on
     by default."""
     sends_scale: ClassVar[bool] = False
-    """Whether the message has a real number that scales all its values. Error feedback changes
-    that scale, and otherwise pays 32 bits for one."""
+    """Whether the message includes a real number that scales all its values. Error feedback adjusts
+    that scale. If there is none, error feedback adds one, which costs 32 bits."""
 
     remembered: bool = True
-    """Whether error feedback, where it is on, also keeps the quantiser's error."""
+    """Whether error feedback, if it is on, also keeps the quantisation error for the next round."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -38,7 +39,10 @@ class Quantiser(Component):
 
     @abstractmethod
     def message_bits(self, size: int, bits: int) -> int:
-        """The length of a message of ``size`` values at ``bits`` each, with scales and padding."""
+        """Return the length in bits of a message of ``size`` values at ``bits`` each.
+
+        The length includes any scales and padding.
+        """
 
     @abstractmethod
     def quantise(self, values: torch.Tensor, bits: int, draws: Draws) -> torch.Tensor:
@@ -49,19 +53,19 @@ class Quantiser(Component):
         """
 
     def moments(self, values: np.ndarray, bits: int) -> tuple[np.ndarray, float] | None:
-        """The mean [size] of one row as decoded, and its variance per value, for `predicted_mse`.
+        """Return one decoded row's mean [size] and variance per value, for `predicted_mse`.
 
-        None where no closed form is known.
+        Return None if no closed form is known.
         """
         return None
 
 
 def round_stochastically(positions: torch.Tensor, draws: Draws) -> torch.Tensor:
-    """Round to the whole number above or below, with the odds that leave no bias."""
+    """Round to the integer above or below at random, with probabilities that leave no bias."""
     below = positions.floor()
     return draws.uniform(positions.shape[-1], positions).lt_(positions - below).add_(below)
 
 
 def nonzero(divisor: torch.Tensor) -> torch.Tensor:
-    """Replace a scale of zero by 1, so that a row of zeros stays one."""
+    """Replace a divisor of zero by 1, so that a row of zeros is still zero after division."""
     return torch.where(divisor > 0, divisor, 1)

@@ -20,7 +20,7 @@ _RADIX = 32  # the transform goes through matrices of this size, which is quicke
 
 
 class Eden(Quantiser):
-    """A random rotation, and then the levels that are best for Gaussian values.
+    """Rotates the values at random, and rounds them to the best levels for Gaussian values.
 
     The values are padded to a length n that is a power of two, and the padding is charged. Random
     signs and a Hadamard transform rotate them into z. The client sends the Lloyd-Max levels c that
@@ -33,8 +33,8 @@ class Eden(Quantiser):
     sends_scale: ClassVar[bool] = True
 
     passes: int = Field(2, ge=1, le=8)
-    """How often the signs and the transform are applied. One pass, as in the authors' code, leaves
-    a bias on sparse values."""
+    """The number of times that the random signs and the transform are applied. One pass, as in the
+    authors' code, leaves a bias on sparse values."""
 
     def message_bits(self, size: int, bits: int) -> int:
         return _padded(size) * bits + SIDE_BITS
@@ -59,7 +59,7 @@ def _padded(size: int) -> int:
 
 
 def _hadamard(x: torch.Tensor) -> torch.Tensor:
-    """The orthonormal transform of the last axis, which is its own inverse."""
+    """Apply the orthonormal Hadamard transform, which is its own inverse, to the last axis."""
     left = x.shape[-1]
     while left > 1:
         # Each step transforms the last digit of the index, and moves that digit to the front.

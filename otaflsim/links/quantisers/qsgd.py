@@ -16,7 +16,7 @@ from otaflsim.theory.digital import rounding_variance
 
 
 class Qsgd(Quantiser):
-    """Stochastic rounding to levels about zero, with a scale for each bucket of values.
+    """Rounds stochastically to levels around zero, with a scale for each bucket of values.
 
     A value x becomes a whole number from −s to s whose mean is s·x/scale, with s = 2^(bits−1) − 1.
     So it needs 2 bits or more. The numbers are not entropy coded.
@@ -27,10 +27,10 @@ class Qsgd(Quantiser):
     sends_scale: ClassVar[bool] = True
 
     bucket: int | None = Field(512, ge=1)
-    """How many consecutive values share a scale. With ``false``, all do."""
+    """The number of consecutive values that share a scale. With ``false``, all values share one."""
     norm: Literal["max", "l2"] = "max"
-    """The scale is a bucket's largest magnitude, as in the paper's experiments; or its Euclidean
-    norm, as in the paper's theory."""
+    """The norm that gives a bucket's scale. ``max`` is its largest magnitude, as in the paper's
+    experiments. ``l2`` is its Euclidean norm, as in the paper's theory."""
 
     def message_bits(self, size: int, bits: int) -> int:
         return size * bits + math.ceil(size / (self.bucket or size)) * SIDE_BITS

@@ -1,4 +1,4 @@
-"""The scaled sign."""
+"""The scaled-sign quantiser."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from otaflsim.links.quantisers.base import Quantiser
 
 
 class Sign(Quantiser):
-    """Each value's sign, in one bit, times the mean magnitude.
+    """Sends each value's sign in one bit, and the mean magnitude as their common scale.
 
     It is biased, so error feedback is on by default. Zero counts as positive.
     """

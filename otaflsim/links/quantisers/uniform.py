@@ -12,9 +12,9 @@ from otaflsim.theory.digital import rounding_variance
 
 
 class Uniform(Quantiser):
-    """Stochastic rounding to 2^bits even levels between the least and the greatest value.
+    """Rounds stochastically to 2^bits even levels between the least and the greatest value.
 
-    Those two go along exactly.
+    Those two values are sent exactly.
     """
 
     is_biased: ClassVar[bool] = False

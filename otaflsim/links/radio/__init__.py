@@ -1,1 +1,1 @@
-"""What a signal meets between a client and the server: hardware, fading, noise and others."""
+"""The radio between the clients and the server: hardware, fading, noise and interference."""

@@ -1,4 +1,4 @@
-"""The link budget: watts, metres and the noise floor, which together give one SNR."""
+"""The link budget, which derives the mean SNR from transmit power, path loss and noise floor."""
 
 from __future__ import annotations
 
@@ -19,19 +19,26 @@ _NORMALISED_GAIN_DB, _IMPLAUSIBLE_SNR_DB = -20, 80
 
 
 class Power(Settings):
-    """A client's SNR is its power times its mean gain, over the noise in the bins in use."""
+    """The clients' transmit power and the server's noise floor, in physical units.
+
+    A client's SNR is its power times its mean channel gain, over the noise in the bins in use.
+    """
 
     tx_dbm: float = Field(23.0, ge=-200, le=100)
-    """The most that a client radiates over a round. NR's usual power class has 23 dBm."""
+    """A client's maximum transmit power in dBm, averaged over a round. NR's usual power class has
+    23 dBm."""
     noise_dbm_hz: float = Field(-174.0, ge=-300, le=0)
-    """The noise density; −174 is thermal noise at 290 K."""
+    """The noise power spectral density in dBm/Hz. Thermal noise at 290 K has −174."""
     noise_figure_db: float = Field(0.0, ge=0, le=100)
-    """What the server's receiver adds to it."""
+    """The noise figure of the server's receiver in dB, which adds to the noise density."""
 
 
 @dataclass(frozen=True)
 class LinkBudget:
-    """With neither ``power`` nor a ``cell`` it changes nothing: gains and powers are normalised."""
+    """A channel together with the link's ``power`` and ``cell``.
+
+    If it has neither, gains and powers stay normalised.
+    """
 
     channel: Channel
     power: Power | None
@@ -48,11 +55,11 @@ class LinkBudget:
 
     @property
     def watts(self) -> float:
-        """Each client's power budget."""
+        """Each client's power budget in watts."""
         return 10 ** (self.power.tx_dbm / 10 - 3) if self.power else 1.0
 
     def mean_snr_db(self, snr_db: float | None, key: Key, grid: Grid) -> float | None:
-        """The SNR at the population's mean gain, given the key ``snr_db``, if there is one."""
+        """Return the SNR in dB at the population's mean gain, given the key ``snr_db`` or None."""
         if self.power:
             noise_dbm = self.power.noise_dbm_hz + _db(grid.bandwidth_hz * grid.occupied)
             gain_db = _db(self.propagation.unscaled_power(key, grid))

@@ -25,14 +25,14 @@ class Fading:
     """The channels of some clients in a batch of rounds, drawn when they are first needed."""
 
     law: torch.Tensor | None = None
-    """Draws of |H| [M], if it does not have the law of ``channel``."""
+    """Samples of |H|, [M], if its distribution differs from that of ``channel``."""
     reflected_share = 0.0
-    """The share of E|H|² that a surface brings."""
+    """The fraction of E|H|² that arrives through a reconfigurable surface."""
 
     def __init__(
         self, channel: Channel, key: Key, clients: Sequence[int], grid: Grid, rounds: int = 1
     ) -> None:
-        """The batch has so many ``rounds``, from ``grid.round`` on."""
+        """Describe the channels of ``clients`` in ``rounds`` rounds, from ``grid.round`` on."""
         self.channel, self.key, self.clients, self.grid = channel, key, clients, grid
         self.rounds = range(grid.round, grid.round + rounds)
 
@@ -46,23 +46,23 @@ class Fading:
 
     @cached_property
     def rms(self) -> float:
-        """√E|H|² of the channel itself."""
+        """The channel's √E|H|² before it is normalised."""
         return math.sqrt(self.channel.moments(self.key, self.grid).power)
 
     @property
     def distances(self) -> torch.Tensor:
-        """[N], in metres, if the channel `has_distances`."""
+        """The clients' distances [N] in metres, if the channel `has_distances`."""
         everyone = self.channel.client_distances(self.key, self.grid)
         return torch.from_numpy(everyone[list(self.clients)])
 
     @property
     def length(self) -> int:
-        """L, the number of taps."""
+        """The number of taps, L."""
         return self.taps.gains.shape[-1]
 
     @property
     def gain(self) -> torch.Tensor:
-        """[batch, N]: each client's |H|², averaged over the band and the antennas."""
+        """Each client's |H|² [batch, N], averaged over the band and the antennas."""
         return self.gain_of(self.taps.gains)
 
     def gain_of(self, taps: torch.Tensor) -> torch.Tensor:
@@ -79,7 +79,10 @@ class Fading:
         return Draws(self.key.child(*purpose), self.rounds, self.clients)
 
     def taps_at(self, instants: Sequence[float], rows: Rows) -> torch.Tensor:
-        """Draw [instants, batch, n, antennas, L], so many samples at the bandwidth into a round."""
+        """Draw the taps [instants, batch, n, antennas, L] at ``instants`` within each round.
+
+        The instants are in samples at a rate equal to the bandwidth.
+        """
         if not self.channel.varies:
             return take(self.taps.gains, rows).expand(len(instants), -1, -1, -1, -1)
         seconds, each = tuple(t / self.grid.bandwidth_hz for t in instants), []
@@ -91,7 +94,7 @@ class Fading:
         return stacked(each).movedim(0, 1)
 
     def taps_at_own(self, instants: np.ndarray) -> torch.Tensor:
-        """Do as `taps_at` for all the clients, where each has its own ``instants`` [count, N]."""
+        """Draw taps as `taps_at` does, with separate ``instants`` [count, N] for each client."""
         order, parts = np.argsort(self.clients), ByClient()
         for start in range(0, len(order), _AT_ONCE):
             rows = order[start : start + _AT_ONCE].tolist()
@@ -110,7 +113,7 @@ class Fading:
 
 
 class CompositeFading(Fading):
-    """A ``direct`` fading times ``amplitudes`` [N], plus a reflection at its tap of no delay."""
+    """A ``direct`` fading times ``amplitudes`` [N], plus a reflection at its zero-delay tap."""
 
     def __init__(
         self,
@@ -119,7 +122,7 @@ class CompositeFading(Fading):
         mean_power: torch.Tensor,
         reflected: torch.Tensor | None = None,
     ) -> None:
-        """``reflected`` is [batch, N, antennas], and ``mean_power`` [N] that of the whole."""
+        """Add ``reflected`` [batch, N, antennas]. ``mean_power`` [N] is that of the total."""
         super().__init__(
             direct.channel, direct.key, direct.clients, direct.grid, len(direct.rounds)
         )

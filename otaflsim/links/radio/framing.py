@@ -19,7 +19,8 @@ def delay_spread(taps: Taps, slack: int) -> tuple[int, int]:
 def frame_for(bank: Bank, taps: Taps, slack: int = 0, refusal: str | None = None) -> Frame:
     """Lay out the blocks for these taps, and for timing offsets of ``slack`` samples.
 
-    ``refusal`` says why blocks must not interfere, with the remedy; None if they may.
+    If ``refusal`` is given, a prefix that is too short is an error, and ``refusal`` ends its
+    message. Otherwise it draws at most a warning.
     """
     early, late = delay_spread(taps, slack)
     frame = bank.frame(early, late)

@@ -29,7 +29,7 @@ from otaflsim.waveforms import Frame
 
 @dataclass(frozen=True)
 class Hardware:
-    """All that departs from an ideal radio. Front ends go by their keys in the config."""
+    """The impairments and front ends of a radio. Front ends are stored by their config keys."""
 
     impairments: Impairments
     transmitter: Mapping[str, FrontEnd]
@@ -37,7 +37,7 @@ class Hardware:
 
     @property
     def needing_samples(self) -> list[str]:
-        """The keys of the effects that are no gain per bin."""
+        """The keys of the effects that need samples, as they are not one gain on each bin."""
         own = [f"impairments.{key}" for key in self.impairments.needing_samples]
         return own + [key for key, _ in self._front_ends()]
 
@@ -64,36 +64,39 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Emission:
-    """One waveform from each client: a payload or a pilot. Times are samples at the bandwidth."""
+    """The description of one waveform from each client, which is a payload or a pilot.
+
+    Times are in samples at a rate equal to the bandwidth.
+    """
 
     frame: Frame
     draws: Draws
     amplitude: torch.Tensor
-    """[batch]: the rms of samples at the power budget."""
+    """The rms [batch] of samples at the power budget."""
     start: int = 0
-    """From the start of the payload."""
+    """The time of its first sample, counted from the start of the payload."""
     cuts: Sequence[int] = ()
-    """Where, within it, the channels are sounded again and another burst begins."""
+    """The times within it at which the channels are sounded again, and another burst begins."""
     filled: float = 1.0
     """The share of the blocks' symbols that are not padding."""
 
 
 class Devices:
-    """`Hardware` with the offsets of a slot's senders drawn."""
+    """The `Hardware` of a slot's senders, with their random offsets drawn."""
 
     def __init__(self, hardware: Hardware, slot: Slot, bandwidth_hz: float, size: int) -> None:
-        """``size`` is a full block's `Frame.size`, whose bin spacing is the unit of ``cfo``."""
+        """Draw the offsets. ``size`` is a full block's `Frame.size`, which scales ``cfo``."""
         self.hardware, self._slot, self._bandwidth_hz = hardware, slot, bandwidth_hz
         draws = Draws(slot.key.child("offsets"), slot.rounds, slot.senders)
         delay, offset, phase = hardware.impairments.offsets(draws)
         self.rotation = None if phase is None else torch.exp(1j * phase)
-        """[batch, N]: what each client's phase error multiplies its signal by."""
+        """The factor [batch, N] by which each client's phase error multiplies its signal."""
         self.delay = delay
-        """[batch, N], in samples at the bandwidth."""
+        """Each client's timing offset [batch, N], in samples at a rate equal to the bandwidth."""
         self._cycles = None if offset is None else offset / size
 
     def turn(self, rows: Rows, samples: float) -> torch.Tensor:
-        """Compute the factor [batch, n] by which the carriers turn in so many ``samples``."""
+        """Compute the phasor [batch, n] by which the carriers rotate in ``samples`` samples."""
         if self._cycles is None:
             return torch.ones(1, len(rows), dtype=torch.complex128)
         return torch.exp(2j * math.pi * samples * take(self._cycles, rows))
@@ -101,7 +104,10 @@ class Devices:
     def radiate(
         self, bins: torch.Tensor, rows: Rows, emission: Emission
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Turn precoded ``bins`` [batch, n, blocks, K] into samples, with their root energy."""
+        """Transmit precoded ``bins`` [batch, n, blocks, K] through the clients' hardware.
+
+        Return the samples, and the square root of each client's radiated energy.
+        """
         frame, factor = emission.frame, emission.frame.bank.oversampling
         bins = bins.expand(len(self._slot.rounds), -1, -1, -1)
         impairments, radiated = self.hardware.impairments, root_energy(bins.flatten(2)).flatten()
@@ -195,13 +201,16 @@ class _Placed(Stage):
 
 
 def budget_amplitude(scale: torch.Tensor, frame: Frame) -> torch.Tensor:
-    """The rms of samples whose bins in use have the rms ``scale``; never zero, to be divided by."""
+    """Return the rms of samples whose bins in use have the rms ``scale``.
+
+    It is never zero, so that it can be divided by.
+    """
     share = frame.bins / (frame.size * frame.bank.oversampling)
     return torch.where(scale == 0, 1, scale) * math.sqrt(share)
 
 
 def delay_response(delay: torch.Tensor, frame: Frame) -> torch.Tensor:
-    """Compute what delays [...], in samples at the bandwidth, multiply the bins by: [..., K]."""
+    """Compute the frequency response [..., K] of delays [...], which are in samples."""
     return torch.exp(-2j * math.pi * delay[..., None] * frame.frequencies())
 
 

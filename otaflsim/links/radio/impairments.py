@@ -14,7 +14,7 @@ from otaflsim.links.radio.noise import Interference
 
 
 class Offsets(NamedTuple):
-    """Each is [batch, N], or None if not set. Their units are those of the keys below."""
+    """The clients' offsets, each [batch, N] or None, in the units of the `Impairments` keys."""
 
     delay: torch.Tensor | None
     frequency: torch.Tensor | None
@@ -22,30 +22,38 @@ class Offsets(NamedTuple):
 
 
 class Impairments(Settings):
-    """Any of these may be combined. None is known to the scheme, unless pilots reveal it."""
+    """The imperfections of the radios, which may be combined freely.
+
+    The scheme does not know them, unless pilots reveal them.
+    """
 
     csi_error: float = Field(default=0.0, ge=0, le=1)
-    """The share of a channel estimate's power that is error: Ĥ = √(1 − ε)·H + √ε·E."""
+    """The fraction ε of a channel estimate's power that is error. The estimate is Ĥ = √(1 − ε)·H +
+    √ε·E, where E is Gaussian with the mean power of H."""
     timing: float = Field(default=0.0, ge=0, le=2**16)
-    """Each client's delay is uniform within ± this many samples at the bandwidth."""
+    """The largest timing offset, in samples at a rate equal to the bandwidth. Each client's offset
+    is uniform within ± this value."""
     cfo: float = Field(default=0.0, ge=0)
-    """Each client's carrier offset is uniform within ± this many bin spacings. They are those
-    of a full block, also where a short upload shrinks it."""
+    """The largest carrier frequency offset, in bin (subcarrier) spacings. Each client's offset is
+    uniform within ± this value. The spacing is that of a full block, even if a short upload uses a
+    shorter block."""
     phase: float = Field(default=0.0, ge=0)
     """The standard deviation of each client's Gaussian phase error, in radians."""
     clip_db: float | None = Field(default=None, ge=-100, le=100)
-    """Each client's envelope is limited this far above the rms of its own payload."""
+    """The clipping level in dB. Each client's envelope is limited to this far above the rms of its
+    own payload."""
     interference: Interference | None = None
-    """α-stable interference at the server. An empty table switches it on, and ``false`` off."""
+    """Impulsive, α-stable interference at the server. An empty table switches it on, and ``false``
+    switches it off."""
 
     @property
     def needing_samples(self) -> list[str]:
-        """The keys of the effects that are no gain per bin."""
+        """The keys of the effects that need samples, as they are not one gain on each bin."""
         effects = {"cfo": self.cfo > 0, "clip_db": self.clip_db is not None}
         return [key for key, is_present in effects.items() if is_present]
 
     def offsets(self, draws: Draws) -> Offsets:
-        """Draw them afresh for each client and round."""
+        """Draw new offsets for each client and round."""
         if not (self.timing or self.cfo or self.phase):
             return Offsets(None, None, None)
         delay, frequency, phase = draws.symmetric(3).unbind(-1)

@@ -16,19 +16,20 @@ from otaflsim.links.radio.reflection import Reflection
 
 
 class Neighbours(Settings):
-    """Each is a copy of our cell and radio, with its own places and fading.
+    """Interfering cells, each a copy of the simulated cell with its own positions and fading.
 
-    Over the air, its clients send our uploads under its own permutation and signs. So they are
-    correlated with each other as ours are, and not with ours. Under ``digital`` they are noise.
+    Over the air, a neighbour's clients send the simulated cell's uploads, under the neighbour's own
+    permutation and signs. So their signals are as correlated with each other as real uploads are,
+    but are uncorrelated with the simulated cell's. Under ``digital`` they count as noise.
     """
 
     cells: int = Field(6, ge=1, le=12)
-    """How many there are."""
+    """The number of neighbouring cells."""
     distance_m: Metres = 200.0
-    """From our server to each of theirs."""
+    """The distance in metres from the server to each neighbouring cell's server."""
 
     def check(self, budget: LinkBudget) -> None:
-        """Raise `BadKey`, for a key of the link."""
+        """Raise `BadKey`, naming a key of the link, if its channel or its cell does not fit."""
         if not budget.cell:
             raise BadKey("neighbours", "need metres for their cross channels; add link.cell")
         if not budget.channel.is_one_law:

@@ -21,7 +21,10 @@ Decibels = Annotated[float, Field(ge=-100, le=300)]
 
 @dataclass(frozen=True)
 class RelativeNoise:
-    """``snr_db`` or ``power``: σ² = s²/snr on a bin, for symbols whose rms at the budget is s."""
+    """Noise that is set by ``snr_db`` or ``power``, relative to the signal.
+
+    On a bin, σ² = s²/snr, where s is the rms of symbols at the power budget.
+    """
 
     follows_scale: ClassVar[bool] = True
 
@@ -29,28 +32,31 @@ class RelativeNoise:
 
     @property
     def power(self) -> float:
-        """σ²/s²."""
+        """The noise power relative to the power budget, σ²/s²."""
         return 10 ** (-self.snr_db / 10)
 
     def rms(self, scale: torch.Tensor, clients: int, channel_rms: float) -> torch.Tensor:
-        """σ, for a channel that is scaled to E|H|² = 1."""
+        """Return the noise's σ on a bin, for a channel that is scaled to E|H|² = 1."""
         return scale * math.sqrt(self.power)
 
     def achieved_snr_db(self, scale: torch.Tensor, rms: torch.Tensor) -> torch.Tensor:
         return torch.full_like(scale, self.snr_db)
 
     def after_gain(self, power: float, mean: float) -> RelativeNoise:
-        """The same noise at the antennas, once E|H|² and E|H| have grown by these factors."""
+        """Return the same physical noise, after E|H|² and E|H| have grown by these factors."""
         return RelativeNoise(self.snr_db + 10 * math.log10(power))
 
     def in_mean(self, updates: np.ndarray, channel_power: float) -> float:
-        """σ_g² of eq. 13, when ``updates`` [N, d] are summed and divided by N."""
+        """Return the σ_g² of eq. 13, when ``updates`` [N, d] are summed and divided by N."""
         return aggregation.noise_variance(updates, self.power) * channel_power / len(updates) ** 2
 
 
 @dataclass(frozen=True)
 class FixedNoise:
-    """``sigma_g``: each entry of ξ in (1/N) Σ h_n·x_n + ξ (eq. 13) has this standard deviation."""
+    """Noise that is set by ``sigma_g``, whatever the size of the signal.
+
+    Each entry of ξ in (1/N) Σ h_n·x_n + ξ (eq. 13) has this standard deviation.
+    """
 
     follows_scale: ClassVar[bool] = False
     power: ClassVar[float] = 0.0
@@ -99,9 +105,10 @@ class Interference(Settings):
     """Impulsive interference that fills the band, added to the noise."""
 
     alpha: float = Field(default=1.5, ge=0.5, le=2)
-    """The tail index of the symmetric α-stable law. Below 2 its variance is infinite."""
+    """The tail index α of the symmetric α-stable distribution. Below 2 its variance is infinite."""
     level_db: float = Field(default=0.0, ge=-100, le=200)
-    """Its strength over the noise: at 0 dB and α = 2 the two have the same law."""
+    """The strength of the interference relative to the noise, in dB. At 0 dB and α = 2, the two
+    have the same distribution."""
 
 
 @dataclass(frozen=True)

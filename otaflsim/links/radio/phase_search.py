@@ -13,10 +13,11 @@ _TINY = 1e-150
 
 
 def max_min_phases(paths: Cascade) -> torch.Tensor:
-    """Phases [..., L] with a large min_n |h_nᵀf|, for a unit beam f that is sought with them.
+    """Search for phases [..., L] that maximise min_n |h_nᵀf|, jointly with a unit beam f.
 
-    It climbs a soft minimum and returns the best that it met, as the problem is not convex. For one
-    client and one antenna it starts at the optimum. Leading axes of ``paths`` are solved apart.
+    The problem is not convex. The search ascends a soft minimum, and returns the best point that it
+    visited. For one client and one antenna it starts at the optimum. Leading axes of ``paths`` are
+    solved independently.
     """
     direct, first, second = paths.direct, paths.to_surface, paths.to_server
     mean_power = _power(direct).sum(-1, True) + _power(first).sum(-1, True) * second.shape[-2]

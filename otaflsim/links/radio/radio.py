@@ -1,4 +1,4 @@
-"""All that lies between the senders of one slot and the server, whatever they send."""
+"""The radio between the senders of one slot and the server, independent of what they send."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _MOST_CYCLES, _MOST_DECAY = 1 / 8, 0.1  # between soundings: a turn of 45°, and
 
 @dataclass(frozen=True)
 class Radio:
-    """With ideal hardware and exact estimates, it is the textbook's fading channel with noise."""
+    """The waveform, fading, noise, hardware and channel estimator of one slot.
+
+    With ideal hardware and exact estimates, it is the textbook fading channel with noise.
+    """
 
     slot: Slot
     bank: Bank
@@ -36,13 +39,15 @@ class Radio:
     """The channels that the server needs estimates of."""
     control: Control
     short_prefix_problem: str | None
-    """Why blocks must not interfere, with the remedy; None if that can be simulated."""
+    """The end of the error message for a prefix that is too short, or None if the interference
+    between blocks can be simulated."""
     csi_age_seconds: float | None = None
-    """From the last pilot to the blocks that it serves. None if no estimate grows old."""
+    """The time in seconds from the last pilot to the blocks that it serves, or None if estimates do
+    not age."""
     surface_pilots: int = 0
-    """Further pilots from each client, by which a surface was set."""
+    """The number of further pilots that each client sends, so that a surface can be configured."""
     surface_gain: float = 1.0
-    """E|H|² with a surface over that without. `fading` is divided by it."""
+    """The ratio of E|H|² with a surface to that without. `fading` is normalised by it."""
     interferers: Sequence[tuple[Slot, Fading]] = ()
     """The clients of each other cell, and their channels to our server."""
 
@@ -53,7 +58,7 @@ class Radio:
 
     @property
     def prefix_covers_taps(self) -> bool:
-        """Whether the blocks stay apart, under the timing offsets too."""
+        """Whether the prefix prevents interference between blocks, even with timing offsets."""
         return self.frame.prefix >= sum(delay_spread(self.fading.taps, self._slack))
 
     @property
@@ -68,7 +73,10 @@ class Radio:
         return Sounding(self.fading, slot, devices, self.noise, frame, needed, self.csi_age_seconds)
 
     def pilot_charge(self, soundings: int = 1) -> Charge:
-        """Charge the pilots, which go in turn. To learn only their sum, all send at once."""
+        """Return the cost of the pilots.
+
+        Clients send them in turn, or all at once if only the sum of the channels is needed.
+        """
         slot, length = self.slot, self.estimator.pilot_length(self.sounding)
         turns, is_main = self.sounding.turns(1), slot.stream == MAIN_STREAM
         # The round's first sounding, which may be the scheduler's, serves until it is stale.
@@ -120,7 +128,10 @@ class Radio:
             )
 
     def _drift(self, frame: Frame) -> dict[str, float]:
-        """Compute each key's share, in one block, of the drift that leaves a mean gain of 0.9."""
+        """Compute the phase drift that each key causes in one block.
+
+        It is given as a fraction of the drift that reduces the mean gain to 0.9.
+        """
         seconds = frame.length / self.fading.grid.bandwidth_hz
         oscillators = self.hardware.oscillators.items()
         shares = {key: math.pi * width * seconds / _MOST_DECAY for key, width in oscillators}

@@ -34,14 +34,14 @@ _BATCH = 2**17  # complex numbers at once
 
 @dataclass(frozen=True)
 class Reflection:
-    """A surface in one link. Two that are equal share their measured moments."""
+    """A reconfigurable surface in one link. Equal instances share their measured moments."""
 
     surface: Surface
     budget: LinkBudget
     estimator: Estimator
-    """Gives the estimates of the paths, from which the phases are chosen."""
+    """The estimator of the paths, from whose estimates the phases are chosen."""
     chooser: tuple[type, str]
-    """What tells one ``choose`` from another: the scheme's class and settings."""
+    """The scheme's class and the link's settings, which identify ``choose`` in the cache."""
     choose: Callable[[Cascade], torch.Tensor | None] = field(compare=False)
     is_tdma: bool = False
     """Whether the clients send in turn, so that the surface is set anew for each."""
@@ -148,7 +148,7 @@ class Reflection:
         return replace(paths, direct=first, to_surface=second)
 
     def _chosen(self, paths: Cascade) -> Iterator[torch.Tensor]:
-        """The scheme's own phases for each round; nothing, if it leaves them to the search."""
+        """Yield the scheme's own phases for each round, or nothing if it chooses none."""
         rounds = zip(paths.direct, paths.to_surface, paths.to_server, strict=True)
         for index, (direct, first, second) in enumerate(rounds):
             found = self.choose(Cascade(direct.clone(), first.clone(), second.clone(), paths.noise))
@@ -170,14 +170,14 @@ class Reflection:
 
 @dataclass(frozen=True)
 class _SurfaceMoments:
-    """Of the whole channel, where the population's direct paths have E|H|² = 1."""
+    """The moments of the total channel, when the population's direct paths have E|H|² = 1."""
 
     power: float
     mean: float
     coefficients: np.ndarray
-    """Of the `_terms` of a client's own E|H|², over `power`."""
+    """The coefficients of the `_terms` that give a client's own E|H|², relative to `power`."""
     law: torch.Tensor
-    """Draws of |H|/√`power`."""
+    """Samples of |H|/√`power`."""
 
 
 def _terms(direct: np.ndarray, through: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The commonest transmitters, a carrier offset and a Rapp amplifier, by a C kernel."""
+"""A C kernel for the commonest transmitter, which has a carrier offset and a Rapp amplifier."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _VECTORISE = "-O3", "-ftree-vectorize", "-fno-math-errno"  # for the square root
 def in_one_pass(
     devices: Devices, bins: torch.Tensor, rows: Rows, payload: Emission, layout: OverlapSave
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Do as `Devices.radiate` and then ``layout.cut``, or return None if the kernel cannot."""
+    """Compute `Devices.radiate` and ``layout.cut`` in one pass, or return None if it cannot."""
     inverse_level = _inverse_level(devices, payload)
     if inverse_level is None or inverse_level.requires_grad or bins.requires_grad:
         return None
@@ -78,6 +78,9 @@ def _phases(bins: torch.Tensor, frame: Frame) -> torch.Tensor:
 
 @lru_cache(maxsize=4)
 def _advances(bins: int, size: int, factor: int) -> np.ndarray:
-    """Compute [phases, 1, K], which moves a block's bins to each phase, with the FFT's scale."""
+    """Compute the factors [phases, 1, K] that shift a block's bins to each polyphase component.
+
+    They include the FFT's scale.
+    """
     cycles = np.arange(factor)[:, None, None] * (np.arange(bins) - bins // 2) / (size * factor)
     return (np.exp(2j * np.pi * cycles) / math.sqrt(size * factor)).astype(np.complex64)

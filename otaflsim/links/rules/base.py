@@ -1,4 +1,4 @@
-"""The seam for a defence against Byzantine clients."""
+"""The base class of robust aggregation rules, which defend against Byzantine clients."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ from otaflsim.core.lazy import torch
 
 
 class Rule(Component):
-    """Turns what the server received in each group's slot into one estimate."""
+    """The base class of rules by which the server combines the groups' means into one estimate."""
 
     @abstractmethod
     def combine(self, means: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
-        """The estimate [d], from the ``means`` [G, d] of groups of these ``sizes`` [G]."""
+        """Combine the groups' ``means`` [G, d] into one estimate [d].
+
+        ``sizes`` [G] holds the number of clients in each group.
+        """

@@ -11,10 +11,15 @@ _NEAREST = 1e-8  # of a typical point's length, so that the units of the uploads
 
 
 class GeometricMedian(Rule):
-    """The z of least Σ‖x_i − z‖, which stays bounded while most of the groups are honest."""
+    """The server takes the geometric median of the groups' means x_i.
+
+    That is the point z that minimises Σ‖x_i − z‖. It stays bounded as long as most of the groups
+    are honest.
+    """
 
     iterations: int = Field(100, ge=1, le=100_000)
-    """Weiszfeld's steps z ← Σw_i·x_i/Σw_i, with w_i = 1/‖x_i − z‖, from the mean."""
+    """The number of iterations of Weiszfeld's algorithm, which starts from the mean. Each sets z ←
+    Σw_i·x_i/Σw_i, with w_i = 1/‖x_i − z‖."""
 
     def combine(self, means: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
         points = means.double()

@@ -1,4 +1,4 @@
-"""No defence."""
+"""The plain mean of the groups, which is no defence."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from otaflsim.links.rules.base import Rule
 
 
 class Mean(Rule):
-    """The mean of all clients: the control, with a defence's airtime and noise."""
+    """The server takes the mean of all clients, with no defence.
+
+    It is the control in a comparison, as it has the same airtime and noise as a robust rule.
+    """
 
     def combine(self, means: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
         return sizes @ means / sizes.sum()

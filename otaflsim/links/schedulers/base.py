@@ -1,4 +1,4 @@
-"""The seam for choosing who computes and who sends."""
+"""The base class of schedulers, which choose the clients that compute and that send."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ NO_DISTANCES = "reads the clients' distances, and they have none; give a link.ce
 
 
 class SchedulerCsi:
-    """What the server knows of n clients. Tensors are [n], on the CPU, with E|H|² = 1.
+    """What the server knows about n clients when it schedules them.
+
+    Tensors are [n], on the CPU. The channel is normalised to E|H|² = 1.
 
     Attributes:
         ids: the clients' ids, in ascending order.
@@ -40,17 +42,20 @@ class SchedulerCsi:
 
     @property
     def clock_hz(self) -> torch.Tensor:
-        """The speed of each client's processor. It takes a ``[devices]`` table."""
+        """Each client's processor speed in Hz. It needs a ``[devices]`` table."""
         return self._of_devices("clock_hz")
 
     @property
     def joules_left(self) -> torch.Tensor:
-        """What remains of each battery, or infinity. It takes a ``[devices]`` table."""
+        """The joules left in each client's battery, or infinity. It needs a ``[devices]`` table."""
         return self._of_devices("joules_left")
 
     @property
     def distances(self) -> torch.Tensor:
-        """Metres to the nearest access point, in a ``link.cell`` or a system-level channel."""
+        """Each client's distance in metres from the nearest access point.
+
+        It needs a ``link.cell`` or a system-level channel.
+        """
         if not self._fading.channel.has_distances:
             raise InputError(f"link.scheduling: {NO_DISTANCES}")
         return self._fading.distances
@@ -62,7 +67,7 @@ class SchedulerCsi:
 
     @cached_property
     def gain(self) -> torch.Tensor:
-        """This round's |H|² over the band and the antennas, from the link's channel estimate."""
+        """Each client's estimated |H|² in this round, averaged over the band and the antennas."""
         if self._sound is None:
             raise InputError(
                 "link.scheduling: reads csi.gain, but no pilots were sent; "
@@ -80,10 +85,14 @@ class SchedulerCsi:
 
 
 class Scheduler(Component):
-    """Picks up to ``round.count`` clients, or nobody. A choice is ids, or a mask over `csi.ids`.
+    """The base class of schedulers, which choose up to ``round.count`` clients in each round.
 
-    All that it remembers is in ``state``, a dict of CPU tensors, so it resumes with no code of its
-    own. What `candidates` or `select` writes there reaches `update`.
+    A scheduler may also choose nobody. It returns its choice as client ids, or as a mask over
+    `csi.ids`.
+
+    Keep everything that it must remember in ``state``, a dict of CPU tensors. A run can then be
+    resumed with no further code. What `candidates` or `select` writes to ``state`` reaches
+    `update`.
     """
 
     reads_channels: ClassVar[bool] = False
@@ -93,13 +102,15 @@ class Scheduler(Component):
     reads_distances: ClassVar[bool] = False
     """Whether it reads ``csi.distances``, so that a link without them is refused at once."""
     reads_energy: ClassVar[bool] = False
-    """Whether its choices follow ``spent``, so that the ideal link, which has none, refuses it."""
+    """Whether its choices depend on the energy ``spent``. The ideal link spends none, and so
+    refuses such a scheduler."""
     fills_count: ClassVar[bool] = False
-    """Whether it always picks ``round.count``, and so need not be asked when that is everyone."""
+    """Whether it always picks ``round.count`` clients. It is then not called when that is all of
+    them."""
     treats_all_alike: ClassVar[bool] = False
     """Whether every client sends equally often, so that the senders' channels are typical."""
     stateless: ClassVar[bool] = True
-    """False for a class that defines `start` or `update`."""
+    """Whether it keeps no state. It is False for a class that defines `start` or `update`."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -111,39 +122,44 @@ class Scheduler(Component):
             cls.treats_all_alike = False
 
     def start(self, population: int) -> Tensors:
-        """The state before the first round."""
+        """Return the scheduler's state before the first round."""
         return {}
 
     @abstractmethod
     def candidates(self, round: Round, csi: SchedulerCsi, state: Tensors) -> Choice:
-        """Who computes an upload."""
+        """Choose the clients that compute an update in this round."""
 
     def select(
         self, round: Round, csi: SchedulerCsi, reports: Mapping[str, torch.Tensor], state: Tensors
     ) -> Choice:
-        """Who sends; by default all the candidates, whom ``csi`` now describes.
+        """Choose which of the candidates send. By default all of them do.
 
-        ``reports["norm"]`` [n] holds the Euclidean norms of their uploads.
+        ``csi`` now describes only the candidates. If the class `reads_reports`, ``reports["norm"]``
+        [n] holds the Euclidean norms of their uploads.
         """
         return csi.ids
 
     def update(self, round: Round, spent: torch.Tensor, state: Tensors) -> Tensors:
-        """Return the next state. ``round.clients`` sent, and each radiated ``spent[id]`` joules.
+        """Return the scheduler's next state, at the end of a round.
 
-        If the class `reads_reports`, they are in ``round.reports``.
+        ``round.clients`` are the clients that sent, and ``spent[id]`` is the energy in joules that
+        a client radiated. If the class `reads_reports`, the reports are in ``round.reports``.
         """
         return state
 
     def check_count(self, count: int) -> None:
-        """Raise `InputError` if a key does not suit rounds with ``count`` places."""
+        """Raise `InputError` if a key does not suit rounds of ``count`` clients."""
 
     def sounds_everyone(self, count: int, population: int) -> bool:
-        """Whether all clients send pilots in a round that has ``count`` places."""
+        """Return whether all clients send pilots in a round for which ``count`` are chosen."""
         return self.reads_channels and not (self.fills_count and count >= population)
 
 
 def best(scores: torch.Tensor, count: int, round: Round, csi: SchedulerCsi) -> torch.Tensor:
-    """The ids with the ``count`` highest ``scores`` [n], from the highest. Ties fall at random."""
+    """Return the ids with the ``count`` highest ``scores`` [n], from the highest down.
+
+    Ties are broken at random.
+    """
     order = round.key.numpy().permutation(len(scores))
     # Scores that differ by rounding alone are ties, as the gains of a constant channel are.
     ranks = np.argsort(-scores.float().numpy()[order], kind="stable")

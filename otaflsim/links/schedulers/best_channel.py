@@ -10,7 +10,7 @@ from otaflsim.links.state import Tensors
 
 
 class BestChannel(Scheduler):
-    """The K clients with the largest |H|²."""
+    """Chooses the K clients with the largest channel gain |H|²."""
 
     reads_channels: ClassVar[bool] = True
     fills_count: ClassVar[bool] = True

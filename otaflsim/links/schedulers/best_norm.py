@@ -15,14 +15,16 @@ from otaflsim.links.state import Tensors
 
 
 class BestNorm(Scheduler):
-    """The clients with the best channels compute, and the K with the longest uploads send."""
+    """The clients with the best channels compute, and the K with the largest upload norms send."""
 
     reads_channels: ClassVar[bool] = True
     reads_reports: ClassVar[bool] = True
     fills_count: ClassVar[bool] = True
 
     shortlist: PositiveInt | None = None
-    """How many compute; by default 2K. K gives ``best-channel``, and N picks by the norm alone."""
+    """The number of clients that compute an update. The default is 2K, for K clients per round.
+    With K the scheduler equals ``best-channel``, and with all N clients it picks by the norm
+    alone."""
 
     def candidates(self, round: Round, csi: SchedulerCsi, state: Tensors) -> Choice:
         length = self._length(round.count)

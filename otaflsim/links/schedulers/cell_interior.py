@@ -12,12 +12,13 @@ from otaflsim.links.state import Tensors
 
 
 class CellInterior(Scheduler):
-    """The clients within a radius of the server; K of them at random, if there are more."""
+    """Chooses the clients within a radius of the server, or K of them at random if more are."""
 
     reads_distances: ClassVar[bool] = True
 
     radius_m: PositiveFloat = 50.0
-    """A smaller one raises the weakest sender's SNR, and leaves more of the data unused."""
+    """The radius in metres. A smaller one raises the weakest sender's SNR, but leaves more of the
+    data unused."""
 
     def candidates(self, round: Round, csi: SchedulerCsi, state: Tensors) -> Choice:
         inside = csi.distances <= self.radius_m

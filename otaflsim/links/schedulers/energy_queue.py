@@ -13,24 +13,28 @@ from otaflsim.links.state import Tensors
 
 
 class EnergyQueue(Scheduler):
-    """Lyapunov scheduling: a virtual queue holds each client to a mean energy per round.
+    """Lyapunov scheduling, in which a virtual queue holds each client to a mean energy per round.
 
-    Each round q ← max(q + spent − Ē, q_min). With q in units of one upload's energy, a client
-    costs q/|H|², and the k ≤ K cheapest are taken that minimise V·K²·(1/k + b/k²) + Σ q/|H|².
+    After each round, a client's queue becomes q ← max(q + spent − Ē, q_min). With q in units of one
+    upload's energy, the cost of choosing a client is q/|H|². The scheduler takes the k ≤ K cheapest
+    clients, for the k that minimises V·K²·(1/k + b/k²) + Σ q/|H|².
     """
 
     reads_channels: ClassVar[bool] = True
     reads_energy: ClassVar[bool] = True
 
     budget_joules: PositiveFloat | None = None
-    """Ē, for each round or edge round. By default, half of what a client spends in K of N rounds
-    at its power budget."""
+    """Each client's energy budget Ē in joules per round, or per edge round. The default is half of
+    what a client would spend on average by sending at its power budget in K of every N rounds."""
     tradeoff: PositiveFloat = 1.0
-    """V. A larger one admits more clients early, and meets the budget later."""
+    """The Lyapunov weight V of the error against the energy. A larger one admits more clients
+    early, and meets the budget later."""
     noise_weight: NonNegativeFloat = 0.0
-    """b: the weight of the channel's noise, which falls as 1/k², against the gradients' 1/k."""
+    """The weight b of the channel noise, which falls as 1/k² for k senders, against the gradient
+    noise, which falls as 1/k."""
     floor: NonNegativeFloat = 0.01
-    """q_min, in units of one upload's energy. It keeps clients in deep fades out."""
+    """The least queue length q_min, in units of one upload's energy. It keeps clients in deep fades
+    from being chosen."""
 
     def start(self, population: int) -> Tensors:
         return {"queue": torch.zeros(population, dtype=torch.float64)}

@@ -10,7 +10,7 @@ from otaflsim.links.state import Tensors
 
 
 class ProportionalFair(Scheduler):
-    """The K clients with the largest |H|²/E|H|².
+    """Chooses the K clients whose gain is largest relative to its own mean, |H|²/E|H|².
 
     Clients that fade alike each get a share K/N of the rounds, whatever their path loss.
     """

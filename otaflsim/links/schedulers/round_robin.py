@@ -11,7 +11,7 @@ from otaflsim.links.state import Tensors
 
 
 class RoundRobin(Scheduler):
-    """Round t takes clients tK to tK + K − 1, modulo N."""
+    """Chooses the clients in turn: round t takes the clients tK to tK + K − 1, modulo N."""
 
     fills_count: ClassVar[bool] = True
     treats_all_alike: ClassVar[bool] = True

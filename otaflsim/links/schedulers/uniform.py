@@ -11,7 +11,7 @@ from otaflsim.links.state import Tensors
 
 
 class Uniform(Scheduler):
-    """K clients at random, the same ones on every link."""
+    """Chooses K clients uniformly at random. A given seed picks the same ones on every link."""
 
     fills_count: ClassVar[bool] = True
     treats_all_alike: ClassVar[bool] = True

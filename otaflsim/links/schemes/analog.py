@@ -18,14 +18,15 @@ from otaflsim.theory import aggregation
 
 
 class Analog(Scheme):
-    """Clients correct only their phase, so the server gets (1/N) Σ |H_n|·x_n + ξ."""
+    """Clients correct only their phase, so the server receives (1/N) Σ |H_n|·x_n plus noise ξ."""
 
     takes_batches: ClassVar[bool] = True
 
     sigma_g: float | None = Field(None, ge=0, le=1e30)
-    """The standard deviation of each entry of ξ. It sets the noise in place of ``snr_db``."""
+    """The standard deviation σ_g of each entry of the noise ξ in the estimate. It sets the noise in
+    place of ``snr_db``."""
     debias: bool = False
-    """Divide the estimate, ξ included, by μ_h."""
+    """Whether the server divides the estimate, with its noise, by the mean channel gain μ_h."""
 
     def plan(self, csi: Csi) -> Plan:
         gain = csi.rms / csi.response.shape[-3] / self._divisor(csi.channel)

@@ -18,18 +18,20 @@ _MOST_POINTS = 2**20  # which single precision still tells apart
 
 
 class BalancedNumerals(EnergySum, IntegerSum):
-    """Each signed digit of an entry lights one symbol, whose energy counts who has that digit.
+    """Clients send each signed digit as energy on one of several symbols, and need no CSI.
 
-    The server weights the counts by value·b^position. Those weights add up to 0, so the noise
-    cancels on average, and the estimate is unbiased for the rounded mean without any CSI.
+    A symbol's received energy counts the clients that have that digit. The server weights the
+    counts by value·b^position. Those weights add up to 0, so the noise cancels on average. The
+    estimate is unbiased for the mean of the rounded uploads.
     """
 
     takes_batches: ClassVar[bool] = True
 
     base: int = Field(5, ge=3, le=255)
-    """b, which is odd. A digit runs from −(b − 1)/2 to (b − 1)/2, and has b − 1 symbols."""
+    """The base b, which must be odd. A digit runs from −(b − 1)/2 to (b − 1)/2, and takes b − 1
+    symbols."""
     digits: int = Field(2, ge=1, le=12)
-    """D. An entry is rounded to one of b^D values."""
+    """The number of digits D. Each entry is rounded to one of b^D values."""
 
     @property
     def shared_grid(self) -> SharedGrid:
@@ -62,7 +64,7 @@ class BalancedNumerals(EnergySum, IntegerSum):
         return upper - self.base * (upper / self.base).round()
 
     def _numerals(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Give what each position is worth, [D, 1], and the values of a digit but 0, [b − 1]."""
+        """Return the place values [D, 1], and the nonzero values [b − 1] that a digit can take."""
         places = [[self.base**position] for position in range(self.digits)]
         values = [sign * size for size in range(1, self.base // 2 + 1) for sign in (1, -1)]
         return to_device_of(like, places), to_device_of(like, values)

@@ -9,17 +9,19 @@ from otaflsim.core import native
 from otaflsim.core.lazy import torch
 
 BLOCKED = 1e-30
-"""A power gain 300 dB below the mean. Inverting down to less would overflow single precision."""
+"""The power gain, 300 dB below the mean, under which a channel counts as blocked. Inverting a
+weaker one would overflow single precision."""
 _MOMENTUM = 0.8
 _FIRST_SHARPNESS = 0.5
 _ANNEALING = 40  # over the search, steps shrink and the minimum sharpens by this factor
 
 
 def max_min_beam(response: torch.Tensor, iterations: int) -> torch.Tensor:
-    """Find for H [..., N, antennas, K] a unit f [..., antennas, K] with a large min |H f| on a bin.
+    """Search for the unit beam f [..., antennas, K] that maximises min |H f| on each bin.
 
-    The search climbs a soft minimum over the sphere, from the beam that is best for orthogonal
-    channels, and returns the best beam that it met. It leaves out the clients that are blocked.
+    H is [..., N, antennas, K], and the minimum is over the clients that are not blocked. The search
+    starts from the beam that is best for orthogonal channels, and ascends a soft minimum on the
+    unit sphere. It returns the best beam that it visited.
     """
     channels = response.reshape(-1, *response.shape[-3:])
     library = native.load(Path(__file__).with_suffix(".c"))

@@ -16,7 +16,7 @@ from otaflsim.links.schemes.inversion import truncated
 
 
 class Beamforming(ArrayScheme):
-    """The server steers its antennas to favour the weakest client, and all invert down to it.
+    """The server beamforms towards the weakest client, and all clients invert to that one's gain.
 
     A client whose channel is blocked on a bin stays silent there, and the others are averaged.
     """
@@ -25,7 +25,8 @@ class Beamforming(ArrayScheme):
     defers_silent_bins: ClassVar[bool] = True
 
     iterations: int = Field(100, ge=1, le=10_000)
-    """Steps of the search for the beam on each bin. The problem is not convex."""
+    """The number of iterations of the search for the beam on each bin. The problem is not convex,
+    so the search may miss the optimum."""
 
     def server_beam(self, csi: Csi) -> torch.Tensor:
         # The search magnifies the rounding of its sums, so the clients always enter in one order.

@@ -26,7 +26,7 @@ _RAYLEIGH_THRESHOLD = 0.5  # the t² at which t·exp(−t²) is largest
 
 
 class BiasedInversion(Scheme):
-    """Each client inverts to its own level, so that a far one does not hold back the near ones.
+    """Each client inverts its channel to its own level, so far clients do not limit near ones.
 
     Client n sends γ_n·x_n/H_n where |H_n| ≥ γ_n, which has the probability q_n and meets the budget
     on every bin. The server divides by α = Σγ_n·q_n, which follows from the long-term gains alone.
@@ -36,8 +36,9 @@ class BiasedInversion(Scheme):
     takes_batches: ClassVar[bool] = True
 
     design: Literal["min-noise", "zero-bias"] = "min-noise"
-    """Make each γ_n·q_n as large as it can be, which weights a client by the root of its mean gain;
-    or make them all equal to the weakest client's, which leaves no bias."""
+    """How the levels are chosen. ``min-noise`` makes each γ_n·q_n as large as possible, which
+    weights a client by the square root of its mean gain. ``zero-bias`` makes them all equal to the
+    weakest client's, which leaves no bias."""
 
     def plan(self, csi: Csi) -> Plan:
         response, size = csi.response[..., 0, :], csi.mean_power.sqrt().numpy()
@@ -60,7 +61,7 @@ class BiasedInversion(Scheme):
 
 
 def _like_inversion() -> Inversion:
-    """Return the scheme that both designs come to, under Rayleigh fading without path loss."""
+    """Return the scheme that both designs reduce to, under Rayleigh fading without path loss."""
     return Inversion(threshold=_RAYLEIGH_THRESHOLD, budget="peak")
 
 

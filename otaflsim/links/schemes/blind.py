@@ -14,7 +14,7 @@ from otaflsim.theory import aggregation
 
 
 class Blind(ArrayScheme):
-    """Clients do not precode; many antennas, matched to the sum of the channels, align them."""
+    """Clients do not precode, and the server matches many antennas to the sum of the channels."""
 
     knows: ClassVar[Knowledge] = "sum"
     takes_batches: ClassVar[bool] = True

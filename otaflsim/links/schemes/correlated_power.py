@@ -1,4 +1,4 @@
-"""Power control that knows how alike the uploads are, after Zhang and Tao (2020)."""
+"""Power control that uses the correlation between the uploads, after Zhang and Tao (2020)."""
 
 from __future__ import annotations
 
@@ -18,18 +18,19 @@ _TINY = 1e-300
 
 
 class CorrelatedPower(Scheme):
-    """As optimal-power, but strong clients make up for weak ones as far as the uploads are alike.
+    """Extends optimal-power so that strong clients make up for weak ones with similar uploads.
 
-    For symbols at the budget with the pairwise correlation c, which arrive with the gains g_n after
-    the receive scale u, it minimises (1 − c)·Σ(g_n − 1)² + c·(Σg_n − N)² + σ²u² on each bin.
-    The estimate is biased.
+    It assumes symbols at the power budget with the pairwise correlation c. They arrive with the
+    gains g_n, after the server's scale u. On each bin it minimises (1 − c)·Σ(g_n − 1)² + c·(Σg_n −
+    N)² + σ²u². The estimate is biased.
     """
 
     reads_levels: ClassVar[bool] = True
     takes_batches: ClassVar[bool] = True
 
     similarity: float | None = Field(None, ge=0, le=_MOST_ALIKE)
-    """c, if it is known. By default it starts at 0, and is then measured on the last estimate."""
+    """The pairwise correlation c of the uploads, if it is known. By default it starts at 0, and is
+    then measured from the last round's estimate."""
 
     @property
     def remembers(self) -> bool:
@@ -55,7 +56,11 @@ class CorrelatedPower(Scheme):
         return Plan(align(response) * amplitude, scale / count, extras)
 
     def learn_from(self, state: Tensors, estimate: torch.Tensor, noise: float) -> Tensors:
-        """Solve mean square = (1 − c)·apart + c·alike + noise. A lone sender tells nothing of c."""
+        """Measure c by solving mean square = (1 − c)·apart + c·alike + noise.
+
+        ``apart`` and ``alike`` are the mean squares for independent and for equal uploads. A round
+        with one sender says nothing about c.
+        """
         apart, alike = (state["powers"][:2] / state["powers"][2]).tolist()
         power = float(norms(estimate).double().square()) / len(estimate) - noise
         if math.isfinite(power) and alike > apart * (1 + 1e-9):

@@ -17,17 +17,18 @@ from otaflsim.theory import aggregation
 
 
 class Cotaf(Scheme):
-    """Clients above a threshold invert down to it, and the server averages those who sent.
+    """Clients above a gain threshold invert their channels, and the server averages those who sent.
 
-    The precoding factor that follows the size of the updates is the shared scale. Under error
-    feedback the server divides by N.
+    Every sender arrives at the threshold's amplitude. COTAF's precoding factor, which follows the
+    size of the updates, is the link's shared scale. Under error feedback the server divides by all
+    N clients.
     """
 
     takes_batches: ClassVar[bool] = True
     defers_silent_bins: ClassVar[bool] = True
 
     threshold: float = Field(0.1, gt=0, le=10)
-    """h_min², as a fraction of E|H|². Use 1 on a constant channel."""
+    """The threshold h_min² on |H|², as a fraction of E|H|². Use 1 on a constant channel."""
 
     def plan(self, csi: Csi) -> Plan:
         response, amplitude = csi.response[..., 0, :], math.sqrt(self.threshold)

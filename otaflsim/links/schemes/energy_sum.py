@@ -1,4 +1,4 @@
-"""What the schemes have in common that add energies, and so need no phase and no pilots."""
+"""The base class of non-coherent schemes, which add energies and need no phase and no pilots."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ class EnergySum(ArrayScheme):
     codes_sizes: ClassVar[bool] = True
 
     antennas: int = Field(1, ge=1, le=1024)
-    """Antennas at the server, which averages the energies that they receive."""
+    """The number of antennas at the server, which averages the energies that they receive."""
 
     @abstractmethod
     def energies(self, upload: torch.Tensor) -> torch.Tensor:
-        """Uploads [..., n, d] to the energies e [..., n, uses] of their symbols."""
+        """Map the uploads [..., n, d] to the energies e [..., n, uses] of their symbols."""
 
     def plan(self, csi: Csi) -> Plan:
         loudness = (csi.levels / csi.levels.amax(-1, keepdim=True)).square().nan_to_num(1)
@@ -67,5 +67,5 @@ class EnergySum(ArrayScheme):
 
 
 def energy_of(symbols: torch.Tensor) -> torch.Tensor:
-    """|y|², without the root that ``abs`` takes."""
+    """Compute |y|², without the square root that ``abs`` takes."""
     return symbols.real.square() + symbols.imag.square()

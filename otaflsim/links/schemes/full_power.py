@@ -10,9 +10,10 @@ from otaflsim.links.scheme import Scheme
 
 
 class FullPower(Scheme):
-    """Clients correct only their phase, and the server scales for the least MSE.
+    """Clients send at full power and correct their phase, and the server scales for the least MSE.
 
-    The scale is chosen on each bin, for independent symbols at the budget. The estimate is biased.
+    The scale is chosen on each bin, for independent symbols at the power budget. The estimate is
+    biased.
     """
 
     takes_batches: ClassVar[bool] = True

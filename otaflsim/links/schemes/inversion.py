@@ -23,24 +23,29 @@ _BINS, _TRIAL_BATCHES = 256, 8
 
 
 class Inversion(Scheme):
-    """Clients invert their gain, and stay silent on bins that have faded too far.
+    """Truncated channel inversion: clients invert their channels, and stay silent in deep fades.
 
-    The server divides by N times the long-term share of bins in use, which leaves no bias.
-    Under error feedback the silent entries come later, and it divides by N alone.
+    A client is silent on each bin whose gain is below the threshold. The server divides by N times
+    the long-term fraction of bins in use, which leaves no bias. Under error feedback the silent
+    entries are sent later, and the server divides by N alone.
     """
 
     takes_batches: ClassVar[bool] = True
     defers_silent_bins: ClassVar[bool] = True
 
     threshold: float = Field(0.1, gt=0, le=10)
-    """A client is silent where |H|² is below this fraction of its own mean."""
+    """A client is silent on the bins where |H|² is below this fraction of its own mean."""
     budget: Literal["average", "peak"] | None = None
-    """Whether the power budget holds on average over fading, or on every bin. By default it holds
-    on average, except under ``power``, whose ``tx_dbm`` is a maximum."""
+    """Whether the power budget holds on ``average`` over the fading, or as a ``peak`` limit on
+    every bin. By default it holds on average, except under ``power``, whose ``tx_dbm`` is a
+    maximum."""
 
     def is_scaled_for_average_gain(self, link: AirKeys) -> bool:
-        """Senders undo their own path loss, so a choice by distance alone leaves no bias, unless
-        near clients also fade by another law, as those in line of sight do."""
+        """Return whether the scheduler's choice can bias the estimate.
+
+        Senders undo their own path loss, so a choice by distance alone leaves no bias. The
+        exception is a channel whose near clients fade differently, as those in line of sight do.
+        """
         return link.chosen_scheduler.reads_channels or not link.channel.is_one_law
 
     def plan(self, csi: Csi) -> Plan:
@@ -56,7 +61,7 @@ class Inversion(Scheme):
         return Plan(invert(response, active, amplitude), combiner, truncated(active))
 
     def _arriving_power(self, cost: float, is_maximum: bool) -> float:
-        """Return the power at which a client arrives, if inverting ``cost`` so much on average."""
+        """Return the power at which a client arrives. ``cost`` is E[1/g; g ≥ t]."""
         return self.threshold if self.budget == "peak" or is_maximum else 1 / cost
 
     @property
@@ -86,22 +91,22 @@ class Inversion(Scheme):
 
 
 def above(power: torch.Tensor, threshold: float | torch.Tensor) -> torch.Tensor:
-    """Where ``power`` reaches ``threshold``, rounding aside."""
+    """Return a mask of where ``power`` reaches ``threshold``, allowing for rounding errors."""
     return power >= threshold * (1 - 1e-12)
 
 
 def invert(response: torch.Tensor, active: torch.Tensor, amplitude: float) -> torch.Tensor:
-    """The precoder under which the active bins arrive at ``amplitude``, and the rest are silent."""
+    """Return the precoder that makes ``active`` bins arrive at ``amplitude``, and 0 elsewhere."""
     return torch.where(active, amplitude / response, 0)
 
 
 def truncated(active: torch.Tensor) -> dict[str, Any]:
-    """The share of bins that were silent, as a diagnostic."""
+    """Return the diagnostic ``truncated``, which is the fraction of bins that were silent."""
     return {"truncated": share_of(~active)}
 
 
 def truncation(csi: Csi, threshold: float) -> tuple[float, float]:
-    """P(g ≥ t) and E[1/g; g ≥ t], for the estimated power gain g of a bin."""
+    """Return P(g ≥ t) and E[1/g; g ≥ t], for a bin's estimated power gain g and threshold t."""
     if csi.law is None:
         return _truncation(csi.channel, csi.grid, threshold, csi.error)
     antennas = csi.grid.client_antennas

@@ -10,9 +10,10 @@ from otaflsim.links.scheme import Scheme
 
 
 class OptimalPower(Scheme):
-    """Weak clients send at full power and strong ones invert, to the gain of least MSE.
+    """Weak clients send at full power, and strong ones invert to the common gain of least MSE.
 
-    That gain is chosen on each bin, for independent symbols at the budget. The estimate is biased.
+    That gain is chosen on each bin, for independent symbols at the power budget. The estimate is
+    biased.
     """
 
     takes_batches: ClassVar[bool] = True

@@ -16,7 +16,7 @@ from otaflsim.links.schemes.energy_sum import EnergySum, energy_of
 
 
 class Reed(EnergySum):
-    """An entry's positive and negative parts are two energies, which the server subtracts.
+    """Clients send an entry's positive and negative parts as energies, which the server subtracts.
 
     The noise cancels on average, so the estimate is unbiased over fading without any CSI.
     """
@@ -24,7 +24,8 @@ class Reed(EnergySum):
     takes_batches: ClassVar[bool] = True
 
     chips: int = Field(1, ge=1, le=64)
-    """M, the pairs of symbols that carry each entry. They fade apart only under multipath."""
+    """The number M of symbol pairs that carry each entry. The pairs fade independently only under
+    multipath."""
 
     def uses(self, d: int) -> int:
         return 2 * self.chips * d
@@ -45,7 +46,10 @@ class Reed(EnergySum):
         return (plus - minus).gather(-1, places.expand_as(plus)).mean(-2) / 2
 
     def closed_form_mse(self, link: AirKeys, updates: np.ndarray) -> float | None:
-        """The chips share one fade, so Σx², the variance of Σ|H|²x, does not fall with M."""
+        """Compute the MSE per entry under flat Rayleigh fading.
+
+        All chips share one fade, so Σx², the variance of Σ|H|²x, does not fall with M.
+        """
         if not is_flat_rayleigh(link.channel, link.grid(population=len(updates))):
             return None
         noise = link.antenna_noise.power * np.abs(updates).mean(1).max() / 2

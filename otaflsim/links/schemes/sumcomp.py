@@ -23,7 +23,7 @@ from otaflsim.waveforms.ofdm import Ofdm
 
 
 class SumComp(IntegerSum, Inversion):
-    """An entry's two digits are a QAM symbol, sent by inversion; the server rounds their sum.
+    """Clients send each entry as a QAM symbol by inversion, and the server rounds their sum.
 
     The integer v < q² is sent as (v mod q) + j⌊v/q⌋, centred. The server averages over those who
     were not silent. A client's level is the rms of its symbols, which sets their spacing.
@@ -32,7 +32,8 @@ class SumComp(IntegerSum, Inversion):
     takes_batches: ClassVar[bool] = True
 
     side: int = Field(8, ge=2, le=1024)
-    """q, the points on each axis, so that 8 gives 64-QAM. An entry has one of q² values."""
+    """The number q of constellation points on each axis, so 8 gives 64-QAM. Each entry is rounded
+    to one of q² values."""
 
     @property
     def shared_grid(self) -> SharedGrid:

@@ -19,13 +19,17 @@ from otaflsim.links.schemes.inversion import Inversion
 
 
 class _Vote(Scheme):
-    """The estimate is the winning sign times the mean |x|. An entry of exactly zero abstains."""
+    """The base class of majority votes, whose estimate is the winning sign times the mean |x|.
+
+    An entry of exactly zero abstains.
+    """
 
     takes_batches: ClassVar[bool] = True
 
     step: PositiveFloat | None = None
-    """The size of every entry of the estimate, in place of the mean |x|. With 1, the server moves
-    by its learning rate times the sign, as in the papers, and no rms is reported."""
+    """The magnitude of every entry of the estimate, in place of the uploads' mean |x|. With 1, the
+    server moves by its learning rate times the sign, as in the papers. If it is set, the clients
+    report no levels."""
 
     @property
     def decodes_by_levels(self) -> bool:
@@ -47,7 +51,10 @@ class _Vote(Scheme):
 
 
 class Obda(_Vote, Inversion):
-    """Two signs to a 4-QAM symbol, sent by truncated inversion; the sign of the sum wins."""
+    """One-bit majority vote, in which clients send signs as 4-QAM symbols by truncated inversion.
+
+    Each symbol carries two signs. The server takes the sign of the sum.
+    """
 
     takes_batches: ClassVar[bool] = True
 
@@ -59,7 +66,10 @@ class Obda(_Vote, Inversion):
 
 
 class FskVote(_Vote):
-    """Each sign picks one of two symbols, and the one with more energy wins, without any CSI."""
+    """Majority vote without CSI, in which each sign picks one of two symbols to transmit on.
+
+    The server decides for the symbol that has more energy.
+    """
 
     knows: ClassVar[Knowledge] = "nothing"
     takes_batches: ClassVar[bool] = True

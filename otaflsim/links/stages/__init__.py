@@ -1,1 +1,1 @@
-"""Stages: each is a transport around another, so any of them combines with any transport."""
+"""Processing stages of a link. Each wraps a transport, so that any stage fits any transport."""

@@ -1,4 +1,4 @@
-"""An attack: its clients wait, overhear the others, and send last."""
+"""The stage of an attack, in which the attackers observe the honest uploads and send last."""
 
 from __future__ import annotations
 
@@ -63,7 +63,10 @@ class Attacking(Stage):
 
 
 class _Undisclosed:
-    """Stands for the honest uploads where the privacy cost counts on their not being read."""
+    """Replaces the honest uploads for an attack that declares not to read them.
+
+    Any access raises an error, because the privacy cost relies on that declaration.
+    """
 
     def __getattr__(self, name: str) -> NoReturn:
         raise InputError(
@@ -73,7 +76,7 @@ class _Undisclosed:
 
 
 def refuse_without_data(attack: Attack | None) -> None:
-    """For uploads that were not trained here."""
+    """Raise `InputError` for an attack on training data, as these updates were not trained here."""
     if isinstance(attack, DataAttack):
         raise InputError(
             f"link.attack: {attack.name} changes training data, and these updates are given; "
@@ -82,14 +85,14 @@ def refuse_without_data(attack: Attack | None) -> None:
 
 
 class _Spread:
-    """Chan's update of a mean and its squared deviations, which takes no difference of squares."""
+    """A running mean and variance of uploads, by Chan's numerically stable update."""
 
     def __init__(self) -> None:
         self._count = 0
         self._mean = self._squares = self._largest_rms = torch.zeros(())
 
     def add(self, rows: torch.Tensor) -> None:
-        """Count the uploads [batch, n, d] in."""
+        """Add the uploads [batch, n, d] to the statistics."""
         mean, count = rows.mean(1), self._count + rows.shape[1]
         step, share = mean - self._mean, rows.shape[1] / count
         between = step.square() * (self._count * share)

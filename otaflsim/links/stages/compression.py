@@ -23,7 +23,10 @@ _tried: dict[tuple[type, str], bool] = {}
 
 
 class Compression(Stage):
-    """The compressor is called once for each round of the batch, with that round's key."""
+    """The stage that compresses the uploads, and recovers the estimate from their mean.
+
+    The compressor is called once for each round of the batch, with that round's key.
+    """
 
     def __init__(
         self, compressor: Compressor, round: Round, inner: Transport, slot: Slot, memory: Memory
@@ -134,7 +137,7 @@ def _checked(found: object, method: str, like: torch.Tensor, length: int) -> tor
 
 
 def needs_feedback(stage: Compressor) -> bool:
-    """Whether ``stage`` is biased, as it declares or as a trial shows."""
+    """Return whether the compressor ``stage`` is biased, as it declares or as a trial shows."""
     if stage.is_biased is not None:
         return stage.is_biased
     if (settings := (type(stage), repr(stage))) not in _tried:
@@ -155,7 +158,7 @@ def needs_feedback(stage: Compressor) -> bool:
 
 
 def _trial_gain(stage: Compressor, rms: float, index: int) -> float:
-    """⟨what arrives of x, x⟩/⟨x, x⟩ for one Gaussian upload, without feedback or noise."""
+    """Return ⟨x̂, x⟩/⟨x, x⟩, where x̂ is a Gaussian upload x after noiseless compression."""
     key = Key(0).child("bias", index)
     x = rms * torch.randn(1, _TRIAL_ENTRIES, generator=key.child("upload").torch(), device="cpu")
     round = Round(index, key, (0,), 1, 1, _TRIAL_ENTRIES, False, 0.0)

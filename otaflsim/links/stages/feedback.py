@@ -13,10 +13,13 @@ _ERROR = "error"
 
 
 class ErrorFeedback(Stage):
-    """For a batch of one round, since each round needs the errors of the last."""
+    """The stage that adds each client's stored error to its upload, and stores the new error.
+
+    Its batch must hold one round, since each round needs the errors of the last.
+    """
 
     def __init__(self, waits: bool, inner: Transport, slot: Slot, memory: Memory) -> None:
-        """It ``waits`` if the clients learn only at the end what the transport left out."""
+        """Wrap ``inner``. Set ``waits`` if clients learn what was dropped only at the end."""
         super().__init__(slot, inner(slot, memory))
         self._memory, self._held = memory, Held() if waits else None
 

@@ -1,4 +1,4 @@
-"""Clients that send in groups, so that the server can outvote some of them."""
+"""Robust aggregation, in which clients send in groups so that the server can reject outliers."""
 
 from __future__ import annotations
 
@@ -21,10 +21,13 @@ from otaflsim.links.transport import BatchReception, Extras, Slot, Transmission,
 
 
 class Groups(Settings):
-    """Each round the senders are split at random, and each group has a time slot of its own."""
+    """The senders are split at random into groups, and each group has a time slot of its own.
+
+    The split is new in each round.
+    """
 
     count: int = Field(8, ge=2, le=1024)
-    """G. Over the air, the payload takes G times as long."""
+    """The number of groups G. Over the air, the payload takes G times as long."""
     rule: Annotated[Rule, BeforeValidator(RULES.build)] = Field(
         default_factory=lambda: RULES.build({})
     )
@@ -41,7 +44,7 @@ class Groups(Settings):
         return groups
 
     def combine(self, means: list[torch.Tensor], sizes: list[int]) -> torch.Tensor:
-        """The rule's estimate [d], from each group's [d]."""
+        """Apply the rule to the groups' means, each [d], and return its checked estimate [d]."""
         like = means[0]
         found = self.rule.combine(torch.stack(means), to_device_of(like, sizes))
         if not (torch.is_tensor(found) and found.shape == like.shape and not found.is_complex()):
@@ -60,7 +63,10 @@ class Groups(Settings):
 
 
 class Grouped(Transmission):
-    """One inner transmission for each group. The batch is of one round, as groups change."""
+    """A transmission that holds one inner transmission for each group.
+
+    Its batch must hold one round, since the groups change from round to round.
+    """
 
     def __init__(self, groups: Groups, inner: Transport, slot: Slot, memory: Memory) -> None:
         self.slot, self._groups, self._rows = slot, groups, groups.split(slot)
@@ -126,8 +132,11 @@ class Grouped(Transmission):
         return whole
 
     def _extras(self, each: list[BatchReception]) -> Extras:
-        """Average over the clients. A client sends in one group, so privacy is that of the worst,
-        unless the attackers of every group pass on what they overheard."""
+        """Average the groups' diagnostics over the clients, except for the privacy cost.
+
+        A client sends in one group, so that cost is the worst group's. If attackers pass on what
+        they overheard, it is the sum over the groups.
+        """
         extras: Extras = {}
         for name in dict.fromkeys(name for own in each for name in own.extras):
             values = [own.extras.get(name, torch.nan) for own in each]

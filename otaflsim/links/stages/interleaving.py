@@ -14,7 +14,7 @@ from otaflsim.links.transport import BatchReception, Slot, Stage, Transport
 
 
 class Interleaver:
-    """It is new in each round, and drawn from that round's key."""
+    """A random permutation of the entries and their signs, drawn from each round's key."""
 
     def __init__(self, keys: Sequence[Key], size: int) -> None:
         generators = [key.numpy() for key in keys]

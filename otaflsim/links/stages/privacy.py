@@ -21,22 +21,26 @@ from otaflsim.waveforms import Frame
 
 
 class Privacy(Settings):
-    """Bounds each upload, and fixes the shared scale by that bound instead of by the data."""
+    """Differential privacy from the channel's noise.
+
+    Each upload is clipped to a norm. That norm, and not the data, sets the shared scale.
+    """
 
     clip_norm: float = Field(1.0, gt=0)
-    """Longer uploads are shortened to this Euclidean norm."""
+    """The clipping norm. An upload with a larger Euclidean norm is scaled down to it."""
     delta: float = Field(1e-5, gt=0, lt=1)
-    """The δ at which ε is stated."""
+    """The δ of (ε, δ)-differential privacy, at which ε is stated."""
 
     def epsilon(self, cost: float) -> float:
-        """The ε of rounds whose costs add up to ``cost``."""
+        """Return the ε of rounds whose Rényi costs add up to ``cost``."""
         return gaussian_epsilon(cost, self.delta)
 
 
 class Private(Bounded):
-    """Charges the Rényi cost Δ²/(2σ²), where Δ bounds what one client does to all received samples.
+    """The stage that clips the uploads, and charges the Rényi privacy cost Δ²/(2σ²).
 
-    Attackers who overhear that client may each swing across their whole bound, which adds to Δ.
+    The sensitivity Δ bounds one client's effect on all received samples. Each attacker that
+    overhears that client may change its own signal by twice its bound, which adds to Δ.
     """
 
     def __init__(self, privacy: Privacy, inner: Transport, slot: Slot, memory: Memory) -> None:
@@ -56,7 +60,7 @@ class Private(Bounded):
 
 
 def _refuse_side_values(count: int) -> None:
-    """Exact values would tell the server about one client, whatever the noise."""
+    """Raise `InputError` for exact side values, which no noise would protect."""
     if count:
         raise InputError(
             f"link.privacy: each client would also send {count} exact values, such as BatchNorm's "

@@ -16,11 +16,15 @@ from otaflsim.links.transport import BatchReception, Slot, Stage, Transport
 
 @dataclass(frozen=True)
 class SharedGrid:
-    """So many evenly spaced ``points`` from −span to span. The widest upload sets the span."""
+    """A quantisation grid of evenly spaced ``points`` from −span to span, shared by all clients.
+
+    The upload that needs the largest span sets it.
+    """
 
     points: int
     clip: float | None = None
-    """The span as a multiple of an upload's rms. None takes its largest entry."""
+    """The span as a multiple of an upload's rms. If it is None, the span is its largest
+    magnitude."""
     is_stochastic: bool = False
 
     def spans(self, values: torch.Tensor) -> torch.Tensor:
@@ -42,7 +46,11 @@ class SharedGrid:
 
 
 class Quantising(Stage):
-    """Each client reports its span, and is charged for that. The uploads wait for the largest."""
+    """The stage that rounds all uploads to a `SharedGrid`.
+
+    Each client reports its span, and is charged for that. The uploads are held until the largest
+    span is known.
+    """
 
     def __init__(self, grid: SharedGrid, inner: Transport, slot: Slot, memory: Memory) -> None:
         super().__init__(slot, inner(slot, memory))

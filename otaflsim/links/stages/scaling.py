@@ -1,6 +1,7 @@
-"""A shared scale that does not follow each round's largest upload.
+"""Power scaling whose shared scale is not set by each round's largest upload.
 
-Without this stage it does, as in COTAF (Sery, Shlezinger, Cohen and Eldar, 2021).
+Without these stages the largest upload sets it, as in COTAF (Sery, Shlezinger, Cohen and Eldar,
+2021).
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ class Bounded(Stage):
         super().__init__(slot, inner(replace(slot, fixed_rms=rms * float(factors.max())), memory))
         self._longest = rms * math.sqrt(slot.size) * factors
         self.kept = ByClient()
-        """The share [batch, N] of each client's amplitude that the bound leaves."""
+        """The fraction [batch, N] of each client's amplitude that remains after the bound."""
 
     def add(self, rows: Rows, values: torch.Tensor) -> None:
         shares = self._shares(rows, values)
@@ -65,7 +66,10 @@ class Bounded(Stage):
 
 
 class FixedScale(Bounded):
-    """It reports ``scaled_down``: the mean share of a client's amplitude that the bound took."""
+    """The stage of a fixed scale, which reports the extra ``scaled_down``.
+
+    That is the mean fraction of a client's amplitude that the bound removed.
+    """
 
     def close(self, side_values: int) -> BatchReception:
         received, kept = self.inner.close(side_values), self.kept.joined().cpu().double()
@@ -94,7 +98,10 @@ class _RisingScale(Stage):
 
 
 def first_round_scale(has_backlog: bool, inner: Transport, slot: Slot, memory: Memory) -> Stage:
-    """Keep the first round's scale. A backlog of errors outgrows it, so then it rises with them."""
+    """Open the stage that keeps the first round's scale.
+
+    Accumulated errors would outgrow that scale, so with ``has_backlog`` it rises with them.
+    """
     if (kept := memory.of(_OWNER).get(slot.stream)) is None or has_backlog:
         return _RisingScale(inner, slot, memory)
     return FixedScale(float(kept), inner, slot, memory)

@@ -1,4 +1,4 @@
-"""A weighted sum. A sum in the air cannot be weighted afterwards, so the clients do it first."""
+"""Weighted means. A sum in the air cannot be weighted afterwards, so the clients weight first."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from otaflsim.links.transport import BatchReception, Slot, Stage, Transport
 
 
 class Weighting(Stage):
-    """Client n sends N·w_n·x_n, whose plain mean is Σ w_n·x_n."""
+    """The stage in which client n sends N·w_n·x_n, so that the plain mean is Σ w_n·x_n."""
 
     def __init__(self, inner: Transport, slot: Slot, memory: Memory) -> None:
         super().__init__(slot, inner(slot, memory))

@@ -1,4 +1,4 @@
-"""How the channels become known."""
+"""Channel estimators."""
 
 from otaflsim.links.radio.estimators.base import Estimate, Estimator, Sounding
 

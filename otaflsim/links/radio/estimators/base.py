@@ -1,4 +1,4 @@
-"""The seam between the true channel and what a scheme plans from."""
+"""The interface of channel estimators, which turn true channels into a scheme's estimates."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ from otaflsim.waveforms import Frame
 
 @dataclass(frozen=True)
 class Sounding:
-    """What a pilot would pass through."""
+    """The fading, hardware and noise that the pilots of a channel sounding pass through."""
 
     fading: Fading
     slot: Slot
     devices: Devices
     noise: Noise
     frame: Frame
-    """The payload's, with a full block."""
+    """The payload's frame, with blocks of full length."""
     needed: Knowledge
     age_seconds: float | None = None
-    """From the last pilot to the blocks that it serves. None if no estimate grows old."""
+    """The time in seconds from the last pilot to the blocks that it serves, or None if estimates do
+    not age."""
 
     @property
     def is_after_choice(self) -> bool:
@@ -35,7 +36,7 @@ class Sounding:
 
     @property
     def purpose(self) -> tuple[str, ...]:
-        """What keeps the errors of these pilots apart from those of stale ones."""
+        """The suffix of the random key that makes new pilots' errors independent of stale ones."""
         return ("again",) if self.is_after_choice else ()
 
     @property
@@ -49,10 +50,11 @@ class Sounding:
         return {"each": len(self.slot.senders), "sum": 1, "nothing": 0}[self.needed]
 
     def met(self, instants: Sequence[int], length: int) -> torch.Tensor:
-        """Draw the taps [instants, batch, N, antennas, L] that pilots of this ``length`` meet.
+        """Draw the taps [instants, batch, N, antennas, L] that pilots of this ``length`` see.
 
-        The last turn ends `age_seconds` before each of ``instants``. The order moves on by one in
-        each round, so that no client always has the oldest estimate.
+        The clients send their pilots in turn, and the last turn ends `age_seconds` before each of
+        ``instants``. The order rotates by one in each round, so that no client always has the
+        oldest estimate.
         """
         fading, ids = self.fading, np.array(self.slot.senders, dtype=object)
         if not self.ages:
@@ -76,36 +78,42 @@ class Sounding:
 
 @dataclass(frozen=True)
 class Estimate:
-    """What one sounding tells of the channels."""
+    """The channel estimates from one sounding."""
 
     gains: torch.Tensor
-    """Complex taps [batch, N, antennas, L]."""
+    """The estimated taps, complex [batch, N, antennas, L]."""
     first_lag: int
     powers: torch.Tensor
-    """[N, antennas or 1]: the long-term mean of their |H|²."""
+    """The long-term mean |H|² of the estimates, [N, antennas or 1]."""
     error: float = 0.0
-    """The share of that power which is error, for a client of mean gain."""
+    """The fraction of that power that is estimation error, for a client of mean gain."""
     slope: torch.Tensor | None = None
-    """[N, antennas or 1]: they are this times the taps that the pilots met, plus an error. None
-    if they are exact."""
+    """The factor [N, antennas or 1] in Ĥ = slope·H + error, where H is the channel that the pilots
+    saw. It is None if the estimates are exact."""
 
     @property
     def mean_power(self) -> torch.Tensor:
-        """[N]: the mean of `powers` over the antennas."""
+        """The mean [N] of `powers` over the antennas."""
         return self.powers.mean(1)
 
     def regression(self, true_power: torch.Tensor) -> torch.Tensor:
-        """Return the factor by which they best predict channels of these `Taps.powers`."""
+        """Return the factor on Ĥ that best predicts channels whose `Taps.powers` are given."""
         slope = 1 if self.slope is None else self.slope
         return slope * true_power / self.powers.clamp_min(1e-300)
 
 
 @dataclass(frozen=True)
 class Estimator:
-    """This one is exact, once a round, and is charged a pilot as long as the channel."""
+    """The perfect channel estimator, which is also the base class of the others.
+
+    It estimates once in a round, and is charged for a pilot that is as long as the channel.
+    """
 
     def blocks_between(self, blocks: int, lasting: int) -> int:
-        """How many of a payload's ``blocks`` a sounding serves. Phases hold for ``lasting``."""
+        """Return how many of a payload's ``blocks`` one sounding serves.
+
+        ``lasting`` is the number of blocks for which the clients' phases stay valid.
+        """
         return blocks
 
     def of_paths(
@@ -118,11 +126,11 @@ class Estimator:
         return gains
 
     def pilot_length(self, sounding: Sounding) -> int:
-        """A client's turn in samples at the bandwidth. Its antennas send one after another."""
+        """Return the samples in one client's pilot turn, in which its antennas send in sequence."""
         return sounding.fading.length * sounding.fading.grid.client_antennas
 
     def estimates(self, sounding: Sounding, instants: Sequence[int]) -> Iterator[Estimate]:
-        """One for each of ``instants``, which count samples at the bandwidth into the payload."""
+        """Yield an estimate for each of ``instants``, in samples from the payload's start."""
         taps = sounding.fading.taps
         gains = sounding.met([0], self.pilot_length(sounding))[0] if sounding.ages else taps.gains
         yield Estimate(gains, taps.first_lag, taps.powers)

@@ -39,12 +39,12 @@ class Window:
 
 @dataclass(frozen=True)
 class Filter:
-    """ĥ = B·diag(w)·Bᴴz, where BᴴGB is diagonal."""
+    """A linear channel estimator ĥ = B·diag(w)·Bᴴz, where BᴴGB is diagonal."""
 
     basis: torch.Tensor
-    """B, [L, r]."""
+    """The basis B, [L, r]."""
     eigenvalues: torch.Tensor
-    """[r], of BᴴGB."""
+    """The diagonal [r] of BᴴGB."""
     bins: int
     is_lmmse: bool
 
@@ -53,7 +53,10 @@ class Filter:
         return (matched @ self.basis.conj() * self._weights(power, noise)) @ self.basis.T
 
     def powers(self, power: torch.Tensor, noise: float) -> tuple[torch.Tensor, torch.Tensor]:
-        """For each ``power``, E|Ĥ|² on a bin, and the share of Ĥ's or H's that the other lacks."""
+        """Return E|Ĥ|² on a bin, and the error's fraction, for each true mean ``power``.
+
+        The fraction is of H's power under LMMSE, and of Ĥ's power under LS.
+        """
         if self.is_lmmse:
             own = power * (self.eigenvalues**2 * self._weights(power, noise)).sum(-1) / self.bins
             return own, (1 - own / power).clamp(0, 1)
@@ -66,7 +69,7 @@ class Filter:
 
 @lru_cache(maxsize=32)
 def design(window: Window, pilot: Frame, *, is_lmmse: bool) -> Filter:
-    """LS is G⁺z. For taps of covariance R, LMMSE is R·(G·R + σ²I)⁻¹z."""
+    """Design the estimator: G⁺z for LS, or R·(G·R + σ²I)⁻¹z for LMMSE with tap covariance R."""
     from scipy.linalg import toeplitz
 
     ones = torch.ones(pilot.bins, dtype=torch.complex128)
@@ -81,7 +84,7 @@ def design(window: Window, pilot: Frame, *, is_lmmse: bool) -> Filter:
 
 
 def matched(bins: torch.Tensor, pilot: Frame, first_lag: int, length: int) -> torch.Tensor:
-    """Fᴴy [..., length] for y [..., K]."""
+    """Compute the matched filter's output Fᴴy [..., length] for the bins y [..., K]."""
     padded = torch.nn.functional.pad(bins, (0, pilot.guard)).roll(-(pilot.bins // 2), -1)
     return torch.fft.ifft(padded, norm="forward").roll(-first_lag, -1)[..., :length]
 

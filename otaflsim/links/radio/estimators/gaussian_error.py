@@ -1,4 +1,4 @@
-"""An estimate with a fixed share of error."""
+"""Channel estimates with Gaussian errors of a fixed relative power."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from otaflsim.links.radio.estimators.base import Estimate, Estimator, Sounding
 
 @dataclass(frozen=True)
 class GaussianError(Estimator):
-    """Ĥ = √(1 − ε)·H + √ε·E, where E has H's mean power, spread evenly over the taps."""
+    """Estimates Ĥ = √(1 − ε)·H + √ε·E, where E has H's mean power, spread evenly over the taps."""
 
     share: float
-    """ε."""
+    """The fraction ε of the estimate's power that is error."""
 
     def of_paths(
         self, gains: torch.Tensor, power: torch.Tensor, noise: torch.Tensor, error: torch.Tensor

@@ -1,4 +1,4 @@
-"""Channel estimates from pilots that are really sent."""
+"""Channel estimates from simulated pilots."""
 
 from __future__ import annotations
 
@@ -31,28 +31,33 @@ _Parts: TypeAlias = "Iterable[tuple[Rows, torch.Tensor]]"
 
 
 class Pilots(Settings):
-    """Each client sends a chirp at its power budget, and the scheme plans from what arrives."""
+    """Channel estimation from pilots, whose estimates the scheme then plans from.
+
+    Each client sends a chirp (a Zadoff–Chu sequence) at its power budget.
+    """
 
     uses: PositiveInt = 16
-    """Pilot symbols for each tap of the channel. LS then errs by 1/(``uses``·snr) on a bin."""
+    """The number of pilot symbols for each tap of the channel. The least-squares estimate then has
+    an error variance of 1/(``uses``·snr) on a bin."""
     estimator: Literal["lmmse", "ls"] = "lmmse"
-    """``lmmse`` knows the taps' covariance, the noise and each client's mean power."""
+    """The channel estimator. ``ls`` is least squares. ``lmmse`` is the linear MMSE estimator, which
+    knows the taps' covariance, the noise power and each client's mean power."""
     every: PositiveInt | None = None
-    """Blocks between soundings. By default, as many as pass before a carrier offset, Doppler or
-    phase noise takes a tenth of a client's gain."""
+    """The number of payload blocks between two channel soundings. By default it is as many as pass
+    before a carrier offset, Doppler or phase noise reduces a client's gain by a tenth."""
 
 
 @dataclass(frozen=True)
 class PilotEstimator(Estimator):
-    """A pilot passes the same offsets, front ends, channel and noise as the payload.
+    """Estimates from pilots that pass the same offsets, hardware, channel and noise as the payload.
 
-    It meets the taps of the end of its client's turn, and the offsets of the blocks that it serves.
-    Each of a client's antennas sends its own, with the whole power budget.
+    A pilot sees the taps at the end of its client's turn, and the offsets of the blocks that it
+    serves. Each of a client's antennas sends its own pilot, with the whole power budget.
     """
 
     pilots: Pilots
     timing: float
-    """The largest timing offset."""
+    """The largest timing offset, in samples."""
     oversampling: int
 
     def blocks_between(self, blocks: int, lasting: int) -> int:
@@ -110,7 +115,7 @@ class PilotEstimator(Estimator):
             yield Estimate(gains, first_lag, mean_power, error, slope)
 
     def _layout(self, sounding: Sounding) -> tuple[filters.Window, Frame]:
-        """The taps to be estimated, and the pilot's one block, whose prefix covers them."""
+        """Return the taps to be estimated, and the pilot's block, whose prefix covers them."""
         fading, payload = sounding.fading, sounding.frame
         margin = math.ceil(self.timing) + SINC_TAIL if self.timing else 0
         grid, reflection = (
@@ -140,7 +145,7 @@ class PilotEstimator(Estimator):
 
 
 def _chirp(bins: int) -> torch.Tensor:
-    """A Zadoff–Chu sequence, whose envelope is nearly flat in time as well."""
+    """Return a Zadoff–Chu sequence on the bins, whose envelope is nearly flat in time too."""
     k = torch.arange(bins)
     return torch.exp(-1j * math.pi * (k * (k + bins % 2) % (2 * bins)).double() / bins)
 
@@ -175,7 +180,7 @@ def _arriving(
 
 
 def _turned(arriving: _Parts, devices: Devices, samples: int) -> _Parts:
-    """Yield what `_arriving` would, so many ``samples`` later."""
+    """Yield the ``arriving`` pilots, rotated by the carrier offsets over ``samples`` samples."""
     for rows, signals in arriving:
         yield rows, signals * devices.turn(rows, samples)[..., None, None]
 
