@@ -115,8 +115,8 @@ class SionnaModel(Multipath):
         gains = _survey(self).long_term_gains
         if gains is not None and population > len(gains):
             raise InputError(
-                f"channel.model: has {len(gains)} transmitters for {population} clients; "
-                "give it one, or one for each client"
+                f"channel.model: has {len(gains)} transmitters for {population} clients; give it "
+                "one transmitter, or one for each client"
             )
         return None if gains is None else gains[:population]
 
@@ -153,7 +153,8 @@ def _survey(channel: SionnaModel) -> _Survey:
     powers = np.mean([paths.energies.sum(axis=-1) for paths in draws], axis=0)
     if not np.all(np.isfinite(powers) & (powers > 0)):
         raise InputError(
-            "channel.model: a transmitter's gain is zero or not finite; mend the model"
+            "channel.model: a transmitter's gain is zero or not finite; correct the model's "
+            "topology or path loss"
         )
 
     energies = np.stack([paths.energies / powers[:, None] for paths in draws])
@@ -172,7 +173,10 @@ def _trial_draws(model: Any, request: Request) -> list[Paths]:
         first, again = (backend.call(model, _PROBE_BATCH, request)[0] for _ in range(2))
     except Exception as error:  # a user's model can raise anything
         problem = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise InputError(f"channel.model: calling it failed ({problem}); mend it") from error
+        raise InputError(
+            f"channel.model: calling it failed ({problem}); it must run as model(batch_size, "
+            "num_time_steps, sampling_frequency)"
+        ) from error
     if first.ndim != 7 or first.shape[1] != 1 or first.shape[4] != 1:
         raise InputError(
             f"channel.model: returned gains of shape {list(first.shape)}; build it for the uplink, "

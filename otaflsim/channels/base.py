@@ -158,14 +158,19 @@ class Channel(Component):
     def check_link_budget(self, cell: Cell | None, *, is_absolute: bool) -> None:
         """Raise `BadKey`, naming a key of the link, if a link budget conflicts with a setting."""
         if self._draws_by_itself:
-            problem = f"{self._label} has its own draw or moments, so a link budget cannot reach it"
-            raise BadKey("channel", f"{problem}; define sample alone")
+            problem = (
+                f"{self._label} has its own draw or moments, so a link budget cannot be applied "
+                "to it"
+            )
+            raise BadKey("channel", f"{problem}; define only sample in its class")
         if self.mu_h != 1:
             problem = "the link budget sets the gains, and analog divides by their mean"
             raise BadKey("channel.mu_h", f"{problem}; remove it")
         if self.path_loss and (cell or not self._brings_gains):
             raise BadKey(
-                "channel.path_loss", "has no metres; remove it, as link.cell places the clients"
+                "channel.path_loss",
+                "has no distances in metres, which a link budget needs; remove it, as link.cell "
+                "places the clients",
             )
         if cell and cell.points > 1 and not (self.is_one_law and self._takes_any_array):
             problem = f"{self._label} describes one array at one site"
@@ -331,7 +336,8 @@ class Channel(Component):
         if self.path_loss_exponent is not None and not self.path_loss:
             raise BadKey(
                 "path_loss_exponent",
-                "has no effect unless path_loss = true; set that, or in a cell link.cell.exponent",
+                "has no effect unless path_loss = true; set that, or use link.cell.exponent if "
+                "the link has a cell",
             )
         if self.path_loss_exponent is not None and self._has_own_path_loss:
             raise BadKey("path_loss_exponent", "this channel has its own path loss; remove the key")
@@ -394,7 +400,10 @@ class Channel(Component):
     def _raw(self, grid: Grid) -> Moments:
         raw = _calibrate(self, grid.of_any_client)
         if raw.mean == 0:
-            raise InputError(f"channel: every tap of {self._label} is zero; it needs some gain")
+            raise InputError(
+                f"channel: every tap of {self._label} is zero; it must return taps that are not "
+                "all zero"
+            )
         return raw
 
     def _scales(self, key: Key, grid: Grid) -> np.ndarray:
@@ -439,8 +448,8 @@ def _client_scales(channel: Channel, key: Key, grid: Grid) -> np.ndarray:
 def _client_gains(channel: Channel, key: Key, grid: Grid) -> np.ndarray:
     if grid.population > MAX_POPULATION:
         raise InputError(
-            f"{'link.cell' if channel._cell else 'channel.path_loss'}: needs a place for every id "
-            f"below {grid.population:,}; number the clients from 0"
+            f"{'link.cell' if channel._cell else 'channel.path_loss'}: needs a position for every "
+            f"id below {grid.population:,}; number the clients from 0"
         )
     if channel._cell:
         channel._cell.check_population(grid.population)

@@ -60,7 +60,9 @@ class Cellular(Mobile):
     def _check_own_cell(self, cell: Cell, is_absolute: bool) -> None:
         """Check that ``cell`` only places the clients, since the model gives their path loss."""
         if not is_absolute:
-            problem = f"{self._label} has no one gain at the cell's edge, for snr_db to refer to"
+            problem = (
+                f"{self._label} has no single gain at the cell's edge that snr_db could refer to"
+            )
             raise BadKey("cell", f"{problem}; set link.power too")
         for key in sorted({"exponent", "loss_1m_db", "shadowing_db"} & set(changed_keys(cell))):
             raise BadKey(f"cell.{key}", f"{self._label} has its own path loss; remove the key")

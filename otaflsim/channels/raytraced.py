@@ -78,7 +78,8 @@ class RayTraced(Mobile):
     def _scales(self, key: Key, grid: Grid) -> np.ndarray:
         if grid.population > self.positions:
             raise InputError(
-                f"channel.positions: raise it to {grid.population}, one for each client"
+                "channel.positions: there are fewer positions than clients; raise it to "
+                f"{grid.population}, one for each client"
             )
         return super()._scales(key, grid)
 

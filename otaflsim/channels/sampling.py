@@ -26,7 +26,10 @@ def checked(sample: Sample, label: str, key: Key, count: int, grid: Grid) -> np.
         problem = f"returned shape {list(taps.shape)}; return [{shape}, taps]"
         raise InputError(f"channel: sample() of {label} {problem}")
     if not np.isfinite(taps).all():
-        raise InputError(f"channel: sample() of {label} returned NaN or infinity; mend it")
+        raise InputError(
+            f"channel: sample() of {label} returned NaN or infinity; it must return finite "
+            "complex taps [count, antennas, L]"
+        )
     return taps
 
 

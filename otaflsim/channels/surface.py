@@ -72,13 +72,16 @@ class Surface(Settings):
     def check(self, channel: Channel, cell: Cell | None) -> None:
         """Raise `BadKey`, naming a key of the link, if the channel or the cell does not fit."""
         if self.position_m and not cell:
-            raise BadKey("ris.position_m", "the clients have no places; add link.cell")
+            raise BadKey("ris.position_m", "the clients have no positions; add link.cell")
         if not channel.is_one_law:
             problem = f"{channel.name} has its own geometry, in which a surface has no place"
-            raise BadKey("ris", f"{problem}; use a statistical channel, as rayleigh or tdl")
+            raise BadKey("ris", f"{problem}; use a statistical channel, such as rayleigh or tdl")
         if cell and cell.points > 1:
-            problem = "has one hop to one array, and the access points stand apart"
-            raise BadKey("ris", f"{problem}; remove it, or link.cell.access_points")
+            problem = (
+                "the surface is modelled with one hop to one antenna array, but the access "
+                "points stand apart"
+            )
+            raise BadKey("ris", f"{problem}; remove either link.ris or link.cell.access_points")
         if channel.mu_h != 1:
             problem = "the surface sets the gain, and analog divides by its mean"
             raise BadKey("channel.mu_h", f"{problem}; remove it")

@@ -73,12 +73,15 @@ class Trace(Channel):
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
         if self.correlation:
-            raise BadKey("correlation", "a trace has its own course in time; remove the key")
+            raise BadKey(
+                "correlation",
+                "a trace already fixes how the channel changes between rounds; remove the key",
+            )
         if self.path.suffix.lower() not in (".npz", ".mat"):
             raise BadKey("path", f"should be a .npz or .mat file, got {str(self.path)!r}")
         if (axes := self.axes) is not None:
             if "clients" not in axes or len(set(axes)) < len(axes):
-                raise BadKey("axes", "should name clients, and no axis twice; mend the list")
+                raise BadKey("axes", "should name clients, and no axis twice; correct the list")
             if "subcarriers" in axes and not self._holds_responses:
                 raise BadKey("domain", 'axes has subcarriers; set it to "frequency" or "fft"')
             if "taps" in axes and self._holds_responses:
@@ -169,9 +172,9 @@ def _check_delays(trace: Trace, bandwidth_hz: float) -> None:
         if not on_the_grid(delays, _load(trace).taps.shape[-1], bandwidth_hz):
             raise InputError(
                 f"channel.path: {trace.path} holds the delays {name!r}, which are not those of "
-                f"taps 1 / {bandwidth_hz:g} s apart; make link.bandwidth_hz their rate, "
-                "or turn the paths into taps, as Sionna's cir_to_time_channel does; if they "
-                "belong to another array, set channel.ignore_delays = true"
+                f"taps 1 / {bandwidth_hz:g} s apart; set link.bandwidth_hz to the rate of those "
+                "delays, or turn the paths into taps, as Sionna's cir_to_time_channel does; if "
+                "they belong to another array, set channel.ignore_delays = true"
             )
 
 
@@ -204,7 +207,7 @@ def _load(trace: Trace) -> _File:
         found = f"{taps.dtype} {list(taps.shape)}"
         raise refuse(f"holds {found}; store complex [rounds, clients, taps]")
     if not np.isfinite(taps).all():
-        raise refuse("holds NaN or infinity; remove or mend those rounds")
+        raise refuse("holds NaN or infinity; remove or correct those rounds")
     taps, domain = _arranged(taps, trace), trace.domain
     try:
         taps = as_amplitudes(taps, name, trace.unit)
@@ -215,8 +218,9 @@ def _load(trace: Trace) -> _File:
     length = taps.shape[-1]
     if domain is None and length > 1 and (_RESPONSE_NAME.search(name) or look_like_responses(taps)):
         raise refuse(
-            'looks like a frequency response; set channel.domain to "frequency" if it runs from '
-            'the lowest subcarrier, to "fft" if from the carrier or, if these are taps, to "time"'
+            'looks like a frequency response; set channel.domain to "frequency" if it starts at '
+            'the lowest subcarrier, to "fft" if it starts at the carrier, or to "time" if these '
+            "are taps"
         )
     fitting = {name: own for name, own in delays.items() if length > 1 and length in own.shape}
     return _File(taps, delays=fitting)
@@ -236,7 +240,8 @@ def _arranged(stored: np.ndarray, trace: Trace) -> np.ndarray:
         stored = stored.reshape(stored.shape + (1,) * (len(axes) - stored.ndim))
     if stored.ndim != len(axes):
         raise InputError(
-            f"channel.axes: names {len(axes)} axes, but {found}; name each that is longer than one"
+            f"channel.axes: names {len(axes)} axes, but {found}; name each axis that is longer "
+            "than one"
         )
     names: list[str] = ["taps" if axis == "subcarriers" else axis for axis in axes]
     names += [axis for axis in _ORDER if axis not in names]

@@ -32,7 +32,8 @@ def as_amplitudes(stored: np.ndarray, name: str, unit: Unit | None) -> np.ndarra
         if unit is None and _IN_DB.search(name):
             raise InputError(
                 f"holds complex values in {name!r}, whose name says dB; store 10^(dB/20) times "
-                'the phase factor or, if they are that, set channel.unit = "amplitude"'
+                "the phase factor or, if the values are already amplitudes, set channel.unit = "
+                '"amplitude"'
             )
         return stored.astype(complex)
     values = stored.real.astype(float)
@@ -44,11 +45,15 @@ def as_amplitudes(stored: np.ndarray, name: str, unit: Unit | None) -> np.ndarra
         )
     if unit == "power":
         if values.min() < 0:
-            raise InputError('holds negative values, which are no powers; set channel.unit = "db"')
+            raise InputError(
+                'holds negative values, which cannot be powers; set channel.unit = "db"'
+            )
         values = np.sqrt(values)
     elif unit in ("db", "loss-db"):
         if abs(values).max() > _MOST_DB:
-            raise InputError(f"holds values beyond ±{_MOST_DB} dB; correct them, or channel.unit")
+            raise InputError(
+                f"holds values beyond ±{_MOST_DB} dB; correct the values or channel.unit"
+            )
         values = 10 ** ((values if unit == "db" else -values) / 20)
     return values.astype(complex)
 

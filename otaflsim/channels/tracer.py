@@ -78,7 +78,10 @@ def main(out: str, name: str, *numbers: str) -> None:
             columns = zip(*batches, strict=True)
             np.savez(out, *(np.concatenate(column)[: int(positions)] for column in columns))
             return
-    sys.exit("channel.server_position_m: it reaches too few streets; move it, or raise max_depth")
+    sys.exit(
+        "channel.server_position_m: the server reaches too few street positions; move it, or "
+        "raise max_depth"
+    )
 
 
 if __name__ == "__main__":

@@ -39,7 +39,10 @@ class Aggregation:
         count = len(self.rows)
         self.ids = list(range(count)) if clients is None else [int(client) for client in clients]
         if len(self.ids) != count:
-            raise InputError(f"clients: {len(self.ids)} ids for {count} rows; give one for each")
+            raise InputError(
+                f"clients: {len(self.ids)} ids for {count} rows of updates; give one id for each "
+                "row"
+            )
         self._row_of = {client: row for row, client in enumerate(self.ids)}
         self._weights, self._is_weighted = as_weights(weights, count), weights is not None
         pairs = list(zip(self.ids, self._weights.tolist(), strict=True))
@@ -121,7 +124,10 @@ class Aggregation:
         mean = self._weighted(senders, senders).mean(0)
         error, length = norms(torch.stack([estimate.detach() - mean, mean]).double()).tolist()
         if math.isfinite(reception.mse) and not math.isfinite(error):
-            warn("link: the estimate is not finite in the updates' type; use a wider one")
+            warn(
+                "link: the estimate is not finite in the updates' type; give the updates in a "
+                "wider one, such as float32"
+            )
         ratio = error / length if length else (math.inf if error else 0.0)
         mse = error * error / len(mean)
         return replace(reception, estimate=estimate, mse=mse, nmse=ratio * ratio)

@@ -85,8 +85,8 @@ class AirKeys(RadioLink):
         usual = type(self.waveform).model_fields["oversampling"].default
         if self.fidelity == "symbol" and self.waveform.oversampling != usual:
             yield (
-                "link.waveform.oversampling: symbol fidelity makes no samples, so it has no "
-                'effect; remove it, or set link.fidelity = "waveform"'
+                "link.waveform.oversampling: symbol fidelity makes no samples, so this key has "
+                'no effect; remove it, or set link.fidelity = "waveform"'
             )
         if self.pilots and self.impairments.timing and self.grid().occupied > _FULLEST:
             yield (
@@ -167,7 +167,11 @@ class AirKeys(RadioLink):
             problem = "is too low for an amplifier, whose distortion would fold back into the band"
             raise BadKey("waveform.oversampling", f"{problem}; raise it to 4")
         if self.impairments.csi_error and self.pilots:
-            raise BadKey("pilots", "it and impairments.csi_error both set the estimate; keep one")
+            raise BadKey(
+                "pilots",
+                "this key and impairments.csi_error both set the channel estimate; keep one of "
+                "them",
+            )
         if self.privacy:
             scheduler = self.chosen_scheduler
             # What the receiver does to the noisy samples tells it nothing new.
@@ -180,6 +184,11 @@ class AirKeys(RadioLink):
                     "scaling", "privacy.clip_norm sets the scale already; drop one of them"
                 )
             if scheduler.reads_reports or not scheduler.stateless:
-                problem = "it sees the uploads' norms or energies, which the privacy bound does not"
-                raise BadKey("scheduling", f"{problem} cover; choose another")
+                problem = (
+                    "this scheduler sees the uploads' norms or energies, which the privacy bound "
+                    "does not"
+                )
+                raise BadKey(
+                    "scheduling", f"{problem} cover; choose another scheduler, such as uniform"
+                )
         return self

@@ -315,12 +315,16 @@ class AirLink(AirKeys):
             self._replace_snr("sigma_g")
         scheme.check_link(self)
         if type(scheme).learn_from is not Scheme.learn_from and type(scheme).start is Scheme.start:
-            raise BadKey("scheme", "learn_from needs a state to write to; define start too")
+            raise BadKey(
+                "scheme",
+                "learn_from needs a state to write to; define start too, which returns the first "
+                "one",
+            )
         estimates = {"impairments.csi_error": self.impairments.csi_error, "pilots": self.pilots}
         estimates |= {"csi_age_seconds": self.csi_age_seconds}
         for key, estimate in estimates.items():
             if estimate and self.knows == "nothing":
-                raise BadKey(key, "this scheme uses no channel estimate; drop it")
+                raise BadKey(key, "this scheme uses no channel estimate; remove the key")
         for key, is_on in {"privacy": self.privacy, "scaling": self.fixes_scale}.items():
             if is_on and not scheme.sends_linearly:
                 raise BadKey(key, "needs a scheme that sends uploads linearly, such as inversion")
@@ -328,8 +332,11 @@ class AirLink(AirKeys):
             problem = "this scheme reads each upload's exact rms, which the privacy bound does not"
             raise BadKey("privacy", f"{problem} cover; choose another scheme")
         if self.ris and self.ris.phases == "optimised" and self.knows != "each":
-            problem = "optimising needs each client's channel, which this scheme does without"
+            problem = "optimising needs each client's channel, which this scheme does not estimate"
             raise BadKey("ris.phases", f'{problem}; set it to "random"')
         if self.packing == "real" and not (scheme.sends_linearly and scheme.codes_linearly):
-            raise BadKey("packing", "this scheme makes its own symbols; remove the key")
+            raise BadKey(
+                "packing",
+                "this scheme makes its own symbols, so it cannot pack real entries; remove the key",
+            )
         return self._showing_keys()

@@ -10,7 +10,9 @@ from otaflsim.core.errors import InputError
 MAX_SECONDS = 10**9
 """The latest time allowed. Up to it, a double holds the phase of a 1 kHz Doppler shift to a
 thousandth of a radian."""
-REMEDY = "turn a clock on, by [devices] or protocol.round_seconds in a run, or time= in aggregate"
+REMEDY = (
+    "turn a clock on, with [devices] or protocol.round_seconds in a run, or with time= in aggregate"
+)
 
 
 def checked_time(time: object, earliest: float | None, name: str = "time") -> float | None:
@@ -24,8 +26,8 @@ def checked_time(time: object, earliest: float | None, name: str = "time") -> fl
         raise InputError(f"{name}: give seconds from 0 to {MAX_SECONDS:,}, got {time!r}")
     if earliest is not None and float(time) < earliest:
         raise InputError(
-            f"{name}: runs backwards, from the state's {earliest!r} s to {float(time)!r} s; "
-            "give a later one, or start from link.start()"
+            f"{name}: runs backwards, from the state's {earliest!r} s to {float(time)!r} s; give "
+            "a later time, or start from link.start()"
         )
     return float(time)
 
@@ -44,7 +46,7 @@ def check_channel(channel: Channel, has_clock: bool) -> None:
     if not channel.follows_clock:
         raise InputError(
             "link.channel: its Doppler shifts hold only within one round's draw, so it cannot "
-            "follow a clock; take its speed away, or use a channel such as rayleigh, tdl or umi"
+            "follow a clock; remove its speed, or use a channel such as rayleigh, tdl or umi"
         )
     if channel.correlation:
         raise InputError(
@@ -54,5 +56,6 @@ def check_channel(channel: Channel, has_clock: bool) -> None:
     if not channel.is_one_law and channel.metres_moved(Grid(time=1.0)):
         raise InputError(
             f"link.cell: {channel.name} fixes each client's walls, line of sight and clusters "
-            "where it is dropped, so it cannot move; give link.cell.distances_m, or use tdl or cdl"
+            "where it is dropped, so the clients cannot move; give link.cell.distances_m, or use "
+            "tdl or cdl"
         )

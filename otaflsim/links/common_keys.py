@@ -128,7 +128,8 @@ class CommonKeys(Settings):
         if self._feeds_back and not (self.compressor or self.drops_values):
             yield (
                 f"link.error_feedback: {self.scheme or 'this scheme'} drops nothing that a client "
-                "could send later, so it has no effect; add a link.compressor, or remove it"
+                "could send later, so error feedback has no effect; add a link.compressor, or "
+                "remove the key"
             )
 
     @property
@@ -182,8 +183,9 @@ class CommonKeys(Settings):
         if self.compressor and self.compressor.has_own_indices and not self.separable:
             raise BadKey(
                 "compressor",
-                f"under {self.compressor.name} each client has its own positions, which a sum in "
-                "the air loses; use rand-k or projection, or the digital scheme",
+                f"under {self.compressor.name} each client has its own positions, which are lost "
+                "when the signals add up in the air; use rand-k or projection, or the digital "
+                "scheme",
             )
         return self
 
@@ -216,7 +218,7 @@ class CommonKeys(Settings):
 def not_a_key(key: str, owner: object, accepted: set[str]) -> str:
     """Return the error message for a ``key`` that the scheme ``owner`` does not accept."""
     if key.lower() == "sigma_g":
-        return f"only analog takes it; give {owner} an snr_db"
+        return f"only analog takes it; give {owner} an snr_db instead"
     if key.lower() in ("quantiser", "slot_uses"):
         problem = f"{owner} sends no packets of bits, as only digital does"
         return f'{problem}; remove it, or set link.scheme = "digital"'
@@ -226,8 +228,8 @@ def not_a_key(key: str, owner: object, accepted: set[str]) -> str:
 def unused_mu_h(scheme: str) -> str:
     """Return the warning that ``mu_h`` has no effect on a scheme that sees only H/√E|H|²."""
     return (
-        f"link.channel.mu_h: {scheme or 'this scheme'} normalises the channel's gain away, so it "
-        "has no effect; remove it, and set the received power by link.snr_db"
+        f"link.channel.mu_h: {scheme or 'this scheme'} normalises the channel's gain away, so "
+        "this key has no effect; remove it, and set the received power by link.snr_db"
     )
 
 

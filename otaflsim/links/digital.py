@@ -173,8 +173,8 @@ class Digital(RadioLink):
             yield unused_mu_h(self.scheme)
         if self.pilots and self.pilots.every:
             yield (
-                "link.pilots.every: digital sounds once in a round, as its channel stands still, "
-                "so it has no effect; remove it"
+                "link.pilots.every: digital sounds once in a round, because its channel is "
+                "constant within a round, so this key has no effect; remove it"
             )
 
     @property
@@ -242,16 +242,26 @@ class Digital(RadioLink):
     @model_validator(mode="after")
     def _refuse_what_is_not_modelled(self) -> Self:
         if self.csi_age_seconds:
-            problem = "a digital packet carries its own pilots, and no client precodes by them"
+            problem = (
+                "a digital packet carries its own pilots, and no client precodes from a channel "
+                "estimate"
+            )
             raise BadKey("csi_age_seconds", f"{problem}; remove it, or use an over-the-air scheme")
         for key in ("rate", "ber"):
             if self._is_coded and getattr(self, key) is not None:
-                raise BadKey(key, 'coding = "nr" chooses its own modulation and rate; keep one')
+                raise BadKey(
+                    key,
+                    'coding = "nr" chooses its own modulation and rate; remove this key, or '
+                    "link.coding",
+                )
         if not self._is_coded and self.max_tries != _USUAL_TRIES:
             raise BadKey("max_tries", 'has no effect without coding = "nr"; set that too')
         if self._is_coded and self.slot_uses:
-            problem = 'under coding = "nr" a block is sent until it arrives, which no slot can hold'
-            raise BadKey("slot_uses", f"{problem}; keep one")
+            problem = (
+                'under coding = "nr" a block is sent until it arrives, so a packet cannot be '
+                "fitted to a fixed slot"
+            )
+            raise BadKey("slot_uses", f"{problem}; remove this key, or link.coding")
         return self
 
     @model_validator(mode="after")
@@ -387,7 +397,7 @@ def _fit(
         if usual < (least := messages.length(messages.details[0])):
             warn(
                 f"link.slot_uses: a client's share carries {usual:.1f} bits at the mean gain, and "
-                f"the shortest message has {least}; lengthen the slot, or compress with top-k"
+                f"the shortest message has {least} bits; lengthen the slot, or compress with top-k"
             )
     name = "kept_entries" if messages.sparsifier else "value_bits"
     chosen = details.sum(1).double() / (details > 0).sum(1)

@@ -74,7 +74,7 @@ class Ideal(Link):
     @model_validator(mode="after")
     def _refuse_energy_budgets(self) -> Self:
         if self.chosen_scheduler.reads_energy:
-            problem = "follows the energy spent, and ideal radiates none"
+            problem = "this scheduler follows the energy spent, and the ideal link radiates none"
             raise BadKey("scheduling", f"{problem}; use a radio at a high snr_db as the reference")
         return self
 

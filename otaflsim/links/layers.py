@@ -38,12 +38,15 @@ class Layers:
             if in_one_order and list(own) != list(self._given):
                 raise InputError(
                     f"updates[{row}]: has its keys in another order than updates[0], and error "
-                    "feedback remembers by position; give all clients one order"
+                    "feedback stores its errors by position; give every client's keys in the "
+                    "same order"
                 )
         self._whole = [k for k, v in self._like.items() if not _is_continuous(v)]
         self._real = [k for k, v in self._like.items() if _is_continuous(v)]
         if not any(self._like[name].numel() for name in self._real):
-            raise InputError("updates: there is no floating-point entry to send; cast them")
+            raise InputError(
+                "updates: there is no floating-point entry to send; cast them to a float type"
+            )
         device = self._like[self._real[0]].device
         self.has_tensors = isinstance(self._given[self._real[0]], torch.Tensor)
 

@@ -514,7 +514,9 @@ class Link(CommonKeys):
         if count is not None and not 1 <= count <= len(ids):
             raise InputError(f"count: must be from 1 to the {len(ids)} rows, got {count}")
         if self.has_state and state.round > round:
-            raise InputError(f"round: this state follows round {state.round - 1}; advance round")
+            raise InputError(
+                f"round: this state follows round {state.round - 1}; advance round past it"
+            )
         given.refuse_what_is_not_finite()
         return population, min(count or available, available)
 
@@ -547,8 +549,14 @@ class Link(CommonKeys):
                 'use an over-the-air scheme with link.fidelity = "waveform"'
             )
         if self.groups and (slot.capture or slot.separate):
-            problem = "each has its own waveform, so there is no one to capture or export"
-            problem = problem if slot.capture else "they combine uploads that are wanted apart"
+            problem = (
+                "each group has its own waveform, so there is no single one to capture or export"
+            )
+            problem = (
+                problem
+                if slot.capture
+                else "the groups combine the uploads, but each upload is needed separately"
+            )
             raise InputError(f"link.groups: {problem}; remove the groups")
         if slot.weights is not None:
             check_weighable(self)
@@ -557,6 +565,6 @@ class Link(CommonKeys):
 def _check_population(state: LinkState, population: int, largest_id: int) -> None:
     if state.population not in (None, population) or largest_id >= (state.population or math.inf):
         raise InputError(
-            f"population: this state is of {state.population} clients; "
-            "give the whole population= from the first round on"
+            f"population: this state is of {state.population} clients, and this call has others; "
+            "pass the total number of clients as population= from the first round on"
         )

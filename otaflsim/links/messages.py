@@ -50,7 +50,7 @@ class Messages:
         found = self._quantiser.message_bits(size, bits)
         if not (isinstance(found, Integral) and found >= 1):
             problem = f"message_bits gave {found!r}"
-            raise InputError(f"link.quantiser: {problem}; give an int of 1 or more")
+            raise InputError(f"link.quantiser: {problem}; it must return an int of 1 or more")
         needs_scale = self.are_remembered and not self._quantiser.sends_scale
         return int(found) + index_bits + needs_scale * SIDE_BITS
 
@@ -105,7 +105,8 @@ class Messages:
         if not torch.is_tensor(found) or found.is_complex() or found.shape != values.shape:
             gave = list(found.shape) if torch.is_tensor(found) else f"a {type(found).__name__}"
             raise InputError(
-                f"link.quantiser: quantise gave {gave}; give a real tensor {list(values.shape)}"
+                f"link.quantiser: quantise gave {gave}; it must return a real tensor "
+                f"{list(values.shape)}"
             )
         found = found.to(values)
         if not self.are_remembered:

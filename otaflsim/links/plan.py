@@ -68,8 +68,8 @@ class Csi:
         """Each client's `Scheme.level` [N], which is the rms of the values that it will send."""
         if self._levels is None:
             raise InputError(
-                "link.scheme: plan reads csi.levels, which nobody reported; put "
-                "reads_levels = True in its class, and the reports are charged"
+                "link.scheme: plan reads csi.levels, which the clients did not report; put "
+                "reads_levels = True in its class, which also charges for the reports"
             )
         return self._levels
 
@@ -141,7 +141,10 @@ def _weights(
     try:
         weights = torch.as_tensor(given, dtype=torch.complex128, device="cpu")
     except (TypeError, ValueError) as error:
-        raise InputError(f"link.scheme: plan's {name} is no tensor ({error}); give one") from None
+        raise InputError(
+            f"link.scheme: plan's {name} is no tensor ({error}); give a tensor, a numpy array or "
+            "a number"
+        ) from None
     weights = weights.expand(rows, 1) if weights.ndim == 0 else weights
     is_for_the_batch = [*weights.shape[:-2]] in ([], batch, [1] * len(batch))
     if weights.shape[-2:] not in ((rows, 1), (rows, bins)) or not is_for_the_batch:

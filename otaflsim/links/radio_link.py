@@ -146,8 +146,8 @@ class RadioLink(Link):
         super().check_clock(has_clock)
         if has_clock and self.ris and self.link_budget.propagation.metres_moved(Grid(time=1.0)):
             raise InputError(
-                "link.ris: its mean gain is measured for clients that stay in place, and these "
-                "move through the cell; place them with link.cell.distances_m"
+                "link.ris: the surface's mean gain is measured for clients that stay in place, "
+                "and these clients move through the cell; place them with link.cell.distances_m"
             )
 
     def signalling_costs(
@@ -203,8 +203,9 @@ class RadioLink(Link):
         yield from super().cautions()
         if self.ris and self.ris.phases == "optimised" and self.chosen_scheduler.reads_channels:
             yield (
-                "link.scheduling: sees only the direct paths, as the surface is set for those "
-                "whom it picks; where those paths are weak, choose a scheduler that reads none"
+                "link.scheduling: the scheduler sees only the direct paths, because the surface "
+                "is set after it has chosen; if those paths are weak, choose a scheduler that "
+                "reads no channels"
             )
 
     def to_table(self) -> Table:
@@ -244,7 +245,7 @@ class RadioLink(Link):
     def _replace_snr(self, key: str) -> None:
         """Let ``key`` set the noise in place of the default ``snr_db``."""
         if "snr_db" in self.model_fields_set and self.snr_db is not None:
-            raise BadKey(key, f"{key} and snr_db both set the noise; keep one")
+            raise BadKey(key, f"{key} and snr_db both set the noise; keep one of them")
         vars(self)["snr_db"] = None
 
     @model_validator(mode="after")
@@ -261,7 +262,9 @@ class RadioLink(Link):
             self.neighbours.check(self.link_budget)
         if self.cell and self.server_antennas % self.cell.points:
             problem = f"{self.cell.points} cannot share {self.server_antennas} antennas equally"
-            remedy = "set link.antennas to a multiple, under a scheme with several, such as mmse"
+            remedy = (
+                "set link.antennas to a multiple of that, under a multi-antenna scheme such as mmse"
+            )
             raise BadKey("cell.access_points", f"{problem}; {remedy}")
         return self
 
@@ -270,11 +273,13 @@ class RadioLink(Link):
         if self.client_antennas == 1:
             return self
         if self.knows != "each":
-            problem = "a beam needs the client's own channel, which this scheme does without"
-            raise BadKey("client_antennas", f"{problem}; remove it, or use one such as inversion")
+            problem = "a beam needs the client's own channel, which this scheme does not estimate"
+            raise BadKey(
+                "client_antennas", f"{problem}; remove the key, or use a scheme such as inversion"
+            )
         if self.ris:
             problem = "a surface's paths and phases are modelled for one antenna at each client"
-            raise BadKey("client_antennas", f"{problem}; remove it, or link.ris")
+            raise BadKey("client_antennas", f"{problem}; remove either this key or link.ris")
         client_arrays.check(self.channel)
         return self
 
@@ -285,7 +290,7 @@ class RadioLink(Link):
             raise BadKey("csi_age_seconds", f"{problem}; set link.channel.speed_mps, or remove it")
         if self.csi_age_seconds and self.ris:
             problem = "a surface's reflection stands still within a round, and would not age"
-            raise BadKey("csi_age_seconds", f"{problem}; remove it, or link.ris")
+            raise BadKey("csi_age_seconds", f"{problem}; remove either this key or link.ris")
         return self
 
     @model_validator(mode="after")
@@ -294,6 +299,6 @@ class RadioLink(Link):
             hertz = standard.bandwidth_hz
             if "bandwidth_hz" in self.model_fields_set and self.bandwidth_hz != hertz:
                 problem = f"{self.waveform.name} sets it to {hertz:.0f}, its FFT size × its spacing"
-                raise BadKey("bandwidth_hz", f"{problem}; remove it, or give that")
+                raise BadKey("bandwidth_hz", f"{problem}; remove the key, or give that value")
             vars(self)["bandwidth_hz"] = hertz
         return self

@@ -69,10 +69,11 @@ def check_round(clients: Sequence[int], d: int, round: int, population: int) -> 
     if not clients or d < 1:
         raise InputError("updates: nothing to send; give at least one client and one entry")
     if len(set(clients)) < len(clients):
-        raise InputError("clients: an id appears twice; give each row its own")
+        raise InputError("clients: an id appears twice; give each row its own id")
     if min(clients) < 0 or max(clients) >= population:
         raise InputError(
-            f"clients: ids must lie from 0 to {population - 1}; mend them or population"
+            f"clients: ids must lie from 0 to {population - 1}; correct the ids, or raise "
+            "population"
         )
     if round < 0:
         raise InputError(f"round: rounds count from 0, got {round}")

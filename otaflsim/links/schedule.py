@@ -47,7 +47,7 @@ class Schedule:
         self.sounds_everyone = scheduler.sounds_everyone(round.count, self.reachable)
         if round.population > MAX_POPULATION and (self.sounds_everyone or not scheduler.stateless):
             raise InputError(
-                f"link.scheduling: {scheduler.name} deals with every id below "
+                f"link.scheduling: {scheduler.name} keeps a value for every id below "
                 f"{round.population:,}; number the clients from 0"
             )
         is_full = scheduler.fills_count and round.count == len(round.clients)
@@ -83,7 +83,7 @@ class Schedule:
         if len(chosen) > round.count:
             raise InputError(
                 f"link.scheduling: chose {len(chosen)} clients, and round.count is {round.count}; "
-                "choose no more, or raise clients_per_round"
+                "choose at most round.count, or raise clients_per_round"
             )
         return chosen
 
@@ -128,7 +128,9 @@ class Schedule:
 class _Reports(dict[str, Any]):
     def __missing__(self, name: str) -> None:
         remedy = 'there is only "norm"' if self else "put reads_reports = True in its class"
-        raise InputError(f"link.scheduling: reads the report {name!r}, which nobody sent; {remedy}")
+        raise InputError(
+            f"link.scheduling: reads the report {name!r}, which no client sent; {remedy}"
+        )
 
 
 def _ids(choice: Any, method: str, clients: Sequence[int], csi: SchedulerCsi) -> list[int]:
@@ -144,7 +146,7 @@ def _ids(choice: Any, method: str, clients: Sequence[int], csi: SchedulerCsi) ->
         chosen = None
     if chosen is None or len(set(chosen)) < len(chosen):
         raise InputError(
-            f"link.scheduling: {method} gave {str(choice)[:60]!r}; give different ids out of "
-            f"csi.ids, {reprlib.repr(list(clients))}, or a mask over them"
+            f"link.scheduling: {method} gave {str(choice)[:60]!r}; it must return distinct ids "
+            f"out of csi.ids, {reprlib.repr(list(clients))}, or a mask over them"
         )
     return chosen

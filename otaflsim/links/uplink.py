@@ -56,7 +56,10 @@ class Uplink:
             wanted = [len(ids), self.slot.size]
             raise InputError(f"updates: expected shape {wanted}, got {list(upload.shape)}")
         if not upload.is_floating_point():
-            raise InputError(f"updates: expected real floating point, got {upload.dtype}; cast it")
+            raise InputError(
+                f"updates: expected real floating point, got {upload.dtype}; cast it to a float "
+                "type"
+            )
         if not ids:
             return
         self._dtype, rows = upload.dtype, self._take_turn(ids)
@@ -160,7 +163,10 @@ class Uplink:
 
     def _take_turn(self, ids: list[int]) -> Rows:
         if len(set(ids)) < len(ids) or not self._waiting >= set(ids):
-            raise InputError("clients: each client that the uplink was opened for sends once")
+            raise InputError(
+                "clients: each client that the uplink was opened for sends once; remove any id "
+                "that is repeated, has already sent or is not among them"
+            )
         self._waiting -= set(ids)
         return compact([self._rows[client] for client in ids])
 

@@ -59,6 +59,6 @@ def check_weighable(link: Any, key: str = "weights", remedy: str = "leave them o
         )
     if link.groups and link.groups.rule.name != "mean":
         raise InputError(
-            f"{key}: link.groups would take a group whose uploads are weighted up for an outlier; "
+            f"{key}: link.groups would mistake a group with large weights for an outlier; "
             f"{remedy}, or remove the groups"
         )

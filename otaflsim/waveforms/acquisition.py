@@ -86,7 +86,8 @@ def locate(samples: np.ndarray, template: Template, step: float) -> Timing:
     if any(True for _ in _places(samples, tail, least)):
         raise InputError("the frame is cut: its beginning is missing; start recording earlier")
     raise NoFrame(
-        "no frame found; record one of this export with a stronger signal, and check the rate"
+        "no frame found; record this export's frame with a stronger signal, and check the sample "
+        "rate"
     )
 
 

@@ -91,7 +91,9 @@ class NewRadio(Bank):
             choices = ", ".join(map(str, widths))
             raise BadKey("channel_mhz", f"at {self.spacing_khz} kHz, choose from {choices}")
         if self.extended_prefix and self.spacing_khz != 60:
-            raise BadKey("extended_prefix", "NR has it at 60 kHz only; set spacing_khz = 60")
+            raise BadKey(
+                "extended_prefix", "NR has the extended prefix at 60 kHz only; set spacing_khz = 60"
+            )
         if (wanted := self.resource_blocks) and wanted not in self._allowed:
             nearest = max(count for count in self._allowed if count < wanted)
             rule = ", numbering 2^a·3^b·5^c" if self.transform_precoding else ""

@@ -61,7 +61,9 @@ def read(path: Path, rate: float | None = None) -> Recording:
     ``rate`` is the sample rate in Hz that the user gave.
     """
     if rate is not None and not 0 < rate < math.inf:
-        raise InputError(f"--rate {rate:g}: is no sample rate; give it in Hz, such as 20e6")
+        raise InputError(
+            f"--rate {rate:g}: is not a valid sample rate; give it in Hz, such as 20e6"
+        )
     if path.suffix.lower() in _RAW:
         return _read_raw(path, rate)
     recording = _read_sigmf(path)
@@ -97,8 +99,8 @@ def _read_sigmf(path: Path) -> Recording:
         raise InputError(
             f"{path}: cannot be read as SigMF ({problem}); give a .sigmf archive, or a "
             ".sigmf-meta beside its .sigmf-data, named in lower case, in valid JSON with "
-            "integers for counts and with whole samples, or name a raw file of complex "
-            "float32 .cfile"
+            "integers for counts and with whole samples, or give a raw file of complex float32 "
+            "the suffix .cfile"
         ) from error
 
 

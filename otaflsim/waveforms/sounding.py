@@ -109,7 +109,8 @@ class Sounding:
         except NoFrame:
             raise NoFrame(
                 f"client {client} is not heard in its turn of the sounding; record the whole of "
-                "this export with a stronger signal, start all clients together, and check the rate"
+                "this export with a stronger signal, start all clients together, and check the "
+                "sample rate"
             ) from None
         except InputError as error:
             raise InputError(f"in the sounding of client {client}, {error}") from None

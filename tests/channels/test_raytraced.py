@@ -26,7 +26,7 @@ def test_the_missing_extra_is_named():
 
 
 def test_each_client_needs_a_position():
-    with pytest.raises(InputError, match=r"channel\.positions: raise it to 17"):
+    with pytest.raises(InputError, match=r"channel\.positions: .*raise it to 17"):
         CHANNELS.build(TABLE).draw(Key(0), [0], Grid(population=17))
 
 

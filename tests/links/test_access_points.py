@@ -115,7 +115,7 @@ def test_the_ideal_reference_takes_the_cell_as_it_is():
         ({"scheme": "analog"}, "link.cell.access_points: 4 cannot share 1 antennas"),
         ({"antennas": 6}, "link.cell.access_points: 4 cannot share 6 antennas"),
         ({"channel": "umi", "power": {}}, "link.cell.access_points: umi .*one array"),
-        ({"ris": {}}, "link.ris: has one hop"),
+        ({"ris": {}}, "link.ris: .*one hop"),
         ({"neighbours": {}}, "link.neighbours: .*one server"),
     ],
 )

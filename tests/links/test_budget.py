@@ -196,7 +196,10 @@ def test_the_gain_is_normalised_over_the_bins_in_use(tmp_path):
         ({"power": {}, "scheme": "digital", "snr_db": 20}, "power and snr_db both"),
         ({"power": {}, "sigma_g": 0.1}, "link.sigma_g: .*power"),
         ({"power": {}, "channel": {"mu_h": 2}}, "link.channel.mu_h: .*link budget"),
-        ({"cell": {}, "channel": {"path_loss": True}}, "link.channel.path_loss: has no metres"),
+        (
+            {"cell": {}, "channel": {"path_loss": True}},
+            "link.channel.path_loss: has no distances in metres",
+        ),
         ({"cell": {}, "channel": "umi"}, "link.cell: umi .*gain .* link.power"),
         (
             {"cell": {"exponent": 2}, "power": {}, "channel": "umi"},

@@ -176,7 +176,7 @@ def test_feedback_remembers_the_silent_bins_of_each_sounding(updates):
     [
         ({"sigma_g": 1}, "link.pilots: need an SNR .* set link.snr_db or link.power"),
         ({"scheme": "fsk-vote"}, "link.pilots: .*no channel estimate"),
-        ({"snr_db": 0, "impairments": {"csi_error": 0.1}}, "both set the estimate"),
+        ({"snr_db": 0, "impairments": {"csi_error": 0.1}}, "both set the channel estimate"),
         ({"snr_db": 0, "pilots": {"uses": 10**9}}, "link.pilots.uses: a pilot may have"),
         (
             {"snr_db": 0, "impairments": {"timing": 3000}, "waveform": {"guard": 0.2}},

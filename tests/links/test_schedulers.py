@@ -171,10 +171,10 @@ def test_a_scheme_is_told_the_ids_and_the_round():
     ("choose", "problem"),
     [
         (lambda csi: csi.gain > 1, "put reads_channels = True"),
-        (lambda csi: [0, 0], "give different ids"),
-        (lambda csi: [99], "give different ids"),
+        (lambda csi: [0, 0], "must return distinct ids"),
+        (lambda csi: [99], "must return distinct ids"),
         (lambda csi: csi.mean_power.topk(2), r"csi.ids, \[0, 1, 2, 3\]"),
-        (lambda csi: None, "give different ids"),
+        (lambda csi: None, "must return distinct ids"),
         (lambda csi: csi.ids, "4 clients.*round.count.* 2"),
     ],
 )

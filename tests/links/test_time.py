@@ -251,7 +251,7 @@ class Turning(Channel):
         ({"channel": WALKING | {"name": "raytraced"}}, 0, "link.channel: .* cannot follow"),
         ({"channel": WALKING | {"name": "umi"}, "power": {}, "cell": {}}, 0, "link.cell: umi"),
         ({"channel": WALKING, "scheme": "digital"}, None, "link.channel: a rate model"),
-        ({"channel": WALKING, "cell": {}, "ris": {}}, 0, "link.ris: its mean gain"),
+        ({"channel": WALKING, "cell": {}, "ris": {}}, 0, "link.ris: the surface's mean gain"),
         ({"csi_age_seconds": 1}, 0, "link.csi_age_seconds: an estimate ages only"),
         ({"csi_age_seconds": 1, "channel": WALKING, "ris": {}}, 0, "seconds: a surface"),
         ({"csi_age_seconds": 1, "channel": WALKING, "scheme": "digital"}, 0, "seconds: a digital"),

@@ -132,7 +132,7 @@ TIERS = {"protocol.name": "hierarchical"}
         (TIERS | {"protocol.distance_m": 300}, "protocol.distance_m: .*take turns"),
         (
             TIERS | {"protocol.band": "shared", "protocol.distance_m": 50, "link.cell": {}},
-            "protocol.distance_m: puts our server inside",
+            "protocol.distance_m: puts the server inside",
         ),
     ],
 )

@@ -14,5 +14,8 @@ class LabelFlip(DataAttack):
         self, x: torch.Tensor, y: torch.Tensor, classes: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if not classes:
-            raise InputError("link.attack: label-flip needs classes; choose another, as sign-flip")
+            raise InputError(
+                "link.attack: label-flip needs classes, and these targets are real values; "
+                "choose another attack, such as sign-flip"
+            )
         return x, classes - 1 - y

@@ -98,7 +98,9 @@ class Downlink(Settings):
         power = getattr(link, "power", None)
         if self.tx_dbm is not None and not power:
             problem = "needs the noise floor of link.power"
-            raise BadKey("downlink.tx_dbm", f"{problem}; set that, or link.downlink.snr_db instead")
+            raise BadKey(
+                "downlink.tx_dbm", f"{problem}; set link.power, or use link.downlink.snr_db instead"
+            )
         if not self.scheme:
             return
         if power and self.snr_db is not None:
@@ -112,7 +114,7 @@ class Downlink(Settings):
         }
         for key, problem in unknown.items():
             if getattr(link, key, None):
-                raise BadKey("downlink.scheme", f"{problem}; remove it, or link.{key}")
+                raise BadKey("downlink.scheme", f"{problem}; remove either this key or link.{key}")
 
     @model_validator(mode="after")
     def _refuse_unused_keys(self) -> Self:
@@ -124,6 +126,9 @@ class Downlink(Settings):
         if self.whole_every and not self.sends_differences:
             raise BadKey("whole_every", 'has no effect unless send = "difference"; set that too')
         if self.bits == 1 and self.sends_differences:
-            problem = "one bit errs by more than the difference that it sends, so errors would grow"
+            problem = (
+                "with one bit the quantisation error is larger than the difference that is sent, "
+                "so errors would grow"
+            )
             raise BadKey("bits", f"{problem}; use 2 or more")
         return self

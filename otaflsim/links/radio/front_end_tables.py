@@ -47,7 +47,7 @@ def _front_end(key: str, entry: object, side: Side) -> FrontEnd:
     if side not in part.sides:
         other = "receiver" if side == "transmitter" else "transmitter"
         remedy = f"move it to link.{other}" if other in part.sides else f"add {side!r} to its sides"
-        raise BadKey(key, f"is no part of a {side}; {remedy}")
+        raise BadKey(key, f"this front end is no part of a {side}; {remedy}")
     try:
         inspect.signature(part.__call__).bind(*range(3))
     except TypeError:

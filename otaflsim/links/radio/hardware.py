@@ -191,11 +191,11 @@ class _Placed(Stage):
             found = type(output).__name__
             found = f"{output.dtype} {list(output.shape)}" if torch.is_tensor(output) else found
             wanted = f"a complex tensor {list(samples.shape)}"
-            raise InputError(f"{key}: must return {wanted}, and gave {found}; mend it")
+            raise InputError(f"{key}: must return {wanted}, and gave {found}; correct its __call__")
         if output.is_cpu and not output.sum().isfinite() and samples.sum().isfinite():
             raise InputError(
-                f"{key}: gave NaN or infinity for finite samples; mend it, and if it reads "
-                "burst.amplitude, leave reads_amplitude true"
+                f"{key}: gave NaN or infinity for finite samples; its __call__ must return finite "
+                "ones, and if it reads burst.amplitude, reads_amplitude must stay true"
             )
         return output.to(samples)
 

@@ -31,15 +31,28 @@ class Neighbours(Settings):
     def check(self, budget: LinkBudget) -> None:
         """Raise `BadKey`, naming a key of the link, if its channel or its cell does not fit."""
         if not budget.cell:
-            raise BadKey("neighbours", "need metres for their cross channels; add link.cell")
+            raise BadKey(
+                "neighbours",
+                "need the clients' positions in metres for the channels between cells; add "
+                "link.cell",
+            )
         if not budget.channel.is_one_law:
             problem = f"{budget.channel.name} has no channel from another cell"
-            raise BadKey("neighbours", f"{problem}; use a statistical one, as rayleigh or tdl")
+            raise BadKey(
+                "neighbours", f"{problem}; use a statistical channel, such as rayleigh or tdl"
+            )
         if budget.cell.points > 1:
-            problem = "each has one server, and ours is spread over several access points"
-            raise BadKey("neighbours", f"{problem}; remove them, or link.cell.access_points")
+            problem = (
+                "each neighbouring cell has one server, but this cell has several access points"
+            )
+            raise BadKey(
+                "neighbours", f"{problem}; remove either link.neighbours or link.cell.access_points"
+            )
         if self.distance_m <= budget.cell.edge_m:
-            problem = f"puts our server inside their cells, of radius {budget.cell.edge_m:g}"
+            problem = (
+                "puts the server inside the neighbouring cells, whose radius is "
+                f"{budget.cell.edge_m:g} m"
+            )
             raise BadKey("neighbours.distance_m", f"{problem}; raise it")
 
     def added_to(self, ours: Radio, budget: LinkBudget, reflection: Reflection | None) -> Radio:

@@ -108,7 +108,7 @@ class Radio:
         remedy = f"set link.pilots = {{}}, which sounds every {int(every)} blocks"
         if every < 1:
             is_cfo = key == "impairments.cfo"
-            remedy = "lower it: it is in bin spacings" if is_cfo else "shorten the blocks"
+            remedy = "lower it (its unit is the bin spacing)" if is_cfo else "shorten the blocks"
             remedy += ", since even link.pilots.every = 1 is too rare"
         elif not self.noise.level.follows_scale:
             remedy += ", with link.snr_db in place of sigma_g"

@@ -163,7 +163,7 @@ class Reflection:
             ):
                 raise InputError(
                     f"link.scheme: surface_phases must return {self.surface.elements} finite real "
-                    "angles in radians, as a tensor; mend it"
+                    "angles in radians, as a tensor; correct what it returns"
                 )
             yield phases.detach().to("cpu", torch.float64)
 

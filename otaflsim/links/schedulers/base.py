@@ -16,7 +16,7 @@ from otaflsim.links.round import Round, id_tensor
 from otaflsim.links.state import Tensors
 
 Choice: TypeAlias = "Sequence[int] | torch.Tensor | np.ndarray"
-NO_DISTANCES = "reads the clients' distances, and they have none; give a link.cell"
+NO_DISTANCES = "reads the clients' distances, and they have none; give a link.cell to place them"
 
 
 class SchedulerCsi:
@@ -70,8 +70,8 @@ class SchedulerCsi:
         """Each client's estimated |H|² in this round, averaged over the band and the antennas."""
         if self._sound is None:
             raise InputError(
-                "link.scheduling: reads csi.gain, but no pilots were sent; "
-                "put reads_channels = True in its class, and they are charged"
+                "link.scheduling: reads csi.gain, but no pilots were sent; put reads_channels = "
+                "True in its class, which also charges for the pilots"
             )
         return self._sound(self._fading)
 

@@ -64,11 +64,14 @@ class Analog(Scheme):
 
     def check_link(self, link: AirKeys) -> None:
         if self.sigma_g is not None and link.power:
-            raise BadKey("sigma_g", "sigma_g and power both set the noise; keep one")
+            raise BadKey("sigma_g", "sigma_g and power both set the noise; keep one of them")
         if self.sigma_g is not None and link.pilots:
             problem = "need an SNR to be sent at, and sigma_g gives none"
             raise BadKey("pilots", f"{problem}; set link.snr_db or link.power")
         if self.sigma_g == 0 and link.impairments.interference:
-            raise BadKey("sigma_g", "interference is sized by the noise; give a σ_g above 0")
+            raise BadKey(
+                "sigma_g",
+                "the level of the interference is relative to the noise; give a σ_g above 0",
+            )
         if self.sigma_g == 0 and link.privacy:
             raise BadKey("sigma_g", "privacy comes from the noise; give a σ_g above 0")

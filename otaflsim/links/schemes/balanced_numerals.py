@@ -72,6 +72,8 @@ class BalancedNumerals(EnergySum, IntegerSum):
     def check_link(self, link: AirKeys) -> None:
         super().check_link(link)
         if self.base % 2 == 0:
-            raise BadKey("base", "digits can be balanced around 0 only in an odd base; give one")
+            raise BadKey(
+                "base", "digits can be balanced around 0 only in an odd base; give an odd number"
+            )
         if self.base**self.digits > _MOST_POINTS:
             raise BadKey("digits", f"base^digits may be at most {_MOST_POINTS:,}; lower it")

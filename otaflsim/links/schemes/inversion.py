@@ -83,7 +83,9 @@ class Inversion(Scheme):
 
     def check_link(self, link: AirKeys) -> None:
         if link.ris and link.link_budget.propagation.path_loss:
-            problem = "under path loss it gives each client another share of bins in use"
+            problem = (
+                "under path loss the surface gives each client a different share of bins in use"
+            )
             raise BadKey("ris", f"{problem}, which would bias this scheme; use cotaf")
         if self.budget == "average" and link.power:
             problem = "clients in a fade would send above power.tx_dbm, which is a maximum"

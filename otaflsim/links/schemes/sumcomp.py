@@ -84,6 +84,6 @@ class SumComp(IntegerSum, Inversion):
         if not (link.channel.flat or is_ofdm):
             raise BadKey(
                 "waveform",
-                "it spreads a symbol over bins on which different clients are silent, so under "
-                "multipath the sum leaves the constellation's lattice; use ofdm",
+                "this waveform spreads a symbol over bins on which different clients are silent, "
+                "so under multipath the sum leaves the constellation's lattice; use ofdm",
             )

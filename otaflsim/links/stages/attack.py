@@ -71,7 +71,7 @@ class _Undisclosed:
     def __getattr__(self, name: str) -> NoReturn:
         raise InputError(
             f"link.attack: forge reads honest.{name}, but its class has reads_honest = False; "
-            "remove that"
+            "remove that declaration"
         )
 
 
@@ -79,8 +79,9 @@ def refuse_without_data(attack: Attack | None) -> None:
     """Raise `InputError` for an attack on training data, as these updates were not trained here."""
     if isinstance(attack, DataAttack):
         raise InputError(
-            f"link.attack: {attack.name} changes training data, and these updates are given; "
-            "use it in a run, or choose an attack on the uploads, as sign-flip"
+            f"link.attack: {attack.name} changes training data, but these updates were passed in "
+            "ready-made; use it in a training run, or choose an attack on the uploads, such as "
+            "sign-flip"
         )
 
 
@@ -116,4 +117,4 @@ def _checked(forged: object, upload: torch.Tensor) -> torch.Tensor:
     else:
         return forged.to(upload).expand_as(upload)
     wanted = f"{list(upload.shape)} or {list(upload.shape[1:])}"
-    raise InputError(f"link.attack: forge gave {given}; give a real tensor {wanted}")
+    raise InputError(f"link.attack: forge gave {given}; it must return a real tensor {wanted}")

@@ -123,7 +123,7 @@ def compressed_size(compressor: Compressor | None, d: int) -> int:
     """Return how many real values go on the air for an upload of d entries."""
     size = compressor.size(d) if compressor else d
     if compressor and not (isinstance(size, int) and size >= 1):
-        raise InputError(f"link.compressor: size gave {size!r}; give an int of 1 or more")
+        raise InputError(f"link.compressor: size gave {size!r}; it must return an int of 1 or more")
     return size
 
 
@@ -132,7 +132,9 @@ def _checked(found: object, method: str, like: torch.Tensor, length: int) -> tor
     if not isinstance(found, torch.Tensor) or found.is_complex() or list(found.shape) != wanted:
         is_tensor = isinstance(found, torch.Tensor)
         given = f"{found.dtype} {list(found.shape)}" if is_tensor else f"a {type(found).__name__}"  # type: ignore[attr-defined]
-        raise InputError(f"link.compressor: {method} gave {given}; give a real tensor {wanted}")
+        raise InputError(
+            f"link.compressor: {method} gave {given}; it must return a real tensor {wanted}"
+        )
     return found.to(like)
 
 

@@ -50,7 +50,8 @@ class Groups(Settings):
         if not (torch.is_tensor(found) and found.shape == like.shape and not found.is_complex()):
             given = list(found.shape) if torch.is_tensor(found) else f"a {type(found).__name__}"
             raise InputError(
-                f"link.groups.rule: combine gave {given}; give a real tensor {list(like.shape)}"
+                f"link.groups.rule: combine gave {given}; it must return a real tensor "
+                f"{list(like.shape)}"
             )
         return found
 
