@@ -69,12 +69,12 @@ class SionnaModel(Multipath):
         return super()._group_size if gains is None else len(gains)
 
     @property
-    def _placed(self) -> bool:
+    def _has_fixed_positions(self) -> bool:
         return _survey(self).long_term_gains is not None
 
     @property
-    def _brings_gains(self) -> bool:
-        return self._placed
+    def _has_own_gains(self) -> bool:
+        return self._has_fixed_positions
 
     @property
     def _max_delay(self) -> float:

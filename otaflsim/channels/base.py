@@ -30,7 +30,7 @@ MAX_POPULATION = 10**8
 """The largest population for any feature that needs a value for every id, such as path loss."""
 _CALIBRATION_BATCH = 256
 _DEFAULT_EXPONENT = 3.0
-_NEAREST = 0.1  # of the cell's radius
+_NEAREST = 0.1  # the least distance from the server, as a fraction of the cell's radius
 
 
 class Channel(Component):
@@ -55,13 +55,13 @@ class Channel(Component):
     _has_own_path_loss: ClassVar[bool] = False
     _takes_any_array: ClassVar[bool] = True
     _takes_client_arrays: ClassVar[bool] = True
-    _draws_by_itself: ClassVar[bool] = False
+    _overrides_draw: ClassVar[bool] = False
     _cell: Cell | None = PrivateAttr(None)
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if not still_holds(cls, "_draws_by_itself", ["draw", "moments"]):
-            cls._draws_by_itself = True
+        if not still_holds(cls, "_overrides_draw", ["draw", "moments"]):
+            cls._overrides_draw = True
 
     @abstractmethod
     def sample(self, rng: np.random.Generator, count: int, grid: Grid) -> np.ndarray:
@@ -131,7 +131,7 @@ class Channel(Component):
             gains_at=gains[1:] if moving else None,
         )
 
-    # What a link, its budget and its estimator ask of a channel.
+    # The methods below are called by a link, its link budget and its channel estimator.
 
     def draw_rounds(self, key: Key, clients: Sequence[int], grid: Grid, count: int) -> Taps:
         """Draw ``count`` rounds from ``grid.round`` on, each as `draw` gives it.
@@ -142,7 +142,7 @@ class Channel(Component):
             return self._at_points(
                 key, clients, grid, lambda at, k, g: at.draw_rounds(k, clients, g, count)
             )
-        if not self._draws_by_itself and (batch := self._draw_together(key, clients, grid, count)):
+        if not self._overrides_draw and (batch := self._draw_together(key, clients, grid, count)):
             return batch
         each = [self.draw(key, clients, replace(grid, round=grid.round + t)) for t in range(count)]
         if len({taps.gains.shape for taps in each}) > 1:
@@ -157,7 +157,7 @@ class Channel(Component):
 
     def check_link_budget(self, cell: Cell | None, *, is_absolute: bool) -> None:
         """Raise `BadKey`, naming a key of the link, if a link budget conflicts with a setting."""
-        if self._draws_by_itself:
+        if self._overrides_draw:
             problem = (
                 f"{self._label} has its own draw or moments, so a link budget cannot be applied "
                 "to it"
@@ -166,7 +166,7 @@ class Channel(Component):
         if self.mu_h != 1:
             problem = "the link budget sets the gains, and analog divides by their mean"
             raise BadKey("channel.mu_h", f"{problem}; remove it")
-        if self.path_loss and (cell or not self._brings_gains):
+        if self.path_loss and (cell or not self._has_own_gains):
             raise BadKey(
                 "channel.path_loss",
                 "has no distances in metres, which a link budget needs; remove it, as link.cell "
@@ -175,7 +175,7 @@ class Channel(Component):
         if cell and cell.points > 1 and not (self.is_one_law and self._takes_any_array):
             problem = f"{self._label} describes one array at one site"
             raise BadKey("cell.access_points", f"{problem}; use a channel such as rayleigh or tdl")
-        if cell and self._brings_gains:
+        if cell and self._has_own_gains:
             self._check_own_cell(cell, is_absolute)
 
     def unscaled_power(self, key: Key, grid: Grid) -> float:
@@ -184,7 +184,7 @@ class Channel(Component):
 
     def mean_path_gain(self, key: Key, grid: Grid) -> float:
         """Return the population's mean path gain, which is a factor of `unscaled_power`."""
-        everyone = self._of_everyone(grid)
+        everyone = self._long_term_grid(grid)
         return float(np.mean(_client_gains(self, key, everyone) ** 2)) if self.path_loss else 1.0
 
     @property
@@ -210,7 +210,7 @@ class Channel(Component):
     @property
     def is_one_law(self) -> bool:
         """Whether all clients' fading comes from `sample`, and differs only by our path loss."""
-        return not (self._brings_gains or self._draws_by_itself)
+        return not (self._has_own_gains or self._overrides_draw)
 
     def is_gaussian(self, grid: Grid) -> bool:
         """Return whether a client's gain is known to be complex Gaussian (Rayleigh fading)."""
@@ -219,17 +219,17 @@ class Channel(Component):
     @property
     def is_stationary(self) -> bool:
         """Whether the clients' mean gains are known to be the same in every round."""
-        return not self._draws_by_itself
+        return not self._overrides_draw
 
     @property
     def replays_rounds(self) -> bool:
         """Whether the model evolves in its own way, so that rounds may depend on one another."""
-        return self._draws_by_itself
+        return self._overrides_draw
 
     @property
     def is_normalised(self) -> bool:
         """Whether its draws have no physical scale, so that absolute powers need a cell."""
-        return is_built_in(self) and not self._brings_gains
+        return is_built_in(self) and not self._has_own_gains
 
     def draw_bytes(self, clients: int, grid: Grid) -> int:
         """Return the bytes of memory that drawing the taps of this many ``clients`` takes."""
@@ -261,7 +261,7 @@ class Channel(Component):
     # The built-in channels override the methods below.
 
     @property
-    def _brings_gains(self) -> bool:
+    def _has_own_gains(self) -> bool:
         """Whether the model itself gives each client a long-term gain."""
         return self._has_own_path_loss
 
@@ -286,14 +286,16 @@ class Channel(Component):
         Under a clock, one draw lasts the whole run, and its paths rotate in phase as time passes.
         """
         is_clocked = grid.time is not None
-        rounds = [0 if is_clocked else self._drawn_in(key, client, grid.round) for client in ids]
+        rounds = [
+            0 if is_clocked else self._round_of_draw(key, client, grid.round) for client in ids
+        ]
         return gathered(self, key, ids, rounds, grid)
 
     def _draw_group(self, key: Key, index: int, grid: Grid) -> GroupDraw:
         gains = self._checked_sample(key.child("fading", grid.round, index), self._group_size, grid)
         return GroupDraw(gains if grid.instants else gains[None])
 
-    def _drawn_in(self, key: Key, client: int, round: int) -> int:
+    def _round_of_draw(self, key: Key, client: int, round: int) -> int:
         """Return the round whose draw ``client`` uses in ``round``.
 
         Correlation is made by holding a draw for several rounds, which keeps the distribution of
@@ -411,9 +413,9 @@ class Channel(Component):
 
         They are [population], or [1] without path loss.
         """
-        return _client_scales(self, key, self._of_everyone(grid))
+        return _client_scales(self, key, self._long_term_grid(grid))
 
-    def _of_everyone(self, grid: Grid) -> Grid:
+    def _long_term_grid(self, grid: Grid) -> Grid:
         """Reduce ``grid`` to the fields that the long-term gains depend on."""
         time = grid.time if self.metres_moved(grid) else None
         return Grid(grid.bandwidth_hz, grid.antennas, grid.population, 0, None, grid.occupied, time)
@@ -463,7 +465,7 @@ def _covariance(channel: Channel, grid: Grid) -> np.ndarray:
 
 @lru_cache(maxsize=64)
 def _with_path_loss(channel: Channel, cell: Cell | None) -> Channel:
-    if cell is None and (channel.path_loss or not channel._brings_gains):
+    if cell is None and (channel.path_loss or not channel._has_own_gains):
         return channel
     placed = channel.model_copy(update={"path_loss": True})
     placed._cell = cell

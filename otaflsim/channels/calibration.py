@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from otaflsim.channels.taps import Moments
 from otaflsim.core.lazy import np
 
-_FEWEST_FREQUENCIES = 256  # for a part of the band, whose edges must fall near one of them
+# With a partly occupied band, the frequencies must be dense enough to fall near its edges.
+_FEWEST_FREQUENCIES = 256
 
 
 def magnitudes(taps: np.ndarray, occupied: float = 1.0) -> np.ndarray:

@@ -40,7 +40,7 @@ class Cellular(Mobile):
         return 16
 
     @property
-    def _placed(self) -> bool:
+    def _has_fixed_positions(self) -> bool:
         return True
 
     @property

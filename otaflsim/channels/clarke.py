@@ -18,7 +18,7 @@ from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey
 
 _WAVES = 32
-_AT_ONCE = 2**18  # phases
+_AT_ONCE = 2**18  # the number of phases that are computed at once
 
 
 def correlation(cycles: float | np.ndarray) -> np.ndarray:

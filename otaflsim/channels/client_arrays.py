@@ -13,7 +13,7 @@ from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey
 
-_GAINS = 2**16  # in a law, at the server's antennas
+_GAINS = 2**16  # the number of samples of a flat channel, over all the server's antennas
 _BATCH, _MOST_BATCHES, _BINS = 256, 8, 64
 
 
@@ -31,7 +31,7 @@ class ArrayGain:
 
 def check(channel: Channel) -> None:
     """Raise `BadKey`, for a key of the link, unless ``channel`` can have client antennas."""
-    if channel._draws_by_itself or not channel._takes_client_arrays:
+    if channel._overrides_draw or not channel._takes_client_arrays:
         problem = f"{channel._label} has taps from only one antenna of each client"
         raise BadKey("client_antennas", f"{problem}; use a channel such as rayleigh, cdl or umi")
 
@@ -96,8 +96,12 @@ def of_population(channel: Channel, key: Key, grid: Grid) -> ArrayGain:
     band = Grid(grid.bandwidth_hz, grid.antennas, occupied=grid.occupied)
     gain = array_gain(channel, replace(band, client_antennas=grid.client_antennas))
     if channel.path_loss and grid.antennas == 1 and isinstance(channel, Multipath):
-        everyone = replace(channel._of_everyone(grid), client_antennas=grid.client_antennas)
-        return replace(gain, mean=_placed_mean(channel, key, everyone)) if channel._placed else gain
+        everyone = replace(channel._long_term_grid(grid), client_antennas=grid.client_antennas)
+        return (
+            replace(gain, mean=_placed_mean(channel, key, everyone))
+            if channel._has_fixed_positions
+            else gain
+        )
     return gain
 
 
@@ -108,7 +112,7 @@ def _placed_mean(channel: Multipath, key: Key, grid: Grid) -> float:
     Clients in line of sight are strong, and gain less from their antennas than the others.
     """
     together = alone = 0.0
-    for sizes, weights in channel._visits(key, grid, channel._scales(key, grid)):
+    for sizes, weights in channel._weighted_group_draws(key, grid, channel._scales(key, grid)):
         together += np.average(np.linalg.norm(sizes, axis=1).mean(1), weights=weights)
         alone += np.average(sizes.mean((1, 2)), weights=weights)
     return float(together / alone)

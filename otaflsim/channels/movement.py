@@ -10,7 +10,8 @@ from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np
 
 DECORRELATION_M = 50.0
-_STEP_M = 2**-8  # from one value of the shadowing to the next, which differ by 1% of its deviation
+# The distance between two values of the shadowing. They differ by 1% of its standard deviation.
+_STEP_M = 2**-8
 
 
 def bounced(

@@ -99,15 +99,15 @@ class Multipath(Channel):
         Under path loss the strongest clients count most, and they tend to fade least.
         """
         raw = self._raw(grid)
-        if weights is None or not self._placed:
+        if weights is None or not self._has_fixed_positions:
             return raw.mean
         mean = power = 0.0
-        for response, shares in self._visits(key, grid, weights):
+        for response, shares in self._weighted_group_draws(key, grid, weights):
             mean += np.average(response.mean(axis=(1, 2)), weights=shares) / _VISITS
             power += np.average(np.mean(response**2, axis=(1, 2)), weights=shares) / _VISITS
         return mean * math.sqrt(raw.power / power)
 
-    def _visits(
+    def _weighted_group_draws(
         self, key: Key, grid: Grid, weights: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Draw groups of clients with frequencies in proportion to their weights.
@@ -123,7 +123,7 @@ class Multipath(Channel):
             yield magnitudes(gains, grid.occupied), shares[index]
 
     @property
-    def _placed(self) -> bool:
+    def _has_fixed_positions(self) -> bool:
         """Whether a client's position shapes its fading as well as its long-term gain."""
         return False
 

@@ -44,7 +44,7 @@ class RayTraced(Mobile):
     _has_own_path_loss: ClassVar[bool] = True
 
     @property
-    def _placed(self) -> bool:
+    def _has_fixed_positions(self) -> bool:
         return True
 
     @property

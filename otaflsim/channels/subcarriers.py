@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from otaflsim.core.lazy import np
 
-_IDLE = 1e-12  # of a response's energy; rounding to single precision leaves less
+# A tap below this fraction of a response's energy is empty. Single-precision rounding leaves less.
+_IDLE = 1e-12
 _SHARPER = 3
 
 

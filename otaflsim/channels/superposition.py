@@ -26,7 +26,7 @@ def frequency_response(gains: torch.Tensor, first_lag: int, bins: int) -> torch.
         return gains
     if gains.is_cpu and gains.shape[-1] * bins <= _LARGEST_MATRIX:
         return gains @ torch.from_numpy(_dft(gains.shape[-1], first_lag, bins)).to(gains)
-    # Taps a whole block apart turn every bin alike.
+    # Taps that are a whole block apart have the same phase on every bin, so they are added first.
     padded = torch.nn.functional.pad(gains, (0, -gains.shape[-1] % bins))
     circular = padded.unflatten(-1, (-1, bins)).sum(-2).roll(first_lag, -1)
     return torch.fft.fftshift(torch.fft.fft(circular), dim=-1)

@@ -16,7 +16,7 @@ from otaflsim.channels.base import Channel, Grid, Moments, Taps
 from otaflsim.channels.calibration import band_power, measure
 from otaflsim.channels.grouped import GroupDraw
 from otaflsim.channels.subcarriers import as_taps, look_like_responses
-from otaflsim.channels.trace_values import Unit, as_amplitudes, is_delays, on_the_grid
+from otaflsim.channels.trace_values import Unit, as_amplitudes, is_delays, match_tap_spacing
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np
@@ -61,7 +61,7 @@ class Trace(Channel):
 
     _has_own_path_loss: ClassVar[bool] = True
     _takes_client_arrays: ClassVar[bool] = False
-    _draws_by_itself: ClassVar[bool] = False
+    _overrides_draw: ClassVar[bool] = False
 
     @field_validator("axes", mode="before")
     @classmethod
@@ -118,7 +118,7 @@ class Trace(Channel):
     def _draw_group(self, key: Key, index: int, grid: Grid) -> GroupDraw:
         return GroupDraw(self._recording(grid).taps[None, grid.round], _load(self).first_lag)
 
-    def _drawn_in(self, key: Key, client: int, round: int) -> int:
+    def _round_of_draw(self, key: Key, client: int, round: int) -> int:
         return round % len(_load(self).taps)
 
     def _raw_moments(self, grid: Grid) -> Moments:
@@ -131,7 +131,7 @@ class Trace(Channel):
         return float(np.average(self._recording(grid).means[: grid.population], weights=weights))
 
     def _recording(self, grid: Grid) -> _Recording:
-        recording = _levelled(self, grid.occupied)
+        recording = _normalised_recording(self, grid.occupied)
         _, clients, antennas, _ = recording.taps.shape
         _check_delays(self, grid.bandwidth_hz)
         if antennas != grid.antennas:
@@ -169,7 +169,7 @@ class _Recording:
 @lru_cache(maxsize=4)
 def _check_delays(trace: Trace, bandwidth_hz: float) -> None:
     for name, delays in _load(trace).delays.items():
-        if not on_the_grid(delays, _load(trace).taps.shape[-1], bandwidth_hz):
+        if not match_tap_spacing(delays, _load(trace).taps.shape[-1], bandwidth_hz):
             raise InputError(
                 f"channel.path: {trace.path} holds the delays {name!r}, which are not those of "
                 f"taps 1 / {bandwidth_hz:g} s apart; set link.bandwidth_hz to the rate of those "
@@ -179,7 +179,7 @@ def _check_delays(trace: Trace, bandwidth_hz: float) -> None:
 
 
 @lru_cache(maxsize=4)
-def _levelled(trace: Trace, occupied: float) -> _Recording:
+def _normalised_recording(trace: Trace, occupied: float) -> _Recording:
     taps = _load(trace).taps
     rms = np.sqrt([band_power(own, occupied).mean() for own in taps.swapaxes(0, 1)])
     if not rms.all():

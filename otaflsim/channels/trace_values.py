@@ -71,7 +71,7 @@ def is_delays(name: str) -> bool:
     return bool(_DELAYS.search(re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name)))
 
 
-def on_the_grid(delays: np.ndarray, length: int, bandwidth_hz: float) -> bool:
+def match_tap_spacing(delays: np.ndarray, length: int, bandwidth_hz: float) -> bool:
     """Return whether ``delays``, in seconds, ns or samples, are ``length`` consecutive taps'."""
     distinct = np.unique(delays)
     if len(distinct) != length or distinct.dtype.kind not in "iuf":

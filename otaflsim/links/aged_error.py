@@ -11,7 +11,8 @@ from otaflsim.links.air_keys import AirKeys
 from otaflsim.links.radio.fading import is_flat_rayleigh
 
 _Link = TypeVar("_Link", bound=AirKeys)
-# Over a slot, the most Doppler cycles and the largest relative change of the error.
+# One age describes a slot if it spans at most this many Doppler cycles, and if the error changes
+# over it by at most this fraction.
 _MOST_CYCLES, _MOST_CHANGE = 0.02, 0.02
 
 

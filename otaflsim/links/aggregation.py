@@ -71,7 +71,7 @@ class Aggregation:
         converted = reception if self._has_tensors else as_arrays(reception)
         if not self._layers:
             return converted
-        integers = _nearest_mean(self._layers.integers[self._places(senders)], shares)
+        integers = _rounded_mean(self._layers.integers[self._places(senders)], shares)
         return replace(converted, estimate=self._layers.restored(reception.estimate, integers))
 
     @property
@@ -133,7 +133,7 @@ class Aggregation:
         return replace(reception, estimate=estimate, mse=mse, nmse=ratio * ratio)
 
 
-def _nearest_mean(integers: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+def _rounded_mean(integers: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
     """Return the weighted mean of ``integers`` [n, m], rounded half up; zero if nothing arrived."""
     if not shares.any():
         return integers.new_zeros(integers.shape[1])

@@ -21,8 +21,8 @@ from otaflsim.links.stages.scaling import Scaling
 from otaflsim.waveforms import Bank
 
 _LEAST_SAMPLES_PER_BIN = 3  # below it, an amplifier's fifth-order products fold into the band
-_GUARD = 0.1  # of the band, for pilots to learn a fractional delay
-_FULLEST = 0.92  # what that guard leaves, once it is rounded
+_GUARD = 0.1  # the fraction of the band left empty, so that pilots can estimate a fractional delay
+_MAX_OCCUPANCY = 0.92  # the fraction of the band that this guard leaves, allowing for rounding
 
 
 class AirKeys(RadioLink):
@@ -88,7 +88,7 @@ class AirKeys(RadioLink):
                 "link.waveform.oversampling: symbol fidelity makes no samples, so this key has "
                 'no effect; remove it, or set link.fidelity = "waveform"'
             )
-        if self.pilots and self.impairments.timing and self.grid().occupied > _FULLEST:
+        if self.pilots and self.impairments.timing and self.grid().occupied > _MAX_OCCUPANCY:
             yield (
                 "link.impairments.timing: pilots estimate taps, which cannot follow a fractional "
                 "delay at the very edges of the band; set link.waveform.guard to 0.1 or more"
@@ -174,7 +174,7 @@ class AirKeys(RadioLink):
             )
         if self.privacy:
             scheduler = self.chosen_scheduler
-            # What the receiver does to the noisy samples tells it nothing new.
+            # Receiver front ends only post-process the noisy samples, so the bound still holds.
             effects = self.hardware.needing_samples + ["channel"] * self.channel.varies
             for key in (key for key in effects if not key.startswith("receiver.")):
                 what = "Doppler within a round" if key == "channel" else "it"

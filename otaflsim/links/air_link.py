@@ -99,9 +99,9 @@ class AirLink(AirKeys):
         """Copy the link. ``update`` may hold the scheme's keys too."""
         own, others = self.transceiver.split_keys(update or {})
         scheme = {_HELD: self.transceiver.model_copy(update=own)}
-        return super().model_copy(update=scheme | others, deep=deep)._showing_keys()
+        return super().model_copy(update=scheme | others, deep=deep)._share_keys_with_scheme()
 
-    def _showing_keys(self) -> Self:
+    def _share_keys_with_scheme(self) -> Self:
         """Give the scheme, which is this link's own copy, read access to the link's keys."""
         keys, scheme = {name: vars(self)[name] for name in AirKeys.model_fields}, self.transceiver
         vars(scheme).pop(GIVEN_KEYS, None)
@@ -110,9 +110,9 @@ class AirLink(AirKeys):
         return self
 
     def physical_layer(self, slot: Slot) -> Transport:
-        return self.around_the_air(slot, self._over_the_air)
+        return self.with_air_stages(slot, self._over_the_air)
 
-    def around_the_air(self, slot: Slot, air: Transport) -> Transport:
+    def with_air_stages(self, slot: Slot, air: Transport) -> Transport:
         """Wrap a transport in the stages that only an over-the-air link has."""
         grid = self.transceiver.shared_grid
         transport = self.coded(partial(Quantising, grid, air) if grid else air)
@@ -121,7 +121,7 @@ class AirLink(AirKeys):
         if self.scaling == "first-round":
             drops = self.transceiver.defers_silent_bins or bool(self.compressor)
             return partial(first_round_scale, slot.error_feedback and drops, transport)
-        # A number is in the units of the main stream alone.
+        # A numeric scaling is in the units of the main stream, so other streams do not use it.
         if isinstance(self.scaling, int | float) and slot.stream == MAIN_STREAM:
             return partial(FixedScale, float(self.scaling), transport)
         return transport
@@ -222,7 +222,7 @@ class AirLink(AirKeys):
         is_turned = impairments.csi_error or impairments.phase
         if (is_turned and not self._has_built_in_plan) or self.knows != "each":
             return None
-        # A real symbol has the power of two entries, and meets the noise of one.
+        # A real symbol gives one entry the power of two, so that entry's SNR is 3 dB higher.
         snr_db = None if self.snr_db is None else self.snr_db + 10 * math.log10(2)
         return scheme.closed_form_mse(self.model_copy(update={"snr_db": snr_db}), updates)
 
@@ -339,4 +339,4 @@ class AirLink(AirKeys):
                 "packing",
                 "this scheme makes its own symbols, so it cannot pack real entries; remove the key",
             )
-        return self._showing_keys()
+        return self._share_keys_with_scheme()

@@ -14,7 +14,7 @@ from otaflsim.core.transfer import to_device_of
 Rows: TypeAlias = Sequence[int]
 """The positions of some clients among a slot's senders. Selecting a range needs no copy."""
 
-# Values that are worked on at once: what fits a CPU's cache, and what keeps a GPU busy.
+# The number of values to process at once: what fits a CPU's cache, and what keeps a GPU busy.
 _AT_ONCE_CPU, _AT_ONCE_GPU = 2**19, 2**25
 
 
@@ -39,7 +39,9 @@ def by_value(numbers: torch.Tensor) -> Iterator[tuple[int, Rows]]:
     return ((number, compact(own)) for number, own in places.items())
 
 
-def in_parts(rows: Rows, values: torch.Tensor, each: int) -> Iterator[tuple[Rows, torch.Tensor]]:
+def cache_sized_parts(
+    rows: Rows, values: torch.Tensor, each: int
+) -> Iterator[tuple[Rows, torch.Tensor]]:
     """Split a chunk of clients into parts that fit the cache.
 
     ``each`` is the number of values that one client's row grows to while it is processed.

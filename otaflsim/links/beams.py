@@ -18,7 +18,7 @@ from otaflsim.links.plan import BlockWeights, Csi, Plan
 from otaflsim.links.radio.fading import Fading
 from otaflsim.links.scheme import Scheme
 
-_TURNS = 2  # of the server's beam and the clients'
+_TURNS = 2  # alternations between optimising the server's beam and the clients' beams
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Steering:
         return SteeredPlan(plan.precoder, combiner, plan.extras, plan.state, beams=self.beams)
 
 
-def of_each_antenna(plans: Sequence[Plan], every: int) -> list[BlockWeights]:
+def weights_by_client_antenna(plans: Sequence[Plan], every: int) -> list[BlockWeights]:
     """Collect each client antenna's beam weights over the soundings.
 
     The list is empty if the clients have one antenna.

@@ -25,7 +25,7 @@ from otaflsim.links.transport import Slot
 
 _DRAWS = 2048
 _CLIENT_DRAWS, _MOST_SENDERS, _MOST_ROUNDS = 4096, 256, 256
-_APART = 1009  # rounds, so that the fading of one trial says little of the next
+_ROUNDS_BETWEEN_TRIALS = 1009  # so that the trials' fading is nearly independent
 
 
 def gain_of(precoder: torch.Tensor, combiner: torch.Tensor, response: torch.Tensor) -> torch.Tensor:
@@ -61,7 +61,10 @@ def measured_gain(trial: GainTrial) -> float:
     senders, gains = trial.senders or min(trial.population, _MOST_SENDERS), []
     with warnings.catch_warnings(action="ignore"):  # the real rounds will warn
         for index in range(min(-(-_CLIENT_DRAWS // senders), _MOST_ROUNDS)):
-            key, rounds = Key(0).child("uniform", index), range(index * _APART, index * _APART + 1)
+            key, rounds = (
+                Key(0).child("uniform", index),
+                range(index * _ROUNDS_BETWEEN_TRIALS, index * _ROUNDS_BETWEEN_TRIALS + 1),
+            )
             ids = tuple(key.numpy().choice(trial.population, senders, replace=False).tolist())
             gains.append(trial.gain_in(Slot(trial.places or key, rounds, ids, trial.population, 1)))
     return fmean(gains)
@@ -92,7 +95,9 @@ def expected_taps(estimate: Estimate, fading: Fading) -> torch.Tensor:
     return estimate.gains.sgn() * mean / (odds * torch.special.i0e(bessel)).sum(-1, keepdim=True)
 
 
-def told_earlier(old: Estimate, new: Estimate, fading: Fading, slot: Slot) -> torch.Tensor:
+def correction_from_old_estimates(
+    old: Estimate, new: Estimate, fading: Fading, slot: Slot
+) -> torch.Tensor:
     """Compute what the scheduler's ``old`` estimates add to the `expected_taps` of the ``new``.
 
     The chosen channels are stronger than the new pilots alone suggest. Let u be the best linear

@@ -16,7 +16,7 @@ from otaflsim.core.lazy import np, torch
 from otaflsim.core.settings import BadKey, Table
 from otaflsim.core.transfer import to_device_of
 from otaflsim.links import assumptions, clock, costs
-from otaflsim.links.batch import ByClient, Rows, RunningSum, in_parts, take
+from otaflsim.links.batch import ByClient, Rows, RunningSum, cache_sized_parts, take
 from otaflsim.links.codes.base import Packets
 from otaflsim.links.codes.capacity import AtCapacity
 from otaflsim.links.codes.nr import NrPackets, mcs_table
@@ -265,8 +265,8 @@ class Digital(RadioLink):
         return self
 
     @model_validator(mode="after")
-    def _settle_the_bits(self) -> Self:
-        # A client in a weak fade falls to one bit, at which `uniform` errs by more than silence.
+    def _resolve_bits_and_quantiser(self) -> Self:
+        # A client with a weak channel falls to one bit, where `uniform` is worse than silence.
         chooses_bits = self.slot_uses and not isinstance(self.compressor, Sparsifier)
         if chooses_bits and "quantiser" not in self.model_fields_set:
             vars(self)["quantiser"] = QUANTISERS.build("eden")
@@ -324,7 +324,7 @@ class _Uploads(Transmission):
     def close(self, side_values: int) -> BatchReception:
         link, radio, sending, fit = self._link, self._radio, self._sending, self._fit
         each, senders = torch.zeros(sending.shape, dtype=torch.float64), sending.sum(1)
-        # Side values follow a fixed slot, as they follow a sum in the air.
+        # Side values are sent after a fixed slot, as they are after an over-the-air sum.
         bits = side_values * costs.SIDE_BITS + (0 if fit else self._length)
         each[sending] = self._packets.uses(bits).double()
         each = each * (fit.details > 0) if fit else each
@@ -357,7 +357,7 @@ class _Uploads(Transmission):
 
     def _decoded(self, rows: Rows, values: torch.Tensor) -> torch.Tensor:
         slot, parts = self.slot, []
-        for part, own in in_parts(rows, values.detach(), len(slot.rounds) * slot.size):
+        for part, own in cache_sized_parts(rows, values.detach(), len(slot.rounds) * slot.size):
             draws = slot.draws("rounding").for_clients(slot.ids(part))
             details = take(self._fit.details, part) if self._fit else None
             parts.append(self._arrived(part, self._messages.decoded(own, draws, details)))
@@ -367,7 +367,7 @@ class _Uploads(Transmission):
         return values * to_device_of(values, take(self.delivered, rows))[..., None]
 
 
-class _Fit(NamedTuple):
+class _FittedMessages(NamedTuple):
     """The messages that the senders have fitted to a slot."""
 
     slot_uses: int
@@ -381,7 +381,7 @@ class _Fit(NamedTuple):
 
 def _fit(
     link: Digital, slot: Slot, messages: Messages, sending: torch.Tensor, own_rates: torch.Tensor
-) -> _Fit:
+) -> _FittedMessages:
     """Share the slot among the clients ``sending`` [batch, N], and fit their messages to it.
 
     ``own_rates`` holds the rates of those clients, in bits per channel use.
@@ -402,7 +402,7 @@ def _fit(
     name = "kept_entries" if messages.sparsifier else "value_bits"
     chosen = details.sum(1).double() / (details > 0).sum(1)
     extras: Extras = {"budget_bits": budgets.mean(1), name: chosen}
-    return _Fit(slot_uses, details, torch.where(details > 0, lengths / rates, 0), extras)
+    return _FittedMessages(slot_uses, details, torch.where(details > 0, lengths / rates, 0), extras)
 
 
 def _warn_of_long_packets(link: Digital, samples: float) -> None:

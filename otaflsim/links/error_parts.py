@@ -32,7 +32,7 @@ def error_parts(sent: SentRound, real: Resent) -> dict[str, torch.Tensor]:
 
     A link has only the parts that it can cause, in the order in which an upload meets them.
     """
-    steps = [*_of_stages(sent), *_of_physical_layer(sent)]
+    steps = [*_stage_steps(sent), *_physical_layer_steps(sent)]
     parts, before = {}, real.exact_mean.to("cpu", torch.float64)
     for index, (name, send) in enumerate(steps):
         resent = real if index == len(steps) - 1 else send()
@@ -56,7 +56,7 @@ def pilots_meet_hardware(link: AirLink) -> bool:
     return bool(link.pilots and link.hardware.needing_samples)
 
 
-def _of_stages(sent: SentRound) -> Iterator[_Step]:
+def _stage_steps(sent: SentRound) -> Iterator[_Step]:
     link = sent.link
     if link.attack or link.groups:
         slot = replace(sent.slot, error_feedback=False)
@@ -65,11 +65,11 @@ def _of_stages(sent: SentRound) -> Iterator[_Step]:
     if link.compressor or sent.slot.error_feedback:
         exact: Transport = ExactMean
         if isinstance(link, Digital) and link.slot_uses:
-            exact = partial(_exact_in_the_room_of, link.physical_layer(sent.slot))
+            exact = partial(_exact_within_slot, link.physical_layer(sent.slot))
         yield "compression" if link.compressor else "feedback", partial(sent.again, exact)
 
 
-def _exact_in_the_room_of(physical: Transport, slot: Slot, memory: Memory) -> Transmission:
+def _exact_within_slot(physical: Transport, slot: Slot, memory: Memory) -> Transmission:
     """Open an error-free transmission that has only as much room as the fixed digital slot.
 
     The entries that do not fit then count as compression error.
@@ -79,13 +79,13 @@ def _exact_in_the_room_of(physical: Transport, slot: Slot, memory: Memory) -> Tr
     return exact
 
 
-def _of_physical_layer(sent: SentRound) -> Iterator[_Step]:
+def _physical_layer_steps(sent: SentRound) -> Iterator[_Step]:
     link = sent.link
     if has_own_physical_layer(link):
         yield "distortion", sent.again
     elif isinstance(link, Digital):
         if link.loses_packets:
-            unrounded = partial(probes.Unharmed, link.physical_layer(sent.slot))
+            unrounded = partial(probes.ExactMeanOfDelivered, link.physical_layer(sent.slot))
             yield "outage", partial(sent.again, unrounded)
         yield "quantisation", sent.again
     elif isinstance(link, AirLink):
@@ -94,10 +94,10 @@ def _of_physical_layer(sent: SentRound) -> Iterator[_Step]:
 
 def _over_the_air(sent: SentRound, link: AirLink) -> Iterator[_Step]:
     def through(air: Transport) -> Callable[[], Resent]:
-        return partial(sent.again, link.around_the_air(sent.slot, air))
+        return partial(sent.again, link.with_air_stages(sent.slot, air))
 
     if link.privacy or link.fixes_scale or link.median_clip:
-        yield "clipping", through(partial(probes.Unharmed, partial(_air, link, ())))
+        yield "clipping", through(partial(probes.ExactMeanOfDelivered, partial(_air, link, ())))
     is_split, effects = link.is_linear and not pilots_meet_hardware(link), {}
     if is_split and (link.impairments.needing_samples or link.transmitter):
         effects["transmitter"] = probes.without_transmitter

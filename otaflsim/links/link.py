@@ -277,7 +277,7 @@ class Link(CommonKeys):
         """
         return math.inf
 
-    # What the rest of otaflsim asks of a link.
+    # The methods below are called by the rest of otaflsim.
 
     def check_clock(self, has_clock: bool) -> None:
         """Raise `InputError` for a key that cannot be honoured with a clock, or without one."""
@@ -384,7 +384,7 @@ class Link(CommonKeys):
         """
         return f"{self.uplink_assumptions(snr_db)}; {self.downlink.describe(self.power)}"
 
-    # What each kind of link defines.
+    # Each kind of link defines the methods below.
 
     @abstractmethod
     def physical_layer(self, slot: Slot) -> Transport:

@@ -111,7 +111,7 @@ class Messages:
         found = found.to(values)
         if not self.are_remembered:
             return found
-        # A coarse unbiased quantiser errs by more than its input, so that remembered errors would
-        # grow without bound. The nearest multiple of its output never does.
+        # A coarse unbiased quantiser's error can exceed its input, so that fed-back errors would
+        # grow without bound. The error of the multiple of its output nearest to the input cannot.
         direction = found / nonzero(norms(found))[..., None]
         return direction * (direction * values).sum(-1, keepdim=True)

@@ -21,7 +21,7 @@ def metered(sent: SentRound) -> tuple[Resent, Readings]:
     link, readings = sent.link, Readings()
     physical = link.physical_layer(sent.slot)
     if isinstance(link, AirLink) and not has_own_physical_layer(link):
-        physical = link.around_the_air(sent.slot, partial(_metered_air, link, readings))
+        physical = link.with_air_stages(sent.slot, partial(_metered_air, link, readings))
     return sent.again(partial(Metered, readings, physical), capture=True), readings
 
 

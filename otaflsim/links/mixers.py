@@ -27,7 +27,7 @@ from otaflsim.links.batch import ByClient, Rows, RunningSum, stacked, take
 from otaflsim.links.plan import BlockWeights, pack
 from otaflsim.links.radio.fading import Fading
 from otaflsim.links.radio.hardware import Devices, Emission, delay_response, root_energy
-from otaflsim.links.radio.transmit import in_one_pass
+from otaflsim.links.radio.transmit import radiate_with_kernel
 from otaflsim.waveforms import Frame
 
 _ROUNDING = 1e-15
@@ -90,7 +90,7 @@ class FlatMixer(BinMixer):
         super().__init__(frame, response, precoder)
         self._gains = (response[..., 0] * precoder.values[..., 0]).mT
         self._amplitudes = precoder.values[..., 0, 0].detach().abs()
-        # Clients who undo their phase leave only rounding in quadrature, which needs no product.
+        # If clients correct their phase, the gains are real up to rounding, which saves a product.
         gains = self._gains.detach().numpy()
         is_rounding = (abs(gains.imag) <= _ROUNDING * abs(gains.real)).all()
         self._is_real = bool(is_rounding) and not self._gains.requires_grad
@@ -217,7 +217,11 @@ class SampleMixer(BinMixer):
             return radiated
 
         layout = OverlapSave(self._path.length, *lags, length)
-        sent = None if self.captured else in_one_pass(self._devices, bins, rows, payload, layout)
+        sent = (
+            None
+            if self.captured
+            else radiate_with_kernel(self._devices, bins, rows, payload, layout)
+        )
         if sent is None:
             samples, radiated = self._radiate(bins, rows, antenna, payload)
             sent = layout.cut(samples), radiated

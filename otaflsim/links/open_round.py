@@ -129,7 +129,7 @@ class OpenRound:
             for stream, uplink in self._uplinks.items()
         }
         if not self.senders:
-            receptions[MAIN_STREAM] = self._silence()
+            receptions[MAIN_STREAM] = self._empty_reception()
         if MAIN_STREAM in receptions and self._norms:
             receptions[MAIN_STREAM] = self._with_reports(receptions[MAIN_STREAM])
         if not self._schedule.scheduler.stateless:
@@ -179,7 +179,7 @@ class OpenRound:
     def _reports(self) -> Charge:
         return self._costs.reports(list(self._norms))
 
-    def _silence(self) -> Reception:
+    def _empty_reception(self) -> Reception:
         """Return the reception of a round in which no client sends.
 
         It has no estimate and no error, but any pilots are still charged.

@@ -12,7 +12,7 @@ from otaflsim.core.errors import InputError
 from otaflsim.core.lazy import np, torch
 from otaflsim.links.batch import stacked, unbatch
 from otaflsim.links.beams import Steering
-from otaflsim.links.chosen_gain import expected_taps, told_earlier, with_gain
+from otaflsim.links.chosen_gain import correction_from_old_estimates, expected_taps, with_gain
 from otaflsim.links.coder import Coder
 from otaflsim.links.costs import CUMULATIVE
 from otaflsim.links.plan import Csi, Plan, checked
@@ -99,7 +99,9 @@ class Planner:
             return plan
         expected = expected_taps(estimate, radio.fading)
         if self.chosen_by and estimate.slope is not None:
-            expected = expected + told_earlier(self.chosen_by(), estimate, radio.fading, slot)
+            expected = expected + correction_from_old_estimates(
+                self.chosen_by(), estimate, radio.fading, slot
+            )
         expected = on_bins(expected, estimate.first_lag, frame)
         expected = steered(expected, steering.beams) if steering else expected
         return with_gain(plan, expected, self.uniform_gain())

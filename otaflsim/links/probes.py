@@ -20,7 +20,7 @@ from otaflsim.links.transport import BatchReception, Slot, Stage, Transport
 
 
 @dataclass(frozen=True)
-class _Hushed:
+class _NoiselessPayload:
     """A noise level that applies to the pilots and the plan, but adds no noise to the payload."""
 
     level: Any
@@ -34,7 +34,7 @@ class _Hushed:
 
 def without_noise(radio: Radio) -> Radio:
     """Remove the payload's noise and impulses. The channel estimates and the plan stay the same."""
-    hushed = cast(NoiseLevel, _Hushed(radio.noise.level))
+    hushed = cast(NoiseLevel, _NoiselessPayload(radio.noise.level))
     return replace(radio, noise=replace(radio.noise, level=hushed))
 
 
@@ -53,7 +53,7 @@ def without_transmitter(radio: Radio) -> Radio:
     return replace(radio, hardware=replace(radio.hardware, impairments=impairments, transmitter={}))
 
 
-class Unharmed(Stage):
+class ExactMeanOfDelivered(Stage):
     """A stage that returns the exact mean of the uploads that the inner transport delivers.
 
     It keeps the losses of whole uploads, and removes every other error.
@@ -129,12 +129,14 @@ class MeteredAir(OverTheAir):
         super()._radiate(rows, values, levels, scale)
         for place, row in enumerate(rows if self._scheme.codes_linearly else ()):
             own = slice(place, place + 1)
-            heard = self._heard_alone(range(row, row + 1), values[:, own], levels[:, own], scale)
+            heard = self._decode_one_sender(
+                range(row, row + 1), values[:, own], levels[:, own], scale
+            )
             sent = values[0, place].double()
             along = heard[0].double().dot(sent) / sent.norm()
             self._readings.arrived[self.slot.senders[row]] = float(along)
 
-    def _heard_alone(
+    def _decode_one_sender(
         self, row: Rows, values: torch.Tensor, level: torch.Tensor, scale: torch.Tensor
     ) -> torch.Tensor:
         """Compute one sender's term [1, size] of the estimate, under the plan for all of them."""

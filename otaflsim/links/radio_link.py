@@ -47,8 +47,8 @@ class RadioLink(Link):
     """The set of orthonormal waveforms that carries the symbols, such as OFDM. ``digital`` forms no
     samples, but its airtime includes the waveform's prefix, guard bands and roll-off."""
     pilots: Pilots | None = None
-    """The pilots from which the channels are estimated. Without this table, no pilots are simulated
-    and the channels are taken as known."""
+    """The pilots from which the channels are estimated. Without this table no pilots are simulated,
+    and the channels are known exactly, apart from any ``impairments.csi_error``."""
     ris: Surface | None = None
     """A reconfigurable intelligent surface (RIS). With one, the key that sets the noise, such as
     ``snr_db``, refers to the direct path alone."""
@@ -74,7 +74,7 @@ class RadioLink(Link):
         radio, reflection = self._direct_radio(slot), self._reflection
         return reflection.added_to(radio) if reflection else radio
 
-    # What the two kinds of radio differ in.
+    # The digital and the over-the-air links override the members below.
 
     @property
     def server_antennas(self) -> int:
@@ -249,7 +249,7 @@ class RadioLink(Link):
         vars(self)["snr_db"] = None
 
     @model_validator(mode="after")
-    def _yield_to_power(self) -> Self:
+    def _let_power_replace_snr(self) -> Self:
         if self.power:
             self._replace_snr("power")
         return self

@@ -180,7 +180,7 @@ class Scheme(Settings):
         """
         return math.sqrt(2) * levels.amax(-1)
 
-    # What the link asks of a scheme besides.
+    # The link also reads the members below.
 
     @property
     def remembers(self) -> bool:

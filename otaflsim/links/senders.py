@@ -7,7 +7,7 @@ import copy
 from otaflsim.channels.client_arrays import steered
 from otaflsim.core.lazy import torch
 from otaflsim.links import beams
-from otaflsim.links.batch import ByClient, Rows, in_parts
+from otaflsim.links.batch import ByClient, Rows, cache_sized_parts
 from otaflsim.links.chosen_gain import gain_of
 from otaflsim.links.mixers import BinMixer, CombiningMixer, FlatMixer, SampleMixer
 from otaflsim.links.plan import BlockWeights
@@ -51,7 +51,7 @@ class Senders:
         self.combiner = self._over_soundings([plan.combiner for plan in plans])
         self.counts = self.precoder.counted() if self._planner.coder.scheme.counts_senders else None
         self.extras = mean_extras(plans)
-        self.beams = beams.of_each_antenna(plans, self._every)
+        self.beams = beams.weights_by_client_antenna(plans, self._every)
         if self.beams:
             self._response = steered(self._pairs, self.first_beams)
         self.mixer = self._quickest_mixer()
@@ -66,7 +66,7 @@ class Senders:
             self.radiated.add(rows, self.mixer.add_packed(rows, values, levels))
             return
         payload, each = self.payload(scale), 2 * self.mixer.working_size(self.uses)
-        for part, own in in_parts(rows, values, len(slot.rounds) * each):
+        for part, own in cache_sized_parts(rows, values, len(slot.rounds) * each):
             symbols = coder.encode(own, slot.draws("encode").for_clients(slot.ids(part)))
             self.radiated.add(part, self.mixer.add(part, symbols, payload))
 

@@ -75,7 +75,8 @@ def locate(samples: np.ndarray, template: Template, step: float) -> Timing:
         elif (missing := round(timing.at(template.gap + length)) - samples.shape[1]) > 1:
             found = f"the frame is cut: it ends {missing:,} samples too soon; record longer"
         elif (
-            is_steady and _likeness(template.heard(samples, timing)[1], template.postamble) > least
+            is_steady
+            and _squared_correlation(template.heard(samples, timing)[1], template.postamble) > least
         ):
             return timing
         else:
@@ -98,7 +99,8 @@ def _places(samples: np.ndarray, known: np.ndarray, least: float) -> Iterator[in
     length = known.shape[1]
     if samples.shape[1] < length:
         return
-    # A cut amble must be found where it is, or the echo of its prefixes would pass for a whole one.
+    # The padding lets a truncated amble be found at its true position. Otherwise the repetition in
+    # its cyclic prefixes would be mistaken for a whole amble.
     padded = np.pad(samples, ((0, 0), (length // 2, 0)))
     scores = np.zeros(padded.shape[1] - length + 1, np.float32)
     for pair in zip(padded, np.broadcast_to(known, (len(padded), length)), strict=True):
@@ -111,14 +113,16 @@ def _places(samples: np.ndarray, known: np.ndarray, least: float) -> Iterator[in
         if not scores[peak := int(scores.argmax())]:
             return
         nearby = range(max(peak - _NEARBY, 0), min(peak + _NEARBY + 1, len(scores)))
-        likeness, start = max((_likeness(padded[:, t : t + length], known), t) for t in nearby)
+        likeness, start = max(
+            (_squared_correlation(padded[:, t : t + length], known), t) for t in nearby
+        )
         taken = length if likeness > least else _MARGIN
         scores[max(peak - taken, 0) : peak + taken] = 0
         if likeness > least:
             yield start - length // 2
 
 
-def _likeness(heard: np.ndarray, known: np.ndarray) -> float:
+def _squared_correlation(heard: np.ndarray, known: np.ndarray) -> float:
     """Compute the squared correlation of signals [antennas, L] at the best carrier offset."""
     norms = np.linalg.norm(heard.astype(complex), axis=1) * np.linalg.norm(known, axis=1)
     tones = abs(np.fft.fft(heard * known.conj(), 2 * known.shape[1])) ** 2

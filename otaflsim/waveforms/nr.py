@@ -23,7 +23,8 @@ _RESOURCE_BLOCKS = {
     for khz, row in _TABLE.items()
 }
 _SUBCARRIERS = 12  # in a resource block
-_FULLEST = 0.85  # of the FFT: nearer its edges, the taps no longer follow the channel's paths
+# The largest fraction of the FFT in use. Nearer its edges, taps cannot follow the channel's paths.
+_MAX_OCCUPANCY = 0.85
 
 
 class NewRadio(Bank):
@@ -80,7 +81,7 @@ class NewRadio(Bank):
 
     @property
     def _fft_size(self) -> int:
-        return 2 ** math.ceil(math.log2(_SUBCARRIERS * self._most_blocks / _FULLEST))
+        return 2 ** math.ceil(math.log2(_SUBCARRIERS * self._most_blocks / _MAX_OCCUPANCY))
 
     @model_validator(mode="after")
     def _follow_the_standard(self) -> Self:

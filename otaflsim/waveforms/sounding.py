@@ -16,13 +16,14 @@ from otaflsim.core.lazy import np, torch
 from otaflsim.waveforms.acquisition import NoFrame, locate
 from otaflsim.waveforms.frame import Frame
 from otaflsim.waveforms.ofdm import Ofdm
-from otaflsim.waveforms.synchronisation import Template, peak_of
+from otaflsim.waveforms.synchronisation import Template, peak_delay_and_phase
 from otaflsim.waveforms.timing import Timing
 
 # Exports are stored with this layout.
 _SIZE, _PREFIX = 1024, 256
 _FEWEST_SYMBOLS = 4096
-_LARGEST_TURN_ERROR = 0.1  # cycles between a client's turns; at a half, a whole one is miscounted
+# The largest phase error between a client's turns, in cycles. At 0.5 a whole cycle is miscounted.
+_LARGEST_TURN_ERROR = 0.1
 
 
 @dataclass(frozen=True)
@@ -129,11 +130,11 @@ class Sounding:
         dc = np.sum(each * varying.conj(), axis=(0, 2, 3), keepdims=True)
         return np.asarray(each - tone * dc / max(np.vdot(varying, varying).real, 1e-9))
 
-    def _polished(self, client: int, samples: np.ndarray, timing: Timing) -> Timing:
+    def _refine_timing(self, client: int, samples: np.ndarray, timing: Timing) -> Timing:
         """Refine the offsets from the demodulated blocks, where echoes add no error."""
         first, last = self._responses(client, samples, timing).mean(axis=2)
         cross = np.pad(np.sum(last * first.conj(), axis=0), self.frame.guard // 2)
-        slip, turn = peak_of(np.fft.ifftshift(cross)[None])
+        slip, turn = peak_delay_and_phase(np.fft.ifftshift(cross)[None])
         gap, pivot = self.length / 2, (client + 0.5) * self._turn + self.length / 4
         step = timing.step * (1 + slip * self.oversampling / gap)
         cycles = timing.cycles_per_sample + turn / (2 * np.pi * gap * step)
@@ -141,7 +142,7 @@ class Sounding:
 
     def _sounded(self, client: int, samples: np.ndarray, timing: Timing, middle: float) -> Sounded:
         """Measure a client, and refer its phase to the recording's sample ``middle``."""
-        timing = self._polished(client, samples, timing)
+        timing = self._refine_timing(client, samples, timing)
         each = self._responses(client, samples, timing)
         response = each.mean(axis=(0, 2)) * np.exp(2j * np.pi * timing.cycles_per_sample * middle)
         noise, blocks = float(each.var(axis=(0, 2), ddof=1).mean()), each.shape[2]

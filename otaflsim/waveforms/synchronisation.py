@@ -16,7 +16,8 @@ from otaflsim.core.lazy import np
 from otaflsim.waveforms.timing import Timing
 
 MAX_CLOCK_OFFSET = 100e-6
-_SETTLED = 0.02  # samples by which a last pass moves the frame, and cycles by which it turns it
+# The passes stop when one changes the timing (in samples) and the phase (in cycles) by less.
+_SETTLED = 0.02
 _PASSES = 4  # a clock offset blurs long ambles until the pass before has removed most of it
 _ECHOES = 16  # symbols on both sides of the strongest path that are compared
 _SLIP = 0.25  # samples between the ambles that a clock may leave unexplained, beyond noise
@@ -98,10 +99,10 @@ def _refined(
         for part in (slice(half), slice(half, 2 * half))
     )
     within = (late * early.conj()).sum(axis=(0, 1))
-    stretch, bend = peak_of(within[None])
+    stretch, bend = peak_delay_and_phase(within[None])
     first, last = early + late
-    slip, turn = peak_of((last * first.conj()).sum(axis=0, keepdims=True))
-    delay, _ = peak_of(first + last * _advance(half, slip) * np.exp(-1j * turn))
+    slip, turn = peak_delay_and_phase((last * first.conj()).sum(axis=0, keepdims=True))
+    delay, _ = peak_delay_and_phase(first + last * _advance(half, slip) * np.exp(-1j * turn))
 
     fine = bend / (2 * np.pi * half)
     cycles = rough + fine + math.remainder(turn / (2 * np.pi) - fine * gap, 1) / gap
@@ -121,7 +122,7 @@ def _response(heard: np.ndarray, known: np.ndarray, reach: float) -> np.ndarray:
     return np.fft.fft(correlation * (abs(np.fft.fftfreq(points, 1 / points)) <= reach))
 
 
-def peak_of(cross: np.ndarray) -> tuple[float, float]:
+def peak_delay_and_phase(cross: np.ndarray) -> tuple[float, float]:
     """Find the delay in samples at which cross spectra [n, F] peak, and the first one's phase."""
     from scipy.optimize import minimize_scalar
 

@@ -6,7 +6,8 @@ from otaflsim.core.lazy import np
 
 MAX_TAPS = 128
 _LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64, 96, MAX_TAPS)
-_WORTH = 1e-5  # the share of the energy that a tap must explain, since it lengthens the prefix
+# A tap must explain this fraction of the energy, since each tap lengthens the prefix.
+_MIN_ENERGY_PER_TAP = 1e-5
 _RIDGE = 1e-3  # keeps the taps small where guard bands leave them undetermined
 
 
@@ -24,7 +25,7 @@ def fit_taps(
     power = np.mean(abs(responses) ** 2, axis=(1, 2))
     # Weak clients count as much as strong ones.
     correlations = responses @ steering.conj() / np.sqrt(power)[:, None, None]
-    price = _WORTH + 2 * np.mean(noise / power) / size
+    price = _MIN_ENERGY_PER_TAP + 2 * np.mean(noise / power) / size
 
     def best(length: int) -> tuple[float, int, np.ndarray]:
         gram = steering[:, :length].conj().T @ steering[:, :length]

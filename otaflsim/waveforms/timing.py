@@ -9,7 +9,7 @@ from otaflsim.core.lazy import np
 
 _CHUNK = 2**18  # bounds the memory, and the rounding of the chirps' phases
 _TAILS = 1024  # samples on both sides of a chunk, for the tails of the interpolating sinc
-_FASTER = 1.001  # two clocks of one nominal rate differ by less
+_FASTER = 1.001  # two clocks with the same nominal rate differ by less than this ratio
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ def _seconds(audience: Audience, served: torch.Tensor, d: int, side_values: int)
     served = served if len(served) else served.new_ones(1)
     uses, grid = math.ceil(d / 2), audience.grid
     frame = audience.bank.fitted(audience.frame, uses)
-    # s goes along exactly, too.
+    # The scale s is also sent, as one exact value.
     exact = Control(audience.snr_db, grid.occupied).side_values(served, 1 + side_values)
     payload = len(served) * frame.duration(frame.blocks(uses))
     return (payload + float(exact.duration)) / grid.bandwidth_hz

@@ -52,7 +52,7 @@ def audience_of(
     budget = replace(budget, power=keys.server_power(budget.power))
     snr_db = budget.mean_snr_db(keys.nominal_snr_db, key, grid)
     assert snr_db is not None
-    channel, band = budget.propagation, _OtherBand(key.seed, (*key.path, "downlink"))
+    channel, band = budget.propagation, _DownlinkKey(key.seed, (*key.path, "downlink"))
     # A trace has only the uplink's band, so the downlink reads it from its end.
     when = replace(grid, round=-1 - grid.round) if isinstance(channel, Trace) else grid
     snrs, powers = [], []
@@ -84,7 +84,7 @@ def rows_of(clients: torch.Tensor | Sequence[int], among: torch.Tensor) -> torch
     return torch.tensor([rows.get(int(client), -1) for client in clients], dtype=torch.int64)
 
 
-class _OtherBand(Key):
+class _DownlinkKey(Key):
     """A random key for the downlink's band, with the same positions but independent fading.
 
     With the uplink's fading, outage on the downlink would select strong uplinks, and so bias the

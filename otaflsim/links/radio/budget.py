@@ -14,7 +14,7 @@ from otaflsim.core.keys import Key
 from otaflsim.core.settings import Settings
 
 _SNR_RANGE_DB = -100, 300
-# No radio path loses less than this, and no receiver has more SNR than that.
+# A mean gain above the first, with an SNR above the second, means that path loss is missing.
 _NORMALISED_GAIN_DB, _IMPLAUSIBLE_SNR_DB = -20, 80
 
 

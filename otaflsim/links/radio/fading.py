@@ -18,7 +18,7 @@ from otaflsim.links.transport import Extras
 # Taps are interpolated across this much of a Doppler cycle, which errs by (2π·0.005)²/8 = 1e-4.
 _DOPPLER_CYCLES = 0.005
 _LONGEST_STEP = 4096
-_AT_ONCE = 16  # clients, each of which is drawn at the instants of all
+_AT_ONCE = 16  # clients per draw, kept small because each is drawn at the instants of all of them
 
 
 class Fading:
@@ -93,7 +93,7 @@ class Fading:
             each.append(taps.gains_at / self.rms)
         return stacked(each).movedim(0, 1)
 
-    def taps_at_own(self, instants: np.ndarray) -> torch.Tensor:
+    def taps_at_client_instants(self, instants: np.ndarray) -> torch.Tensor:
         """Draw taps as `taps_at` does, with separate ``instants`` [count, N] for each client."""
         order, parts = np.argsort(self.clients), ByClient()
         for start in range(0, len(order), _AT_ONCE):

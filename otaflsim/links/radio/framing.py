@@ -7,7 +7,7 @@ from otaflsim.core.errors import InputError, warn
 from otaflsim.core.lazy import torch
 from otaflsim.waveforms import Bank, Frame
 
-_STRAY_ENERGY = 0.01  # of the taps, that may lie outside a standard's prefix without a warning
+_STRAY_ENERGY = 0.01  # the fraction of tap energy that a standard's prefix may miss unreported
 
 
 def delay_spread(taps: Taps, slack: int) -> tuple[int, int]:

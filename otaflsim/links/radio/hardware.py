@@ -123,7 +123,7 @@ class Devices:
         if self._cycles is not None:
             cycles = take(self._cycles, rows).flatten() / factor
             stages.append(CarrierOffset(cycles, emission.start * factor))
-        stages += self._placed("transmitter", emission, self._slot.ids(rows))
+        stages += self._front_end_stages("transmitter", emission, self._slot.ids(rows))
 
         samples = frame.modulate(bins).flatten(0, 1)
         for stage in sorted(stages, key=lambda stage: stage.order):
@@ -137,20 +137,25 @@ class Devices:
         self, samples: torch.Tensor, antennas: Sequence[int], emission: Emission
     ) -> torch.Tensor:
         """Pass the ``samples`` [batch, antennas, T] through the receiver's front ends."""
-        for stage in sorted(self._placed("receiver", emission, antennas), key=lambda s: -s.order):
+        for stage in sorted(
+            self._front_end_stages("receiver", emission, antennas), key=lambda s: -s.order
+        ):
             samples = stage(samples.flatten(0, 1)).view_as(samples)
         return samples
 
-    def _placed(self, side: Side, emission: Emission, ids: Sequence[int]) -> list[_Placed]:
+    def _front_end_stages(
+        self, side: Side, emission: Emission, ids: Sequence[int]
+    ) -> list[_FrontEndStage]:
         table = self.hardware.transmitter if side == "transmitter" else self.hardware.receiver
         rate, seed = self._bandwidth_hz * emission.frame.bank.oversampling, self._slot.key
         return [
-            _Placed(stage, side, key, emission, rate, seed, ids) for key, stage in table.items()
+            _FrontEndStage(stage, side, key, emission, rate, seed, ids)
+            for key, stage in table.items()
         ]
 
 
 @dataclass(frozen=True)
-class _Placed(Stage):
+class _FrontEndStage(Stage):
     """A front end, called on each burst of an emission, for each round of the batch."""
 
     keeps_energy: ClassVar[bool] = False

@@ -73,7 +73,7 @@ class Neighbours(Settings):
                 # Their servers stand evenly around ours.
                 places = places[ids] * np.exp(2j * np.pi * cell / self.cells)
                 through = reflection.element_power(gains, places, unit)
-                # The phases are not set for them, so they change nothing in the law of the sum.
+                # The phases are not set for these clients, and so leave the distribution unchanged.
                 first, second = reflection.hops(direct, through, slot.key)
                 power, reflected = gains + reflection.surface.elements * through, first @ second.mT
             path = CompositeFading(

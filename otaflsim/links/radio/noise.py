@@ -46,7 +46,7 @@ class RelativeNoise:
         """Return the same physical noise, after E|H|² and E|H| have grown by these factors."""
         return RelativeNoise(self.snr_db + 10 * math.log10(power))
 
-    def in_mean(self, updates: np.ndarray, channel_power: float) -> float:
+    def variance_in_mean(self, updates: np.ndarray, channel_power: float) -> float:
         """Return the σ_g² of eq. 13, when ``updates`` [N, d] are summed and divided by N."""
         return aggregation.noise_variance(updates, self.power) * channel_power / len(updates) ** 2
 
@@ -73,7 +73,7 @@ class FixedNoise:
     def after_gain(self, power: float, mean: float) -> FixedNoise:
         return FixedNoise(self.sigma_g / mean)
 
-    def in_mean(self, updates: np.ndarray, channel_power: float) -> float:
+    def variance_in_mean(self, updates: np.ndarray, channel_power: float) -> float:
         return self.sigma_g**2
 
 

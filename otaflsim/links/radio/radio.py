@@ -19,7 +19,8 @@ from otaflsim.links.radio.noise import Noise
 from otaflsim.links.transport import MAIN_STREAM, Slot
 from otaflsim.waveforms import Bank, Frame
 
-_MOST_CYCLES, _MOST_DECAY = 1 / 8, 0.1  # between soundings: a turn of 45°, and πβt
+# The drift allowed between soundings: a rotation of 45°, or a phase-noise decay πβt of 0.1.
+_MOST_CYCLES, _MOST_DECAY = 1 / 8, 0.1
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Radio:
 
     def warn_of_drift(self, frame: Frame, blocks: int) -> None:
         """Warn if the clients' phases drift too far in the ``blocks`` between two soundings."""
-        self._warn_of_turns()
+        self._warn_of_stale_pilots()
         shares = self._drift(frame)
         every = 1 / (sum(shares.values()) or math.nan)
         if self.knows == "nothing" or not every < blocks:
@@ -117,7 +118,7 @@ class Radio:
             f"fade or change sign; {remedy}"
         )
 
-    def _warn_of_turns(self) -> None:
+    def _warn_of_stale_pilots(self) -> None:
         if self.knows == "nothing" or not self.sounding.ages:
             return
         wait = (self.sounding.turns() - 1) * self.estimator.pilot_length(self.sounding)

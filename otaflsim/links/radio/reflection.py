@@ -144,7 +144,7 @@ class Reflection:
         noise = torch.tensor(paths.noise / (self.surface.elements + 1), dtype=torch.float64)
         noises = noise, noise / paths.to_server.abs().square().sum(1, keepdim=True)
         gains, parts = (paths.direct, paths.to_surface), errors.tensor_split([antennas], -1)
-        first, second = map(self.estimator.of_paths, gains, powers, noises, parts)
+        first, second = map(self.estimator.estimate_paths, gains, powers, noises, parts)
         return replace(paths, direct=first, to_surface=second)
 
     def _chosen(self, paths: Cascade) -> Iterator[torch.Tensor]:

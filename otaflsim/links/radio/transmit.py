@@ -18,7 +18,7 @@ from otaflsim.waveforms import Frame
 _VECTORISE = "-O3", "-ftree-vectorize", "-fno-math-errno"  # for the square roots
 
 
-def in_one_pass(
+def radiate_with_kernel(
     devices: Devices, bins: torch.Tensor, rows: Rows, payload: Emission, layout: OverlapSave
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Compute `Devices.radiate` and ``layout.cut`` in one pass, or return None if it cannot."""
@@ -66,7 +66,10 @@ def _inverse_level(devices: Devices, payload: Emission) -> torch.Tensor | None:
 def _phases(bins: torch.Tensor, frame: Frame) -> torch.Tensor:
     """Turn ``bins`` [..., blocks, K] into blocks in polyphase form [..., phases, blocks, size]."""
     factor = frame.bank.oversampling
-    advances, bins = torch.from_numpy(_advances(frame.bins, frame.size, factor)), bins.unsqueeze(-3)
+    advances, bins = (
+        torch.from_numpy(_polyphase_shifts(frame.bins, frame.size, factor)),
+        bins.unsqueeze(-3),
+    )
     spectrum = bins.new_empty(*bins.shape[:-3], factor, bins.shape[-2], frame.size)
     negative = frame.bins // 2
     above, guard, below = spectrum.split([frame.bins - negative, frame.guard, negative], -1)
@@ -77,7 +80,7 @@ def _phases(bins: torch.Tensor, frame: Frame) -> torch.Tensor:
 
 
 @lru_cache(maxsize=4)
-def _advances(bins: int, size: int, factor: int) -> np.ndarray:
+def _polyphase_shifts(bins: int, size: int, factor: int) -> np.ndarray:
     """Compute the factors [phases, 1, K] that shift a block's bins to each polyphase component.
 
     They include the FFT's scale.

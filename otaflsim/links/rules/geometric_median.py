@@ -7,7 +7,8 @@ from pydantic import Field
 from otaflsim.core.lazy import torch
 from otaflsim.links.rules.base import Rule
 
-_NEAREST = 1e-8  # of a typical point's length, so that the units of the uploads do not matter
+# The least distance, relative to a typical point's norm so that the uploads' units do not matter.
+_NEAREST = 1e-8
 
 
 class GeometricMedian(Rule):

@@ -45,7 +45,8 @@ class EnergyQueue(Scheduler):
         k = torch.arange(1, round.count + 1, dtype=torch.float64)
         error = self.tradeoff * round.count**2 * (1 / k + self.noise_weight / k**2)
         penalty = error + cost.sort().values[: round.count].cumsum(0)
-        # A round with nobody has a finite price, so that long queues can silence everyone.
+        # The scheduler may choose nobody, so that long queues can silence every client. It counts
+        # the error of such a round as twice that of a round with one client.
         chosen = int(torch.cat([2 * error[:1], penalty]).argmin())
         return best(-cost, chosen, round, csi)
 

@@ -58,7 +58,7 @@ class Analog(Scheme):
         mean, divisor = moments.mean * ratio, divisor * ratio
         gain = aggregation.aligned_gain(mean, moments.power, error, link.client_antennas)
         gain = gain.with_phase_error(link.impairments.phase).scaled(1 / divisor)
-        noise = link.antenna_noise.in_mean(updates, moments.power)
+        noise = link.antenna_noise.variance_in_mean(updates, moments.power)
         is_real = link.packing == "real"
         return aggregation.fading_mse(updates, gain, noise / divisor**2, is_real=is_real)
 

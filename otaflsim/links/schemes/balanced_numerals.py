@@ -14,7 +14,7 @@ from otaflsim.links.schemes.energy_sum import EnergySum, energy_of
 from otaflsim.links.schemes.integers import IntegerSum
 from otaflsim.links.stages.quantising import SharedGrid
 
-_MOST_POINTS = 2**20  # which single precision still tells apart
+_MOST_POINTS = 2**20  # single precision can still tell this many grid points apart
 
 
 class BalancedNumerals(EnergySum, IntegerSum):

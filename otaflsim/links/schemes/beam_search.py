@@ -51,7 +51,7 @@ def _in_c(library: CDLL, response: torch.Tensor, iterations: int) -> torch.Tenso
 def _in_torch(response: torch.Tensor, iterations: int) -> torch.Tensor:
     channels = response.movedim(-1, 1).flatten(0, 1).contiguous()
     strength = power(channels).sum(-1, keepdim=True)
-    # A blocked client counts as so strong that it binds nothing.
+    # A blocked client is treated as very strong, so that it is never the weakest.
     floor = torch.where(strength > BLOCKED, strength.new_tensor(BLOCKED**2), BLOCKED**-2)
     beam = best = _unit(channels.mH @ ((strength > BLOCKED) / (strength + floor)).to(channels))
     record, velocity = strength.new_zeros(len(channels), 1, 1), torch.zeros_like(beam)

@@ -51,16 +51,16 @@ class BiasedInversion(Scheme):
         return Plan(torch.where(active, levels / response, 0), combiner, truncated(active))
 
     def is_scaled_for_average_gain(self, link: AirKeys) -> bool:
-        return _like_inversion().is_scaled_for_average_gain(link)
+        return _equivalent_inversion().is_scaled_for_average_gain(link)
 
     def closed_form_mse(self, link: AirKeys, updates: np.ndarray) -> float | None:
-        return _like_inversion().closed_form_mse(link, updates)
+        return _equivalent_inversion().closed_form_mse(link, updates)
 
     def check_link(self, link: AirKeys) -> None:
-        _like_inversion().check_link(link)
+        _equivalent_inversion().check_link(link)
 
 
-def _like_inversion() -> Inversion:
+def _equivalent_inversion() -> Inversion:
     """Return the scheme that both designs reduce to, under Rayleigh fading without path loss."""
     return Inversion(threshold=_RAYLEIGH_THRESHOLD, budget="peak")
 

@@ -13,7 +13,7 @@ from otaflsim.links.plan import Csi, Plan, align, share_of
 from otaflsim.links.scheme import Scheme
 from otaflsim.links.state import Tensors
 
-_MOST_ALIKE = 0.999
+_MAX_SIMILARITY = 0.999
 _TINY = 1e-300
 
 
@@ -28,7 +28,7 @@ class CorrelatedPower(Scheme):
     reads_levels: ClassVar[bool] = True
     takes_batches: ClassVar[bool] = True
 
-    similarity: float | None = Field(None, ge=0, le=_MOST_ALIKE)
+    similarity: float | None = Field(None, ge=0, le=_MAX_SIMILARITY)
     """The pairwise correlation c of the uploads, if it is known. By default it starts at 0, and is
     then measured from the last round's estimate."""
 
@@ -45,11 +45,12 @@ class CorrelatedPower(Scheme):
         similarity = float(csi.state["similarity"]) if self.similarity is None else self.similarity
         response = csi.response[..., 0, :]
         gain, count = response.abs(), response.shape[-2]
-        scale, aim = _least_error(gain.sort(dim=-2).values, similarity, csi.noise)
+        scale, aim = _optimal_scale_and_gain(gain.sort(dim=-2).values, similarity, csi.noise)
         amplitude = aim / (scale * gain).maximum(aim)
         extras = {"full_power": share_of(amplitude == 1), "similarity": similarity}
         if self.remembers:
-            # The estimate's mean square, were the uploads independent or equal; and the soundings.
+            # Add up the estimate's mean square for independent uploads and for equal ones, and
+            # count the soundings.
             terms = (amplitude * gain * (scale / count) * csi.levels[..., None]).detach()
             apart, alike = terms.square().sum(-2).mean(), terms.sum(-2).square().mean()
             csi.state["powers"] += torch.stack([apart, alike, torch.ones_like(alike)])
@@ -64,12 +65,16 @@ class CorrelatedPower(Scheme):
         apart, alike = (state["powers"][:2] / state["powers"][2]).tolist()
         power = float(norms(estimate).double().square()) / len(estimate) - noise
         if math.isfinite(power) and alike > apart * (1 + 1e-9):
-            state["similarity"].fill_(min(max((power - apart) / (alike - apart), 0), _MOST_ALIKE))
+            state["similarity"].fill_(
+                min(max((power - apart) / (alike - apart), 0), _MAX_SIMILARITY)
+            )
         state["powers"].zero_()
         return state
 
 
-def _least_error(gain: torch.Tensor, c: float, noise: float) -> tuple[torch.Tensor, torch.Tensor]:
+def _optimal_scale_and_gain(
+    gain: torch.Tensor, c: float, noise: float
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Find u, and the gain that strong clients aim at, [..., 1, K], for sorted |H| [..., N, K].
 
     Row k has the best pair if the k weakest send at full power. The best of the rows whose aim the

@@ -127,14 +127,14 @@ def _truncation(
     taps = torch.from_numpy(trial_taps(channel, rng, grid))
     edge = int(_BINS * (1 - grid.occupied) / 2) * (taps.shape[-1] > 1)
     response = frequency_response(taps, 0, _BINS)[..., edge : _BINS - edge].flatten()
-    return _of_draws(response, threshold, csi_error, rng)
+    return _truncation_of_draws(response, threshold, csi_error, rng)
 
 
 @lru_cache(maxsize=64)
 def _truncation_of_law(
     law: torch.Tensor, threshold: float, error: float, antennas: int = 1
 ) -> tuple[float, float]:
-    return _of_draws(law, threshold, error, Key(0).child("truncation").numpy(), antennas)
+    return _truncation_of_draws(law, threshold, error, Key(0).child("truncation").numpy(), antennas)
 
 
 def trial_taps(channel: Channel, rng: np.random.Generator, grid: Grid) -> np.ndarray:
@@ -144,7 +144,7 @@ def trial_taps(channel: Channel, rng: np.random.Generator, grid: Grid) -> np.nda
     return np.concatenate(batches).astype(complex)
 
 
-def _of_draws(
+def _truncation_of_draws(
     response: torch.Tensor,
     threshold: float,
     csi_error: float,

@@ -22,7 +22,7 @@ class OptimalPower(Scheme):
         response = csi.response[..., 0, :]
         gain = response.abs()
         ordered = _sorted(gain)
-        # Were the k weakest at full power, this amplitude would be best; the least over k holds.
+        # Each k gives the best amplitude if the k weakest send at full power. The least is optimal.
         amplitude = ((csi.noise + ordered.square().cumsum(-2)) / ordered.cumsum(-2)).amin(-2, True)
         precoder = align(response) * torch.where(gain > amplitude, amplitude / gain, 1)
         full_power = share_of(gain <= amplitude)

@@ -32,7 +32,7 @@ class Attacking(Stage):
         super().__init__(slot, inner(overheard, memory))
         self._attack, self._round, self._held = attack, round, Held()
         self._has_honest = max(slot.senders) >= attack.clients
-        self._overheard = _Spread()
+        self._overheard = _RunningMoments()
 
     def add(self, rows: Rows, values: torch.Tensor) -> None:
         attacks = [client < self._attack.clients for client in self.slot.ids(rows)]
@@ -57,12 +57,12 @@ class Attacking(Stage):
 
     def _honest(self, member: int) -> Any:
         if not self._attack.overhears:
-            return _Undisclosed()
+            return _UnreadableHonest()
         honest = self._overheard.summary(member)
         return honest if self._has_honest else replace(honest, count=0)
 
 
-class _Undisclosed:
+class _UnreadableHonest:
     """Replaces the honest uploads for an attack that declares not to read them.
 
     Any access raises an error, because the privacy cost relies on that declaration.
@@ -85,7 +85,7 @@ def refuse_without_data(attack: Attack | None) -> None:
         )
 
 
-class _Spread:
+class _RunningMoments:
     """A running mean and variance of uploads, by Chan's numerically stable update."""
 
     def __init__(self) -> None:

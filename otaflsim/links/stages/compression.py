@@ -39,7 +39,11 @@ class Compression(Stage):
         self._rounds = [
             replace(round, index=t, key=k) for t, k in zip(slot.rounds, keys, strict=True)
         ]
-        self._compressor, self._placed, self._individual = compressor, RunningSum(), ByClient()
+        self._compressor, self._delivered_sum, self._individual = (
+            compressor,
+            RunningSum(),
+            ByClient(),
+        )
         self._latest: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def add(self, rows: Rows, values: torch.Tensor) -> None:
@@ -49,7 +53,7 @@ class Compression(Stage):
         decoded = self.inner.add(rows, compressed)
         if decoded is not None and self._compressor.has_own_indices:
             decoded = self._delivered(rows, decoded, values)
-            self._placed.add(decoded.sum(1))
+            self._delivered_sum.add(decoded.sum(1))
         elif decoded is not None and self.slot.separate:
             decoded = torch.stack([self._recover(own, None) for own in decoded.unbind(1)], 1)
         if decoded is not None and self.slot.separate:
@@ -63,7 +67,9 @@ class Compression(Stage):
     def close(self, side_values: int) -> BatchReception:
         received = self.inner.close(side_values)
         if self._compressor.has_own_indices:
-            estimate = self._placed.value / self.divisor.to(self._placed.value)[:, None]
+            estimate = (
+                self._delivered_sum.value / self.divisor.to(self._delivered_sum.value)[:, None]
+            )
         else:
             estimate = self._recover(received.estimate, received.noise)
         individual = self._individual.joined() if self.slot.separate else None

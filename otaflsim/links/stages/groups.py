@@ -81,12 +81,12 @@ class Grouped(Transmission):
             self.delivered = self._by_client(own.delivered for own in self._each).bool()
 
     def add(self, rows: Rows, values: torch.Tensor) -> None:
-        for transmission, inner_rows, places in self._sorted(rows):
+        for transmission, inner_rows, places in self._split_by_group(rows):
             transmission.add(inner_rows, take(values, places))
 
     def carried(self, rows: Rows, values: torch.Tensor) -> torch.Tensor:
         carried = ByClient()
-        for transmission, inner_rows, places in self._sorted(rows):
+        for transmission, inner_rows, places in self._split_by_group(rows):
             carried.add(places, transmission.carried(inner_rows, take(values, places)))
         return carried.joined()
 
@@ -118,7 +118,7 @@ class Grouped(Transmission):
             in_other_groups=len(slot.senders) - len(rows),
         )
 
-    def _sorted(self, rows: Rows) -> Iterator[tuple[Transmission, Rows, Rows]]:
+    def _split_by_group(self, rows: Rows) -> Iterator[tuple[Transmission, Rows, Rows]]:
         """Yield each group that has some of ``rows``, their rows in it, and their places here."""
         places = defaultdict(list)
         for place, row in enumerate(rows):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np, torch
 from otaflsim.core.transfer import to_device_of
-from otaflsim.links.batch import Rows, in_parts, stacked, unbatch
+from otaflsim.links.batch import Rows, cache_sized_parts, stacked, unbatch
 from otaflsim.links.state import Memory
 from otaflsim.links.transport import BatchReception, Slot, Stage, Transport
 
@@ -45,7 +45,7 @@ class Interleaving(Stage):
         self._interleaver = Interleaver(slot.shared_keys("interleave"), slot.size)
 
     def add(self, rows: Rows, values: torch.Tensor) -> None:
-        for part, own in in_parts(rows, values, len(self.slot.rounds) * self.slot.size):
+        for part, own in cache_sized_parts(rows, values, len(self.slot.rounds) * self.slot.size):
             self.inner.add(part, self._interleaver.interleave(own))
 
     def carried(self, rows: Rows, values: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from otaflsim.core.draws import Draws
 from otaflsim.core.lazy import torch
 from otaflsim.core.norms import norms
-from otaflsim.links.batch import ByClient, Rows, in_parts
+from otaflsim.links.batch import ByClient, Rows, cache_sized_parts
 from otaflsim.links.held import Held
 from otaflsim.links.state import Memory
 from otaflsim.links.transport import BatchReception, Slot, Stage, Transport
@@ -63,7 +63,7 @@ class Quantising(Stage):
     def close(self, side_values: int) -> BatchReception:
         slot, span = self.slot, self._spans.joined().amax(1)
         for rows, values in self._held.release():
-            for part, own in in_parts(rows, values, len(slot.rounds) * slot.size):
+            for part, own in cache_sized_parts(rows, values, len(slot.rounds) * slot.size):
                 draws = slot.draws("rounding").for_clients(slot.ids(part))
                 self.inner.add(part, self._grid.rounded(own, span, draws))
         received = self.inner.close(side_values + 1)

@@ -45,7 +45,7 @@ class Sounding:
 
     def turns(self, index: int = 0) -> int:
         """Count the pilots that go one after another in a sounding."""
-        if self._is_shared(index):
+        if self._is_seen_by_scheduler(index):
             return self.slot.eligible
         return {"each": len(self.slot.senders), "sum": 1, "nothing": 0}[self.needed]
 
@@ -65,13 +65,13 @@ class Sounding:
             # Among all who could be chosen, a turn must not depend on who else was.
             rank = (
                 ids * count // self.slot.population
-                if self._is_shared(index)
+                if self._is_seen_by_scheduler(index)
                 else ids.argsort().argsort()
             )
             times.append(instant - age - length * ((rank + fading.grid.round) % count))
-        return fading.taps_at_own(np.array(times, dtype=float))
+        return fading.taps_at_client_instants(np.array(times, dtype=float))
 
-    def _is_shared(self, index: int) -> bool:
+    def _is_seen_by_scheduler(self, index: int) -> bool:
         """Whether a sounding is the one that the scheduler saw."""
         return self.slot.sounds_everyone and not (index or self.is_after_choice)
 
@@ -116,7 +116,7 @@ class Estimator:
         """
         return blocks
 
-    def of_paths(
+    def estimate_paths(
         self, gains: torch.Tensor, power: torch.Tensor, noise: torch.Tensor, error: torch.Tensor
     ) -> torch.Tensor:
         """Estimate flat ``gains`` of mean ``power``, such as the paths through a surface.

@@ -13,9 +13,9 @@ from otaflsim.channels.base import Channel, Grid
 from otaflsim.core.lazy import np, torch
 from otaflsim.waveforms import Frame
 
-# With guards, some blends of taps lie all but wholly out of band. LS leaves those out.
+# With guard bands, some combinations of taps lie almost wholly out of band. LS leaves those out.
 _LEAST_EIGENVALUE = 1e-6
-_DELAYS = 32  # over which the covariance is averaged, under timing offsets
+_DELAYS = 32  # the number of timing offsets over which the covariance is averaged
 
 
 @dataclass(frozen=True)

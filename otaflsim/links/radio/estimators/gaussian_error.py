@@ -17,7 +17,7 @@ class GaussianError(Estimator):
     share: float
     """The fraction ε of the estimate's power that is error."""
 
-    def of_paths(
+    def estimate_paths(
         self, gains: torch.Tensor, power: torch.Tensor, noise: torch.Tensor, error: torch.Tensor
     ) -> torch.Tensor:
         return math.sqrt(1 - self.share) * gains + (self.share * power).sqrt() * error

@@ -25,7 +25,7 @@ from otaflsim.waveforms.ofdm import Ofdm
 MAX_PILOT_TAPS = 2048
 MAX_PILOT_SAMPLES = 2**22
 _BATCH = 2**19  # complex numbers at once
-_KEPT = 2**21  # complex numbers from one sounding to the next
+_KEPT = 2**21  # the most complex numbers that are kept from one sounding to the next
 
 _Parts: TypeAlias = "Iterable[tuple[Rows, torch.Tensor]]"
 
@@ -63,7 +63,7 @@ class PilotEstimator(Estimator):
     def blocks_between(self, blocks: int, lasting: int) -> int:
         return min(self.pilots.every or lasting, blocks)
 
-    def of_paths(
+    def estimate_paths(
         self, gains: torch.Tensor, power: torch.Tensor, noise: torch.Tensor, error: torch.Tensor
     ) -> torch.Tensor:
         variance = noise / self.pilots.uses
@@ -104,7 +104,9 @@ class PilotEstimator(Estimator):
             if repeats and not index:
                 first = list(_arriving(sounding, symbols, taps, emission))
             if repeats:
-                signals = _turned(first, sounding.devices, instants[index] - instants[0])
+                signals = _rotate_by_carrier_offset(
+                    first, sounding.devices, instants[index] - instants[0]
+                )
             else:
                 signals = _arriving(sounding, symbols, taps, emission)
             received = _received(sounding, signals, emission)
@@ -179,7 +181,7 @@ def _arriving(
         yield rows, frame.demodulate(signals)[..., 0, :] if _stays_on_bins(sounding) else signals
 
 
-def _turned(arriving: _Parts, devices: Devices, samples: int) -> _Parts:
+def _rotate_by_carrier_offset(arriving: _Parts, devices: Devices, samples: int) -> _Parts:
     """Yield the ``arriving`` pilots, rotated by the carrier offsets over ``samples`` samples."""
     for rows, signals in arriving:
         yield rows, signals * devices.turn(rows, samples)[..., None, None]
