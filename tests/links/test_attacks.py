@@ -119,7 +119,7 @@ class Shapeless(Attack):
         ({"attack": "signflip"}, "did you mean 'sign-flip'"),
         (
             {"attack": Shapeless()},
-            r"forge gave torch\.float64 \[1, 2\]; give .* \[1, 75\] or \[75\]",
+            r"forge gave torch\.float64 \[1, 2\]; it must return .* \[1, 75\] or \[75\]",
         ),
     ],
 )

@@ -250,7 +250,7 @@ def test_without_a_scheme_the_table_and_the_draws_are_those_of_plain_noise():
         ("analog", {}, {"bits": 4}, 'bits: .*"digital"'),
         ("analog", {}, {"whole_every": 4}, "whole_every: .*difference"),
         ("digital", {}, {"whole_every": 4, "send": "difference"}, 'whole_every: .*"analog"'),
-        ("digital", {}, {"bits": 1, "send": "difference"}, "bits: one bit"),
+        ("digital", {}, {"bits": 1, "send": "difference"}, "bits: with one bit"),
         ("analog", {}, {"tx_dbm": 30}, "tx_dbm: needs"),
         ("analog", {"power": {}}, {"snr_db": 3}, "snr_db: link.power"),
         ("analog", {"ris": {}}, {}, "scheme: the surface"),

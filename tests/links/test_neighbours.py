@@ -95,7 +95,7 @@ def test_captured_noise_holds_the_neighbours(updates):
     ("keys", "message"),
     [
         ({}, r"link\.neighbours: need .*metres.*add link\.cell"),
-        ({"cell": {"radius_m": 250}}, r"link\.neighbours\.distance_m: .*radius 250; raise it"),
+        ({"cell": {"radius_m": 250}}, r"link\.neighbours\.distance_m: .*radius is 250 m; raise it"),
         ({"cell": {}, "channel": "umi", "power": {}}, "link.neighbours: umi .*another cell"),
     ],
 )

@@ -34,7 +34,10 @@ MOVING = {"name": "tdl", "speed_mps": 3}
         ({"fidelity": "symbol", "impairments": {"clip_db": 0}}, "link.impairments.clip_db: symbol"),
         ({"fidelity": "symbol", "impairments": {"interference": {}}}, "link.impairments.interf"),
         ({"fidelity": "symbol", "channel": MOVING}, "link.channel: .*fidelity.*Doppler"),
-        ({"sigma_g": 0, "impairments": {"interference": {}}}, "link.sigma_g: interference"),
+        (
+            {"sigma_g": 0, "impairments": {"interference": {}}},
+            "link.sigma_g: the level of the interference",
+        ),
         ({"sigma_g": 0, "privacy": {}}, "link.sigma_g: privacy .*noise"),
         ({"privacy": {}, "impairments": {"cfo": 1}}, "link.impairments.cfo: the privacy bound"),
         ({"scheme": "obda", "privacy": {}}, "link.privacy: .*linear"),
