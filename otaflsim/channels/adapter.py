@@ -1,4 +1,4 @@
-"""Any Sionna channel model that a user has built."""
+"""The adapter for any Sionna channel model that a user has built."""
 
 from __future__ import annotations
 
@@ -27,15 +27,18 @@ _ENERGY_COVERED = 0.9999
 
 
 class SionnaModel(Multipath):
-    """An uplink model with one receiver and single-antenna transmitters.
+    """Wraps your own Sionna uplink model, with one receiver and single-antenna transmitters.
 
-    With one transmitter, each client is an independent draw. With more, client n is transmitter n.
+    If the model has one transmitter, each client is an independent draw of it. If it has more,
+    client n is transmitter n.
     """
 
     model: Any = None
-    """The model, or ``"mine.py:name"`` of a variable that holds it (default: Sionna's TDL-A)."""
+    """The Sionna model, or a reference ``"mine.py:name"`` to a variable that holds it. The default
+    is Sionna's TDL-A."""
     max_delay_seconds: float | None = Field(None, gt=0)
-    """The longest delay that the taps cover (default: that of 99.99% of the energy)."""
+    """The longest path delay in seconds that the taps cover. By default they cover 99.99% of the
+    energy."""
 
     _takes_any_array: ClassVar[bool] = False
     _takes_client_arrays: ClassVar[bool] = False
@@ -66,12 +69,12 @@ class SionnaModel(Multipath):
         return super()._group_size if gains is None else len(gains)
 
     @property
-    def _placed(self) -> bool:
+    def _has_fixed_positions(self) -> bool:
         return _survey(self).long_term_gains is not None
 
     @property
-    def _brings_gains(self) -> bool:
-        return self._placed
+    def _has_own_gains(self) -> bool:
+        return self._has_fixed_positions
 
     @property
     def _max_delay(self) -> float:
@@ -112,8 +115,8 @@ class SionnaModel(Multipath):
         gains = _survey(self).long_term_gains
         if gains is not None and population > len(gains):
             raise InputError(
-                f"channel.model: has {len(gains)} transmitters for {population} clients; "
-                "give it one, or one for each client"
+                f"channel.model: has {len(gains)} transmitters for {population} clients; give it "
+                "one transmitter, or one for each client"
             )
         return None if gains is None else gains[:population]
 
@@ -129,12 +132,12 @@ class _Survey:
     last_delay: float
     doppler_hz: float
     long_term_gains: np.ndarray | None
-    """Each transmitter's RMS gain; None if there is only one."""
+    """Each transmitter's rms gain, or None if there is only one transmitter."""
 
 
 @lru_cache(maxsize=16)
 def _survey(channel: SionnaModel) -> _Survey:
-    """What trial draws reveal about a model."""
+    """Measure a model's antennas, delays, Doppler shift and long-term gains from trial draws."""
     request = Request(Key(0), Key(0), range(_PROBE_BATCH), 1, steps=2, rate_hz=_PROBE_RATE_HZ)
     # The seed makes a topology that the user's file draws the same in every process.
     with backend.seeded(Key(0)), backend.global_generators_kept():
@@ -150,7 +153,8 @@ def _survey(channel: SionnaModel) -> _Survey:
     powers = np.mean([paths.energies.sum(axis=-1) for paths in draws], axis=0)
     if not np.all(np.isfinite(powers) & (powers > 0)):
         raise InputError(
-            "channel.model: a transmitter's gain is zero or not finite; mend the model"
+            "channel.model: a transmitter's gain is zero or not finite; correct the model's "
+            "topology or path loss"
         )
 
     energies = np.stack([paths.energies / powers[:, None] for paths in draws])
@@ -169,7 +173,10 @@ def _trial_draws(model: Any, request: Request) -> list[Paths]:
         first, again = (backend.call(model, _PROBE_BATCH, request)[0] for _ in range(2))
     except Exception as error:  # a user's model can raise anything
         problem = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise InputError(f"channel.model: calling it failed ({problem}); mend it") from error
+        raise InputError(
+            f"channel.model: calling it failed ({problem}); it must run as model(batch_size, "
+            "num_time_steps, sampling_frequency)"
+        ) from error
     if first.ndim != 7 or first.shape[1] != 1 or first.shape[4] != 1:
         raise InputError(
             f"channel.model: returned gains of shape {list(first.shape)}; build it for the uplink, "
@@ -189,7 +196,7 @@ def _trial_draws(model: Any, request: Request) -> list[Paths]:
 
 
 def _by_transmitter(model: Any, batch: int, request: Request) -> list[Paths]:
-    """The paths of all transmitters, for each member of the batch."""
+    """Draw the paths of all transmitters, for each member of the batch."""
     gains, delays = backend.call(model, batch, request)
     members = zip(gains[:, 0, :, :, 0], delays[:, 0], strict=True)
     return [Paths(gain.swapaxes(0, 1), delay) for gain, delay in members]

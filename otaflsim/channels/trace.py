@@ -16,14 +16,14 @@ from otaflsim.channels.base import Channel, Grid, Moments, Taps
 from otaflsim.channels.calibration import band_power, measure
 from otaflsim.channels.grouped import GroupDraw
 from otaflsim.channels.subcarriers import as_taps, look_like_responses
-from otaflsim.channels.trace_values import Unit, as_amplitudes, is_delays, on_the_grid
+from otaflsim.channels.trace_values import Unit, as_amplitudes, is_delays, match_tap_spacing
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.keys import Key
 from otaflsim.core.lazy import np
 from otaflsim.core.settings import BadKey, suggest
 
 MAX_TRACE_VALUES = 2**27
-"""2 GiB as complex128."""
+"""The largest number of values in a trace, which take 2 GiB as complex128."""
 
 Axis = Literal["rounds", "clients", "antennas", "taps", "subcarriers"]
 _ORDER = ("rounds", "clients", "antennas", "taps")
@@ -32,29 +32,36 @@ _OR_AXES = "or give the order of its axes in channel.axes"
 
 
 class Trace(Channel):
-    """Round t and client n use ``taps[t, n]``, whose taps are ``1 / bandwidth_hz`` apart."""
+    """Replays measured channels from a file, with ``taps[t, n]`` for client n in round t.
+
+    The taps are ``1 / bandwidth_hz`` seconds apart.
+    """
 
     path: Path = Path("trace.npz")
-    """A .npz or .mat file of [rounds, clients, taps] or [rounds, clients, antennas, taps]."""
+    """The .npz or .mat file. By default its array is [rounds, clients, taps] or
+    [rounds, clients, antennas, taps]."""
     variable: str | None = None
-    """The array's name, if the file holds several; ``s.h`` for a field of a MATLAB struct."""
+    """The name of the array, if the file holds several. Write ``s.h`` for the field h of a MATLAB
+    struct s."""
     axes: tuple[Axis, ...] | None = None
-    """The array's axes in their order, such as ``["subcarriers", "clients", "rounds"]``. Those of
-    length one may be left out. Default: as under `path`."""
+    """The array's axes in their order, such as ``["subcarriers", "clients", "rounds"]``. Axes of
+    length one may be left out. The default is the order given for `path`."""
     domain: Literal["time", "frequency", "fft"] | None = None
-    """``frequency`` reads, in place of taps, the response on subcarriers that fill the band from
-    the lowest to the highest; ``fft``, from the carrier on, as an FFT orders them. Default: taps,
-    but a file that looks like a response is refused until this key is given."""
+    """Whether the array holds taps (``time``) or a frequency response on subcarriers that fill the
+    band. Under ``frequency`` the subcarriers run from the lowest to the highest. Under ``fft`` they
+    start at the carrier, in FFT order. By default the array is read as taps, but one that looks
+    like a response is refused until this key is given."""
     unit: Unit | None = None
-    """What real values are: ``amplitude``, ``power``, gains in ``db``, or losses in ``loss-db``.
-    Default: amplitudes, but values that could be something else are refused."""
+    """The unit of real values: ``amplitude``, ``power``, ``db`` for gains in dB, or ``loss-db`` for
+    losses in dB. By default they are read as amplitudes, but values that could be in another unit
+    are refused until this key is given."""
     ignore_delays: bool | None = None
-    """Read the array as taps, although the file holds other delays for them, such as ``tau``.
-    Default: such a file is refused."""
+    """Whether to read the array as evenly spaced taps although the file holds other delays for
+    them, in a variable such as ``tau``. By default such a file is refused."""
 
     _has_own_path_loss: ClassVar[bool] = True
     _takes_client_arrays: ClassVar[bool] = False
-    _draws_by_itself: ClassVar[bool] = False
+    _overrides_draw: ClassVar[bool] = False
 
     @field_validator("axes", mode="before")
     @classmethod
@@ -66,12 +73,15 @@ class Trace(Channel):
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
         if self.correlation:
-            raise BadKey("correlation", "a trace has its own course in time; remove the key")
+            raise BadKey(
+                "correlation",
+                "a trace already fixes how the channel changes between rounds; remove the key",
+            )
         if self.path.suffix.lower() not in (".npz", ".mat"):
             raise BadKey("path", f"should be a .npz or .mat file, got {str(self.path)!r}")
         if (axes := self.axes) is not None:
             if "clients" not in axes or len(set(axes)) < len(axes):
-                raise BadKey("axes", "should name clients, and no axis twice; mend the list")
+                raise BadKey("axes", "should name clients, and no axis twice; correct the list")
             if "subcarriers" in axes and not self._holds_responses:
                 raise BadKey("domain", 'axes has subcarriers; set it to "frequency" or "fft"')
             if "taps" in axes and self._holds_responses:
@@ -108,7 +118,7 @@ class Trace(Channel):
     def _draw_group(self, key: Key, index: int, grid: Grid) -> GroupDraw:
         return GroupDraw(self._recording(grid).taps[None, grid.round], _load(self).first_lag)
 
-    def _drawn_in(self, key: Key, client: int, round: int) -> int:
+    def _round_of_draw(self, key: Key, client: int, round: int) -> int:
         return round % len(_load(self).taps)
 
     def _raw_moments(self, grid: Grid) -> Moments:
@@ -121,7 +131,7 @@ class Trace(Channel):
         return float(np.average(self._recording(grid).means[: grid.population], weights=weights))
 
     def _recording(self, grid: Grid) -> _Recording:
-        recording = _levelled(self, grid.occupied)
+        recording = _normalised_recording(self, grid.occupied)
         _, clients, antennas, _ = recording.taps.shape
         _check_delays(self, grid.bandwidth_hz)
         if antennas != grid.antennas:
@@ -140,7 +150,7 @@ class Trace(Channel):
 @dataclass(frozen=True)
 class _File:
     taps: np.ndarray
-    """[rounds, clients, antennas, L], at the stored scale."""
+    """The taps [rounds, clients, antennas, L], at the scale at which they were stored."""
     first_lag: int = 0
     delays: dict[str, np.ndarray] = field(default_factory=dict)
     """The file's other variables that seem to give each tap a delay, by name."""
@@ -149,27 +159,27 @@ class _File:
 @dataclass(frozen=True)
 class _Recording:
     taps: np.ndarray
-    """[rounds, clients, antennas, L], each client scaled to unit mean power."""
+    """The taps [rounds, clients, antennas, L], with each client scaled to unit mean power."""
     rms: np.ndarray
-    """[clients]: the scale that was taken out."""
+    """Each client's rms gain [clients], by which its taps were divided."""
     means: np.ndarray
-    """[clients]: the mean |H| of ``taps``."""
+    """Each client's mean |H| [clients], after that scaling."""
 
 
 @lru_cache(maxsize=4)
 def _check_delays(trace: Trace, bandwidth_hz: float) -> None:
     for name, delays in _load(trace).delays.items():
-        if not on_the_grid(delays, _load(trace).taps.shape[-1], bandwidth_hz):
+        if not match_tap_spacing(delays, _load(trace).taps.shape[-1], bandwidth_hz):
             raise InputError(
                 f"channel.path: {trace.path} holds the delays {name!r}, which are not those of "
-                f"taps 1 / {bandwidth_hz:g} s apart; make link.bandwidth_hz their rate, "
-                "or turn the paths into taps, as Sionna's cir_to_time_channel does; if they "
-                "belong to another array, set channel.ignore_delays = true"
+                f"taps 1 / {bandwidth_hz:g} s apart; set link.bandwidth_hz to the rate of those "
+                "delays, or turn the paths into taps, as Sionna's cir_to_time_channel does; if "
+                "they belong to another array, set channel.ignore_delays = true"
             )
 
 
 @lru_cache(maxsize=4)
-def _levelled(trace: Trace, occupied: float) -> _Recording:
+def _normalised_recording(trace: Trace, occupied: float) -> _Recording:
     taps = _load(trace).taps
     rms = np.sqrt([band_power(own, occupied).mean() for own in taps.swapaxes(0, 1)])
     if not rms.all():
@@ -197,7 +207,7 @@ def _load(trace: Trace) -> _File:
         found = f"{taps.dtype} {list(taps.shape)}"
         raise refuse(f"holds {found}; store complex [rounds, clients, taps]")
     if not np.isfinite(taps).all():
-        raise refuse("holds NaN or infinity; remove or mend those rounds")
+        raise refuse("holds NaN or infinity; remove or correct those rounds")
     taps, domain = _arranged(taps, trace), trace.domain
     try:
         taps = as_amplitudes(taps, name, trace.unit)
@@ -208,15 +218,16 @@ def _load(trace: Trace) -> _File:
     length = taps.shape[-1]
     if domain is None and length > 1 and (_RESPONSE_NAME.search(name) or look_like_responses(taps)):
         raise refuse(
-            'looks like a frequency response; set channel.domain to "frequency" if it runs from '
-            'the lowest subcarrier, to "fft" if from the carrier or, if these are taps, to "time"'
+            'looks like a frequency response; set channel.domain to "frequency" if it starts at '
+            'the lowest subcarrier, to "fft" if it starts at the carrier, or to "time" if these '
+            "are taps"
         )
     fitting = {name: own for name, own in delays.items() if length > 1 and length in own.shape}
     return _File(taps, delays=fitting)
 
 
 def _arranged(stored: np.ndarray, trace: Trace) -> np.ndarray:
-    """[rounds, clients, antennas, taps or subcarriers]."""
+    """Rearrange the ``stored`` array as [rounds, clients, antennas, taps or subcarriers]."""
     found = f"{trace.path} has shape {list(stored.shape)}"
     if (axes := trace.axes) is None:
         if not 2 <= stored.ndim <= 4:
@@ -229,7 +240,8 @@ def _arranged(stored: np.ndarray, trace: Trace) -> np.ndarray:
         stored = stored.reshape(stored.shape + (1,) * (len(axes) - stored.ndim))
     if stored.ndim != len(axes):
         raise InputError(
-            f"channel.axes: names {len(axes)} axes, but {found}; name each that is longer than one"
+            f"channel.axes: names {len(axes)} axes, but {found}; name each axis that is longer "
+            "than one"
         )
     names: list[str] = ["taps" if axis == "subcarriers" else axis for axis in axes]
     names += [axis for axis in _ORDER if axis not in names]

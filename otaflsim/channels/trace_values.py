@@ -1,4 +1,4 @@
-"""What the numbers of a trace file stand for."""
+"""The interpretation of a trace file's numbers: their unit, and any delays beside them."""
 
 from __future__ import annotations
 
@@ -22,14 +22,18 @@ _MOST_DB = 1000
 
 
 def as_amplitudes(stored: np.ndarray, name: str, unit: Unit | None) -> np.ndarray:
-    """Convert the variable ``name`` [..., L] to complex amplitudes. Errors omit the file's name."""
+    """Convert the variable ``name`` [..., L] to complex amplitudes.
+
+    Its error messages leave out the file's name, which the caller puts in front.
+    """
     if stored.imag.any():
         if unit not in (None, "amplitude"):
             raise InputError(f"holds complex values, which are not in {unit}; remove channel.unit")
         if unit is None and _IN_DB.search(name):
             raise InputError(
                 f"holds complex values in {name!r}, whose name says dB; store 10^(dB/20) times "
-                'the phase factor or, if they are that, set channel.unit = "amplitude"'
+                "the phase factor or, if the values are already amplitudes, set channel.unit = "
+                '"amplitude"'
             )
         return stored.astype(complex)
     values = stored.real.astype(float)
@@ -41,11 +45,15 @@ def as_amplitudes(stored: np.ndarray, name: str, unit: Unit | None) -> np.ndarra
         )
     if unit == "power":
         if values.min() < 0:
-            raise InputError('holds negative values, which are no powers; set channel.unit = "db"')
+            raise InputError(
+                'holds negative values, which cannot be powers; set channel.unit = "db"'
+            )
         values = np.sqrt(values)
     elif unit in ("db", "loss-db"):
         if abs(values).max() > _MOST_DB:
-            raise InputError(f"holds values beyond ±{_MOST_DB} dB; correct them, or channel.unit")
+            raise InputError(
+                f"holds values beyond ±{_MOST_DB} dB; correct the values or channel.unit"
+            )
         values = 10 ** ((values if unit == "db" else -values) / 20)
     return values.astype(complex)
 
@@ -59,12 +67,12 @@ def _are_unlike_amplitudes(values: np.ndarray) -> bool:
 
 
 def is_delays(name: str) -> bool:
-    """Whether a variable of this name holds the delays of paths."""
+    """Return whether a variable of this name seems to hold path delays."""
     return bool(_DELAYS.search(re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name)))
 
 
-def on_the_grid(delays: np.ndarray, length: int, bandwidth_hz: float) -> bool:
-    """Whether ``delays`` are those of ``length`` consecutive taps, in seconds, ns or samples."""
+def match_tap_spacing(delays: np.ndarray, length: int, bandwidth_hz: float) -> bool:
+    """Return whether ``delays``, in seconds, ns or samples, are ``length`` consecutive taps'."""
     distinct = np.unique(delays)
     if len(distinct) != length or distinct.dtype.kind not in "iuf":
         return False

@@ -1,4 +1,4 @@
-"""The keys of an over-the-air link, whatever its scheme."""
+"""The config keys that every over-the-air link has, whatever its scheme."""
 
 from __future__ import annotations
 
@@ -21,37 +21,47 @@ from otaflsim.links.stages.scaling import Scaling
 from otaflsim.waveforms import Bank
 
 _LEAST_SAMPLES_PER_BIN = 3  # below it, an amplifier's fifth-order products fold into the band
-_GUARD = 0.1  # of the band, for pilots to learn a fractional delay
-_FULLEST = 0.92  # what that guard leaves, once it is rounded
+_GUARD = 0.1  # the fraction of the band left empty, so that pilots can estimate a fractional delay
+_MAX_OCCUPANCY = 0.92  # the fraction of the band that this guard leaves, allowing for rounding
 
 
 class AirKeys(RadioLink):
-    """They are checked against each other here. `AirLink` adds the scheme."""
+    """The config keys of an over-the-air link, and the checks that they are consistent.
+
+    The subclass `AirLink` adds the scheme.
+    """
 
     fidelity: Literal["waveform", "symbol"] = "waveform"
-    """Simulate oversampled signals, or stay on the bins."""
+    """The level of the simulation. ``waveform`` simulates oversampled time-domain signals.
+    ``symbol`` simulates one complex value on each bin (subcarrier), and forms no samples."""
     impairments: Annotated[Impairments, BeforeValidator(nothing_if_off)] = Field(
         default_factory=Impairments
     )
-    """What the radios get wrong."""
+    """The imperfections of the radios, such as errors of channel estimation and of
+    synchronisation."""
     median_clip: float | None = Field(None, gt=0)
-    """The server limits each entry of the estimate to within this of the entries' median."""
+    """The server clips each entry of the estimate to within this distance of the median of all the
+    entries."""
     privacy: Privacy | None = None
-    """Clip the uploads, and account for the privacy that the noise gives. An empty table
-    switches it on, and ``false`` off."""
+    """Differential privacy. The clients clip their uploads, and the link accounts for the privacy
+    that the noise gives. An empty table switches it on, and ``false`` switches it off."""
     scaling: Scaling = "largest"
-    """The rms per entry that uses the whole power budget: each round's largest, the first round's
-    largest, or this number. A client above it is scaled down to its budget. Under error feedback
-    ``first-round`` rises with the remembered errors, and never falls."""
+    """The rms per entry at which an upload uses the whole power budget. ``largest`` takes the
+    largest rms among each round's uploads, ``first-round`` keeps the largest of the first round,
+    and a number fixes it. A client whose upload is larger scales it down to its budget. Under error
+    feedback, the ``first-round`` value rises with the accumulated errors, and never falls."""
     interleave: bool | None = None
-    """Shuffle the entries and their signs, alike in all clients and anew in each round. By default
-    it is on wherever the link is not flat and linear."""
+    """Whether the clients permute the entries and flip their signs at random before they send. All
+    clients use the same pattern, which is new in each round. By default it is on, unless the link
+    is flat and linear."""
     packing: Literal["complex", "real"] = "complex"
-    """Two entries on each waveform; or one, as eq. 9 is printed, in twice the time."""
+    """How entries are mapped to symbols. ``complex`` puts two entries on each waveform, as its real
+    and imaginary parts. ``real`` puts one, as in eq. 9 of Li, Chen and Yang (2025), and takes twice
+    the time."""
     transmitter: Transmitter = None
-    """Each client's front ends."""
+    """The RF front ends in each client's transmitter, such as a power amplifier."""
     receiver: Receiver = None
-    """The server's front ends."""
+    """The RF front ends in the server's receiver, such as an ADC."""
 
     @property
     def bank(self) -> Bank:
@@ -61,7 +71,11 @@ class AirKeys(RadioLink):
 
     @property
     def interleaves(self) -> bool:
-        """Without it, peaks pile up in an amplifier, and the same entries meet the weak bins."""
+        """Whether the entries are interleaved, with the default of ``interleave`` resolved.
+
+        Without interleaving, peaks add up in an amplifier, and the same entries always fall on the
+        weak bins.
+        """
         if self.interleave is not None:
             return self.interleave
         return bool(self.sample_effect or self.impairments.timing or not self.channel.flat)
@@ -71,10 +85,10 @@ class AirKeys(RadioLink):
         usual = type(self.waveform).model_fields["oversampling"].default
         if self.fidelity == "symbol" and self.waveform.oversampling != usual:
             yield (
-                "link.waveform.oversampling: symbol fidelity makes no samples, so it has no "
-                'effect; remove it, or set link.fidelity = "waveform"'
+                "link.waveform.oversampling: symbol fidelity makes no samples, so this key has "
+                'no effect; remove it, or set link.fidelity = "waveform"'
             )
-        if self.pilots and self.impairments.timing and self.grid().occupied > _FULLEST:
+        if self.pilots and self.impairments.timing and self.grid().occupied > _MAX_OCCUPANCY:
             yield (
                 "link.impairments.timing: pilots estimate taps, which cannot follow a fractional "
                 "delay at the very edges of the band; set link.waveform.guard to 0.1 or more"
@@ -102,7 +116,7 @@ class AirKeys(RadioLink):
 
     @property
     def departures_from_ideal(self) -> dict[str, list[str]]:
-        """For each part of the radio, the settings that make it less than ideal."""
+        """The settings that make each part of the radio less than ideal, by the part's name."""
         impaired, hardware = changed_keys(self.impairments), self.hardware
 
         def among(*keys: str) -> list[str]:
@@ -121,7 +135,10 @@ class AirKeys(RadioLink):
 
     @property
     def sample_effect(self) -> str | None:
-        """The key of an effect that is no gain per bin, and so needs each client's samples."""
+        """The key of an effect that needs each client's time-domain samples, or None.
+
+        Such an effect cannot be written as one gain on each bin.
+        """
         keys = self.hardware.needing_samples
         return keys[0] if keys else "channel" if self.channel.varies else None
 
@@ -150,10 +167,14 @@ class AirKeys(RadioLink):
             problem = "is too low for an amplifier, whose distortion would fold back into the band"
             raise BadKey("waveform.oversampling", f"{problem}; raise it to 4")
         if self.impairments.csi_error and self.pilots:
-            raise BadKey("pilots", "it and impairments.csi_error both set the estimate; keep one")
+            raise BadKey(
+                "pilots",
+                "this key and impairments.csi_error both set the channel estimate; keep one of "
+                "them",
+            )
         if self.privacy:
             scheduler = self.chosen_scheduler
-            # What the receiver does to the noisy samples tells it nothing new.
+            # Receiver front ends only post-process the noisy samples, so the bound still holds.
             effects = self.hardware.needing_samples + ["channel"] * self.channel.varies
             for key in (key for key in effects if not key.startswith("receiver.")):
                 what = "Doppler within a round" if key == "channel" else "it"
@@ -163,6 +184,11 @@ class AirKeys(RadioLink):
                     "scaling", "privacy.clip_norm sets the scale already; drop one of them"
                 )
             if scheduler.reads_reports or not scheduler.stateless:
-                problem = "it sees the uploads' norms or energies, which the privacy bound does not"
-                raise BadKey("scheduling", f"{problem} cover; choose another")
+                problem = (
+                    "this scheduler sees the uploads' norms or energies, which the privacy bound "
+                    "does not"
+                )
+                raise BadKey(
+                    "scheduling", f"{problem} cover; choose another scheduler, such as uniform"
+                )
         return self

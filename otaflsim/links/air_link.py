@@ -1,4 +1,4 @@
-"""The over-the-air link: its keys, the scheme that it holds, and the stages that only it has."""
+"""The over-the-air link, which holds a scheme and adds the stages of over-the-air computation."""
 
 from __future__ import annotations
 
@@ -44,14 +44,20 @@ _TRIAL_NOISE = 0.01
 
 
 class AirLink(AirKeys):
-    """A link whose clients add up in the air. The scheme's keys are its attributes too."""
+    """A link whose clients send at the same time, so that their signals add up in the channel.
+
+    The keys of its scheme can also be read as attributes of the link.
+    """
 
     transceiver: Scheme
-    """The scheme that ``scheme`` names."""
+    """The `Scheme` object that the key ``scheme`` names."""
 
     @classmethod
     def holding(cls, scheme: Scheme | type[Scheme], table: Mapping[str, Any]) -> Self:
-        """Build the link that holds ``scheme``. A class takes its own keys from ``table`` too."""
+        """Build the link that holds ``scheme``.
+
+        If that is a class, ``table`` gives its keys too.
+        """
         if isinstance(scheme, type):
             own, table = scheme.split_keys(table)
             scheme = scheme.model_validate(own)
@@ -67,7 +73,10 @@ class AirLink(AirKeys):
 
     @classmethod
     def parse_with(cls, kind: type[Scheme], table: Any, prefix: str = "") -> Self:
-        """Do as `holding`, but raise an `InputError` that names the key, below ``prefix``."""
+        """Build the link as `holding` does, and report a bad key as an `InputError`.
+
+        The message names the key with ``prefix`` in front.
+        """
         try:
             return cls.holding(table, {}) if isinstance(table, kind) else cls.holding(kind, table)
         except ValidationError as error:
@@ -90,10 +99,10 @@ class AirLink(AirKeys):
         """Copy the link. ``update`` may hold the scheme's keys too."""
         own, others = self.transceiver.split_keys(update or {})
         scheme = {_HELD: self.transceiver.model_copy(update=own)}
-        return super().model_copy(update=scheme | others, deep=deep)._showing_keys()
+        return super().model_copy(update=scheme | others, deep=deep)._share_keys_with_scheme()
 
-    def _showing_keys(self) -> Self:
-        """Let the scheme, which is this link's own copy, read the link's keys."""
+    def _share_keys_with_scheme(self) -> Self:
+        """Give the scheme, which is this link's own copy, read access to the link's keys."""
         keys, scheme = {name: vars(self)[name] for name in AirKeys.model_fields}, self.transceiver
         vars(scheme).pop(GIVEN_KEYS, None)
         vars(scheme).update({k: keys[k] for k in keys.keys() & type(scheme).model_fields.keys()})
@@ -101,9 +110,9 @@ class AirLink(AirKeys):
         return self
 
     def physical_layer(self, slot: Slot) -> Transport:
-        return self.around_the_air(slot, self._over_the_air)
+        return self.with_air_stages(slot, self._over_the_air)
 
-    def around_the_air(self, slot: Slot, air: Transport) -> Transport:
+    def with_air_stages(self, slot: Slot, air: Transport) -> Transport:
         """Wrap a transport in the stages that only an over-the-air link has."""
         grid = self.transceiver.shared_grid
         transport = self.coded(partial(Quantising, grid, air) if grid else air)
@@ -112,13 +121,13 @@ class AirLink(AirKeys):
         if self.scaling == "first-round":
             drops = self.transceiver.defers_silent_bins or bool(self.compressor)
             return partial(first_round_scale, slot.error_feedback and drops, transport)
-        # A number is in the units of the main stream alone.
+        # A numeric scaling is in the units of the main stream, so other streams do not use it.
         if isinstance(self.scaling, int | float) and slot.stream == MAIN_STREAM:
             return partial(FixedScale, float(self.scaling), transport)
         return transport
 
     def coded(self, transport: Transport) -> Transport:
-        """Wrap a ``transport`` in the stages that the server undoes or applies to its estimate."""
+        """Wrap ``transport`` in interleaving and median clipping, where the link uses them."""
         if self.interleaves:
             transport = partial(Interleaving, transport)
         return partial(MedianClip, self.median_clip, transport) if self.median_clip else transport
@@ -213,7 +222,7 @@ class AirLink(AirKeys):
         is_turned = impairments.csi_error or impairments.phase
         if (is_turned and not self._has_built_in_plan) or self.knows != "each":
             return None
-        # A real symbol has the power of two entries, and meets the noise of one.
+        # A real symbol gives one entry the power of two, so that entry's SNR is 3 dB higher.
         snr_db = None if self.snr_db is None else self.snr_db + 10 * math.log10(2)
         return scheme.closed_form_mse(self.model_copy(update={"snr_db": snr_db}), updates)
 
@@ -237,7 +246,7 @@ class AirLink(AirKeys):
                 yield unused_mu_h(self.scheme)
 
     def changes_gain(self, senders: int, population: int, by_channel: bool) -> bool:
-        """Whether the scheduler's choice of so many clients would change the estimate's gain."""
+        """Return whether the scheduler's choice of clients changes the estimate's gain."""
         scheduler, scheme = self.chosen_scheduler, self.transceiver
         is_chosen = senders < population and not scheduler.treats_all_alike
         is_uneven = is_chosen and self.link_budget.propagation.path_loss
@@ -255,7 +264,7 @@ class AirLink(AirKeys):
         return type(self.transceiver).plan.__module__.startswith("otaflsim.")
 
     def _uniform_gain(self, slot: Slot) -> float:
-        """Return the estimate's mean gain under a uniform choice: exact, or measured once."""
+        """Return the estimate's mean gain under uniform scheduling, by formula or measured once."""
         if self._has_built_in_plan and self.estimator == Estimator():
             return self.transceiver.nominal_gain(self.channel)
 
@@ -272,7 +281,7 @@ class AirLink(AirKeys):
         return measured_gain(GainTrial(link, places, slot.population, senders, gain_in))
 
     def _trial_plan(self, gain: float = 1.0, rms: float = 1.0) -> Plan:
-        """Plan for one client whose H is ``gain`` at every antenna."""
+        """Return the scheme's plan for one client whose H is ``gain`` at every antenna."""
         scheme, grid, one = self.transceiver, self.grid(), torch.ones(1, dtype=torch.float64)
         # Under ``power`` the SNR depends on where the clients fall, so a usual one stands in.
         noise = _TRIAL_NOISE if self.power else self.antenna_noise.power
@@ -306,12 +315,16 @@ class AirLink(AirKeys):
             self._replace_snr("sigma_g")
         scheme.check_link(self)
         if type(scheme).learn_from is not Scheme.learn_from and type(scheme).start is Scheme.start:
-            raise BadKey("scheme", "learn_from needs a state to write to; define start too")
+            raise BadKey(
+                "scheme",
+                "learn_from needs a state to write to; define start too, which returns the first "
+                "one",
+            )
         estimates = {"impairments.csi_error": self.impairments.csi_error, "pilots": self.pilots}
         estimates |= {"csi_age_seconds": self.csi_age_seconds}
         for key, estimate in estimates.items():
             if estimate and self.knows == "nothing":
-                raise BadKey(key, "this scheme uses no channel estimate; drop it")
+                raise BadKey(key, "this scheme uses no channel estimate; remove the key")
         for key, is_on in {"privacy": self.privacy, "scaling": self.fixes_scale}.items():
             if is_on and not scheme.sends_linearly:
                 raise BadKey(key, "needs a scheme that sends uploads linearly, such as inversion")
@@ -319,8 +332,11 @@ class AirLink(AirKeys):
             problem = "this scheme reads each upload's exact rms, which the privacy bound does not"
             raise BadKey("privacy", f"{problem} cover; choose another scheme")
         if self.ris and self.ris.phases == "optimised" and self.knows != "each":
-            problem = "optimising needs each client's channel, which this scheme does without"
+            problem = "optimising needs each client's channel, which this scheme does not estimate"
             raise BadKey("ris.phases", f'{problem}; set it to "random"')
         if self.packing == "real" and not (scheme.sends_linearly and scheme.codes_linearly):
-            raise BadKey("packing", "this scheme makes its own symbols; remove the key")
-        return self._showing_keys()
+            raise BadKey(
+                "packing",
+                "this scheme makes its own symbols, so it cannot pack real entries; remove the key",
+            )
+        return self._share_keys_with_scheme()

@@ -1,8 +1,9 @@
-"""The gain of the estimate when a scheduler has chosen the senders for their channels.
+"""The correction of the estimate's gain when a scheduler prefers clients with strong channels.
 
-A scheme that is scaled for an average client would make that gain too large. So the server scales
-its combiner until the gain that it expects from its estimates is that of a uniform choice.
-Both gains are those at the instant of the pilots. Ageing then takes the same share of either.
+A scheme that is scaled for an average client would then give too large an estimate. So the server
+rescales its combiner, until the gain that it expects from its channel estimates equals the gain
+under uniform scheduling. Both gains refer to the instant of the pilots. Channel ageing then reduces
+both by the same factor.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from otaflsim.links.transport import Slot
 
 _DRAWS = 2048
 _CLIENT_DRAWS, _MOST_SENDERS, _MOST_ROUNDS = 4096, 256, 256
-_APART = 1009  # rounds, so that the fading of one trial says little of the next
+_ROUNDS_BETWEEN_TRIALS = 1009  # so that the trials' fading is nearly independent
 
 
 def gain_of(precoder: torch.Tensor, combiner: torch.Tensor, response: torch.Tensor) -> torch.Tensor:
@@ -40,15 +41,18 @@ def with_gain(plan: Plan, response: torch.Tensor, gain: float) -> Plan:
 
 @dataclass(frozen=True)
 class GainTrial:
-    """A measurement of the mean gain under a uniform choice. Equal ones share their result."""
+    """A Monte Carlo measurement of the mean gain under uniform scheduling.
+
+    Trials that compare equal share one cached result.
+    """
 
     link: tuple[type, str]
-    """What tells one ``gain_in`` from another: the scheme's class and the link's settings."""
+    """The scheme's class and the link's settings, which identify ``gain_in`` in the cache."""
     places: Key | None
-    """The seed's key, if it gives the clients their path losses."""
+    """The key of the run's seed, if the clients' path losses depend on it."""
     population: int
     senders: int | None
-    """None if a client's gain does not depend on who else sends."""
+    """The number of senders, or None if a client's gain does not depend on who else sends."""
     gain_in: Callable[[Slot], float] = field(compare=False)
 
 
@@ -57,7 +61,10 @@ def measured_gain(trial: GainTrial) -> float:
     senders, gains = trial.senders or min(trial.population, _MOST_SENDERS), []
     with warnings.catch_warnings(action="ignore"):  # the real rounds will warn
         for index in range(min(-(-_CLIENT_DRAWS // senders), _MOST_ROUNDS)):
-            key, rounds = Key(0).child("uniform", index), range(index * _APART, index * _APART + 1)
+            key, rounds = (
+                Key(0).child("uniform", index),
+                range(index * _ROUNDS_BETWEEN_TRIALS, index * _ROUNDS_BETWEEN_TRIALS + 1),
+            )
             ids = tuple(key.numpy().choice(trial.population, senders, replace=False).tolist())
             gains.append(trial.gain_in(Slot(trial.places or key, rounds, ids, trial.population, 1)))
     return fmean(gains)
@@ -66,8 +73,9 @@ def measured_gain(trial: GainTrial) -> float:
 def expected_taps(estimate: Estimate, fading: Fading) -> torch.Tensor:
     """Compute E[H | Ĥ] [batch, N, antennas, L], for Ĥ = slope·H + Gaussian error.
 
-    The best estimates are partly the luckiest errors, so the chosen channels are weaker than they
-    look. For Gaussian fading that is a factor for each client. Other flat laws are averaged over.
+    An estimate may be large because of its error, so channels that were chosen for their estimates
+    are weaker than they look. Under Gaussian fading, the correction is one factor for each client.
+    Under other flat fading, it is an average over draws of |H|.
     """
     true, slope = fading.taps.powers, estimate.slope
     if slope is None:
@@ -87,7 +95,9 @@ def expected_taps(estimate: Estimate, fading: Fading) -> torch.Tensor:
     return estimate.gains.sgn() * mean / (odds * torch.special.i0e(bessel)).sum(-1, keepdim=True)
 
 
-def told_earlier(old: Estimate, new: Estimate, fading: Fading, slot: Slot) -> torch.Tensor:
+def correction_from_old_estimates(
+    old: Estimate, new: Estimate, fading: Fading, slot: Slot
+) -> torch.Tensor:
     """Compute what the scheduler's ``old`` estimates add to the `expected_taps` of the ``new``.
 
     The chosen channels are stronger than the new pilots alone suggest. Let u be the best linear

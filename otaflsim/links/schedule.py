@@ -1,4 +1,4 @@
-"""A scheduler at work in one round: its questions asked, and its answers checked."""
+"""The calls to a scheduler in one round, and the checks of what it returns."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _OWNER = "scheduler"
 
 
 class Schedule:
-    """Chooses among ``round.clients``. ``draw`` gives their channels, ``sound`` their |H|²."""
+    """One round's choice among ``round.clients``, as made by a scheduler.
+
+    ``draw`` returns the clients' channels, and ``sound`` returns the estimates of their |H|².
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class Schedule:
         self.sounds_everyone = scheduler.sounds_everyone(round.count, self.reachable)
         if round.population > MAX_POPULATION and (self.sounds_everyone or not scheduler.stateless):
             raise InputError(
-                f"link.scheduling: {scheduler.name} deals with every id below "
+                f"link.scheduling: {scheduler.name} keeps a value for every id below "
                 f"{round.population:,}; number the clients from 0"
             )
         is_full = scheduler.fills_count and round.count == len(round.clients)
@@ -57,7 +60,7 @@ class Schedule:
 
     @cached_property
     def candidates(self) -> list[int]:
-        """Who computes, in the order of ``round.clients``."""
+        """The clients that compute an update, in the order of ``round.clients``."""
         if not self._has_choice:
             return list(self.round.clients)
         round, csi = self._among(self.round.clients)
@@ -65,7 +68,10 @@ class Schedule:
         return self._chosen(choice, "candidates", round, csi)
 
     def senders(self, norms: Mapping[int, float] | None = None) -> list[int]:
-        """Who sends, in that order. ``norms`` are the candidates', if it `needs_reports`."""
+        """Return the clients that send, in the order of ``round.clients``.
+
+        ``norms`` holds the candidates' reported norms, if the schedule `needs_reports`.
+        """
         if not (self._has_choice and self.candidates):
             return self.candidates
         round, csi = self._among(self.candidates)
@@ -77,14 +83,17 @@ class Schedule:
         if len(chosen) > round.count:
             raise InputError(
                 f"link.scheduling: chose {len(chosen)} clients, and round.count is {round.count}; "
-                "choose no more, or raise clients_per_round"
+                "choose at most round.count, or raise clients_per_round"
             )
         return chosen
 
     def update(
         self, senders: Sequence[int], spent: torch.Tensor, norms: Mapping[int, float]
     ) -> None:
-        """Let the scheduler learn from the round. ``spent`` [population] is in joules."""
+        """Update the scheduler's state.
+
+        ``spent`` [population] is each client's energy in joules.
+        """
         reports = _Reports()
         if self.scheduler.reads_reports:
             reports["norm"] = torch.full_like(spent, math.nan)
@@ -94,13 +103,13 @@ class Schedule:
 
     @cached_property
     def _own_state(self) -> Tensors:
-        """One copy for the whole round, so that what the scheduler writes into it is kept."""
+        """The scheduler's state. One copy serves the whole round, so that writes to it are kept."""
         if self.scheduler.stateless:
             return {}
         return self._memory.started(_OWNER, self.scheduler.start, self.round.population)
 
     def _among(self, clients: Sequence[int]) -> tuple[Round, SchedulerCsi]:
-        """What the scheduler is shown. It goes by id, so that the order of rows changes nothing."""
+        """Build the scheduler's arguments, sorted by id so that the order of rows has no effect."""
         ids = tuple(sorted(clients))
         sound = (lambda own: self._sound(own, self.reachable)) if self.sounds_everyone else None
         csi = SchedulerCsi(self._draw(ids), sound, self.setting.devices)
@@ -119,7 +128,9 @@ class Schedule:
 class _Reports(dict[str, Any]):
     def __missing__(self, name: str) -> None:
         remedy = 'there is only "norm"' if self else "put reads_reports = True in its class"
-        raise InputError(f"link.scheduling: reads the report {name!r}, which nobody sent; {remedy}")
+        raise InputError(
+            f"link.scheduling: reads the report {name!r}, which no client sent; {remedy}"
+        )
 
 
 def _ids(choice: Any, method: str, clients: Sequence[int], csi: SchedulerCsi) -> list[int]:
@@ -135,7 +146,7 @@ def _ids(choice: Any, method: str, clients: Sequence[int], csi: SchedulerCsi) ->
         chosen = None
     if chosen is None or len(set(chosen)) < len(chosen):
         raise InputError(
-            f"link.scheduling: {method} gave {str(choice)[:60]!r}; give different ids out of "
-            f"csi.ids, {reprlib.repr(list(clients))}, or a mask over them"
+            f"link.scheduling: {method} gave {str(choice)[:60]!r}; it must return distinct ids "
+            f"out of csi.ids, {reprlib.repr(list(clients))}, or a mask over them"
         )
     return chosen

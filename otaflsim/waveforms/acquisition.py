@@ -1,7 +1,8 @@
-"""Finding a frame in a recording, despite an unknown start, gain, carrier and sample clock.
+"""Frame acquisition in a recording whose start, gain, carrier and sample clock are unknown.
 
-A frame is a known preamble, a payload and a known postamble. Products x[t + k]·x*[t] do not depend
-on the carrier offset, so they find the start, from which `synchronise` goes on.
+A frame is a known preamble, a payload and a known postamble. The preamble and the postamble are
+together called the ambles. The products x[t + k]·x*[t] do not depend on the carrier offset, so they
+are used to find the start. `synchronise` then refines it.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ _LAGS = (29, 47, 71, 101)  # the k above
 _CANDIDATES = 8
 _NEARBY = 2  # samples around a candidate that are tried too
 _DETECTION = 40
-"""The least squared correlation, times the preamble's symbols. Other signals reach about 15."""
+"""The detection threshold on the squared correlation times the number of preamble symbols. Other
+signals reach about 15."""
 _MARGIN = 64
 _GAIN_STEP = 0.1  # the share by which the ambles' gains may differ, beyond noise
 _CARRIERS = (
@@ -35,9 +37,10 @@ class NoFrame(InputError):
 
 
 def acquire(samples: np.ndarray, template: Template, step: float = 1) -> tuple[np.ndarray, Timing]:
-    """Take the payload [antennas, samples] of the clearest whole frame in ``samples``.
+    """Extract the payload [antennas, samples] of the clearest whole frame in ``samples``.
 
-    It comes at the template's sample rate, with the offsets, any DC and each antenna's gain undone.
+    It is returned at the template's sample rate, together with its timing. The offsets, any DC and
+    each antenna's gain are removed.
     """
     timing = locate(samples, template, step)
     heard, known = template.heard(samples, timing), template.ambles
@@ -72,7 +75,8 @@ def locate(samples: np.ndarray, template: Template, step: float) -> Timing:
         elif (missing := round(timing.at(template.gap + length)) - samples.shape[1]) > 1:
             found = f"the frame is cut: it ends {missing:,} samples too soon; record longer"
         elif (
-            is_steady and _likeness(template.heard(samples, timing)[1], template.postamble) > least
+            is_steady
+            and _squared_correlation(template.heard(samples, timing)[1], template.postamble) > least
         ):
             return timing
         else:
@@ -83,7 +87,8 @@ def locate(samples: np.ndarray, template: Template, step: float) -> Timing:
     if any(True for _ in _places(samples, tail, least)):
         raise InputError("the frame is cut: its beginning is missing; start recording earlier")
     raise NoFrame(
-        "no frame found; record one of this export with a stronger signal, and check the rate"
+        "no frame found; record this export's frame with a stronger signal, and check the sample "
+        "rate"
     )
 
 
@@ -94,7 +99,8 @@ def _places(samples: np.ndarray, known: np.ndarray, least: float) -> Iterator[in
     length = known.shape[1]
     if samples.shape[1] < length:
         return
-    # A cut amble must be found where it is, or the echo of its prefixes would pass for a whole one.
+    # The padding lets a truncated amble be found at its true position. Otherwise the repetition in
+    # its cyclic prefixes would be mistaken for a whole amble.
     padded = np.pad(samples, ((0, 0), (length // 2, 0)))
     scores = np.zeros(padded.shape[1] - length + 1, np.float32)
     for pair in zip(padded, np.broadcast_to(known, (len(padded), length)), strict=True):
@@ -107,14 +113,16 @@ def _places(samples: np.ndarray, known: np.ndarray, least: float) -> Iterator[in
         if not scores[peak := int(scores.argmax())]:
             return
         nearby = range(max(peak - _NEARBY, 0), min(peak + _NEARBY + 1, len(scores)))
-        likeness, start = max((_likeness(padded[:, t : t + length], known), t) for t in nearby)
+        likeness, start = max(
+            (_squared_correlation(padded[:, t : t + length], known), t) for t in nearby
+        )
         taken = length if likeness > least else _MARGIN
         scores[max(peak - taken, 0) : peak + taken] = 0
         if likeness > least:
             yield start - length // 2
 
 
-def _likeness(heard: np.ndarray, known: np.ndarray) -> float:
+def _squared_correlation(heard: np.ndarray, known: np.ndarray) -> float:
     """Compute the squared correlation of signals [antennas, L] at the best carrier offset."""
     norms = np.linalg.norm(heard.astype(complex), axis=1) * np.linalg.norm(known, axis=1)
     tones = abs(np.fft.fft(heard * known.conj(), 2 * known.shape[1])) ** 2
@@ -122,7 +130,7 @@ def _likeness(heard: np.ndarray, known: np.ndarray) -> float:
 
 
 def _refuse_a_change_of_gain(heard: np.ndarray, known: np.ndarray, symbols: int) -> None:
-    """Compare the two ambles [2, antennas, L], as they were heard and as they are known."""
+    """Raise `InputError` if the gain changes between the two ambles [2, antennas, L]."""
     matches, energies = (abs(np.sum(x * known.conj(), axis=-1)) for x in (heard, known))
     first, last = matches.sum(axis=1) / energies.sum(axis=1)
     total, explained = np.sum(abs(heard[0]) ** 2, axis=1) @ energies[0], matches[0] @ matches[0]

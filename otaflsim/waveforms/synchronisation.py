@@ -1,9 +1,10 @@
-"""Estimating a frame's start, carrier offset and clock offset from its two ambles.
+"""The estimation of a frame's start, carrier offset and clock offset from its two ambles.
 
-The ambles are compared through the frequency responses that they show, so an unknown channel
-cancels. The delay from the first response to the second gives the clock offset, and the turn of
-phase gives the carrier offset. The halves of each amble settle the number of whole turns, and tell
-a clock offset, which stretches the ambles too, from dropped samples, which do not.
+The ambles are the preamble and the postamble. They are compared through their frequency responses,
+so an unknown channel cancels. The delay from the first response to the second gives the clock
+offset, and the phase rotation gives the carrier offset. The two halves of each amble resolve the
+number of whole cycles. They also distinguish a clock offset, which stretches the ambles too, from
+dropped samples, which do not.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from otaflsim.core.lazy import np
 from otaflsim.waveforms.timing import Timing
 
 MAX_CLOCK_OFFSET = 100e-6
-_SETTLED = 0.02  # samples by which a last pass moves the frame, and cycles by which it turns it
+# The passes stop when one changes the timing (in samples) and the phase (in cycles) by less.
+_SETTLED = 0.02
 _PASSES = 4  # a clock offset blurs long ambles until the pass before has removed most of it
 _ECHOES = 16  # symbols on both sides of the strongest path that are compared
 _SLIP = 0.25  # samples between the ambles that a clock may leave unexplained, beyond noise
@@ -31,14 +33,14 @@ class Template:
 
     preamble: np.ndarray
     payload: int
-    """Its samples."""
+    """The length of the payload in samples."""
     postamble: np.ndarray
     symbols: int
-    """The independent values in the preamble, and in the postamble."""
+    """The number of independent symbols in the preamble, and likewise in the postamble."""
 
     @property
     def ambles(self) -> np.ndarray:
-        """[2, antennas, samples]."""
+        """The preamble and the postamble, stacked as [2, antennas, samples]."""
         return np.stack([self.preamble, self.postamble])
 
     @property
@@ -52,7 +54,7 @@ class Template:
 
     @property
     def indices(self) -> np.ndarray:
-        """[2, 1, samples]: where the ambles' samples lie in the frame."""
+        """The positions [2, 1, samples] of the ambles' samples in the frame."""
         return np.add.outer([0, self.gap], np.arange(self.amble_length))[:, None]
 
     def heard(self, samples: np.ndarray, timing: Timing) -> np.ndarray:
@@ -80,9 +82,10 @@ def synchronise(samples: np.ndarray, template: Template, nominal: Timing) -> tup
 def _refined(
     samples: np.ndarray, template: Template, timing: Timing
 ) -> tuple[Timing, float, float]:
-    """Improve ``timing`` once.
+    """Improve ``timing`` by one pass.
 
-    Also returns by how many samples the ambles' own stretch misses the postamble, with its error.
+    Also return the number of samples by which the postamble misses the position that the stretch
+    within the ambles predicts, and the standard error of that number.
     """
     heard, known = template.heard(samples, timing), template.ambles
     length, gap = template.amble_length, template.gap
@@ -96,10 +99,10 @@ def _refined(
         for part in (slice(half), slice(half, 2 * half))
     )
     within = (late * early.conj()).sum(axis=(0, 1))
-    stretch, bend = peak_of(within[None])
+    stretch, bend = peak_delay_and_phase(within[None])
     first, last = early + late
-    slip, turn = peak_of((last * first.conj()).sum(axis=0, keepdims=True))
-    delay, _ = peak_of(first + last * _advance(half, slip) * np.exp(-1j * turn))
+    slip, turn = peak_delay_and_phase((last * first.conj()).sum(axis=0, keepdims=True))
+    delay, _ = peak_delay_and_phase(first + last * _advance(half, slip) * np.exp(-1j * turn))
 
     fine = bend / (2 * np.pi * half)
     cycles = rough + fine + math.remainder(turn / (2 * np.pi) - fine * gap, 1) / gap
@@ -119,7 +122,7 @@ def _response(heard: np.ndarray, known: np.ndarray, reach: float) -> np.ndarray:
     return np.fft.fft(correlation * (abs(np.fft.fftfreq(points, 1 / points)) <= reach))
 
 
-def peak_of(cross: np.ndarray) -> tuple[float, float]:
+def peak_delay_and_phase(cross: np.ndarray) -> tuple[float, float]:
     """Find the delay in samples at which cross spectra [n, F] peak, and the first one's phase."""
     from scipy.optimize import minimize_scalar
 
@@ -135,7 +138,7 @@ def peak_of(cross: np.ndarray) -> tuple[float, float]:
 
 
 def _delay_error(aligned: np.ndarray, reach: float) -> float:
-    """Estimate a delay's standard error from the scatter of the cross spectrum [F] without it."""
+    """Estimate a delay's standard error from the cross spectrum [F] with that delay removed."""
     slopes = 2 * np.pi * np.fft.fftfreq(len(aligned))
     alike = len(aligned) / (2 * reach + 1)  # neighbouring frequencies that share their noise
     curvature = float(slopes**2 @ aligned.real)

@@ -1,4 +1,4 @@
-"""How a transmitter's samples lie in a recording, and the resampling that brings them back."""
+"""The timing of a transmitter's samples in a recording, and the resampling that recovers them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from otaflsim.core.lazy import np
 
 _CHUNK = 2**18  # bounds the memory, and the rounding of the chirps' phases
 _TAILS = 1024  # samples on both sides of a chunk, for the tails of the interpolating sinc
-_FASTER = 1.001  # two clocks of one nominal rate differ by less
+_FASTER = 1.001  # two clocks with the same nominal rate differ by less than this ratio
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Timing:
     start: float
     step: float
     cycles_per_sample: float = 0.0
-    """The carrier offset, per sample of the recording. Its phase is 0 at sample 0."""
+    """The carrier offset, in cycles per sample of the recording. Its phase is 0 at sample 0."""
 
     def at(self, index: float) -> float:
         return self.start + index * self.step

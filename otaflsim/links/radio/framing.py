@@ -7,7 +7,7 @@ from otaflsim.core.errors import InputError, warn
 from otaflsim.core.lazy import torch
 from otaflsim.waveforms import Bank, Frame
 
-_STRAY_ENERGY = 0.01  # of the taps, that may lie outside a standard's prefix without a warning
+_STRAY_ENERGY = 0.01  # the fraction of tap energy that a standard's prefix may miss unreported
 
 
 def delay_spread(taps: Taps, slack: int) -> tuple[int, int]:
@@ -19,7 +19,8 @@ def delay_spread(taps: Taps, slack: int) -> tuple[int, int]:
 def frame_for(bank: Bank, taps: Taps, slack: int = 0, refusal: str | None = None) -> Frame:
     """Lay out the blocks for these taps, and for timing offsets of ``slack`` samples.
 
-    ``refusal`` says why blocks must not interfere, with the remedy; None if they may.
+    If ``refusal`` is given, a prefix that is too short is an error, and ``refusal`` ends its
+    message. Otherwise it draws at most a warning.
     """
     early, late = delay_spread(taps, slack)
     frame = bank.frame(early, late)

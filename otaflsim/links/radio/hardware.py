@@ -29,7 +29,7 @@ from otaflsim.waveforms import Frame
 
 @dataclass(frozen=True)
 class Hardware:
-    """All that departs from an ideal radio. Front ends go by their keys in the config."""
+    """The impairments and front ends of a radio. Front ends are stored by their config keys."""
 
     impairments: Impairments
     transmitter: Mapping[str, FrontEnd]
@@ -37,7 +37,7 @@ class Hardware:
 
     @property
     def needing_samples(self) -> list[str]:
-        """The keys of the effects that are no gain per bin."""
+        """The keys of the effects that need samples, as they are not one gain on each bin."""
         own = [f"impairments.{key}" for key in self.impairments.needing_samples]
         return own + [key for key, _ in self._front_ends()]
 
@@ -64,36 +64,39 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Emission:
-    """One waveform from each client: a payload or a pilot. Times are samples at the bandwidth."""
+    """The description of one waveform from each client, which is a payload or a pilot.
+
+    Times are in samples at a rate equal to the bandwidth.
+    """
 
     frame: Frame
     draws: Draws
     amplitude: torch.Tensor
-    """[batch]: the rms of samples at the power budget."""
+    """The rms [batch] of samples at the power budget."""
     start: int = 0
-    """From the start of the payload."""
+    """The time of its first sample, counted from the start of the payload."""
     cuts: Sequence[int] = ()
-    """Where, within it, the channels are sounded again and another burst begins."""
+    """The times within it at which the channels are sounded again, and another burst begins."""
     filled: float = 1.0
     """The share of the blocks' symbols that are not padding."""
 
 
 class Devices:
-    """`Hardware` with the offsets of a slot's senders drawn."""
+    """The `Hardware` of a slot's senders, with their random offsets drawn."""
 
     def __init__(self, hardware: Hardware, slot: Slot, bandwidth_hz: float, size: int) -> None:
-        """``size`` is a full block's `Frame.size`, whose bin spacing is the unit of ``cfo``."""
+        """Draw the offsets. ``size`` is a full block's `Frame.size`, which scales ``cfo``."""
         self.hardware, self._slot, self._bandwidth_hz = hardware, slot, bandwidth_hz
         draws = Draws(slot.key.child("offsets"), slot.rounds, slot.senders)
         delay, offset, phase = hardware.impairments.offsets(draws)
         self.rotation = None if phase is None else torch.exp(1j * phase)
-        """[batch, N]: what each client's phase error multiplies its signal by."""
+        """The factor [batch, N] by which each client's phase error multiplies its signal."""
         self.delay = delay
-        """[batch, N], in samples at the bandwidth."""
+        """Each client's timing offset [batch, N], in samples at a rate equal to the bandwidth."""
         self._cycles = None if offset is None else offset / size
 
     def turn(self, rows: Rows, samples: float) -> torch.Tensor:
-        """Compute the factor [batch, n] by which the carriers turn in so many ``samples``."""
+        """Compute the phasor [batch, n] by which the carriers rotate in ``samples`` samples."""
         if self._cycles is None:
             return torch.ones(1, len(rows), dtype=torch.complex128)
         return torch.exp(2j * math.pi * samples * take(self._cycles, rows))
@@ -101,7 +104,10 @@ class Devices:
     def radiate(
         self, bins: torch.Tensor, rows: Rows, emission: Emission
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Turn precoded ``bins`` [batch, n, blocks, K] into samples, with their root energy."""
+        """Transmit precoded ``bins`` [batch, n, blocks, K] through the clients' hardware.
+
+        Return the samples, and the square root of each client's radiated energy.
+        """
         frame, factor = emission.frame, emission.frame.bank.oversampling
         bins = bins.expand(len(self._slot.rounds), -1, -1, -1)
         impairments, radiated = self.hardware.impairments, root_energy(bins.flatten(2)).flatten()
@@ -117,7 +123,7 @@ class Devices:
         if self._cycles is not None:
             cycles = take(self._cycles, rows).flatten() / factor
             stages.append(CarrierOffset(cycles, emission.start * factor))
-        stages += self._placed("transmitter", emission, self._slot.ids(rows))
+        stages += self._front_end_stages("transmitter", emission, self._slot.ids(rows))
 
         samples = frame.modulate(bins).flatten(0, 1)
         for stage in sorted(stages, key=lambda stage: stage.order):
@@ -131,20 +137,25 @@ class Devices:
         self, samples: torch.Tensor, antennas: Sequence[int], emission: Emission
     ) -> torch.Tensor:
         """Pass the ``samples`` [batch, antennas, T] through the receiver's front ends."""
-        for stage in sorted(self._placed("receiver", emission, antennas), key=lambda s: -s.order):
+        for stage in sorted(
+            self._front_end_stages("receiver", emission, antennas), key=lambda s: -s.order
+        ):
             samples = stage(samples.flatten(0, 1)).view_as(samples)
         return samples
 
-    def _placed(self, side: Side, emission: Emission, ids: Sequence[int]) -> list[_Placed]:
+    def _front_end_stages(
+        self, side: Side, emission: Emission, ids: Sequence[int]
+    ) -> list[_FrontEndStage]:
         table = self.hardware.transmitter if side == "transmitter" else self.hardware.receiver
         rate, seed = self._bandwidth_hz * emission.frame.bank.oversampling, self._slot.key
         return [
-            _Placed(stage, side, key, emission, rate, seed, ids) for key, stage in table.items()
+            _FrontEndStage(stage, side, key, emission, rate, seed, ids)
+            for key, stage in table.items()
         ]
 
 
 @dataclass(frozen=True)
-class _Placed(Stage):
+class _FrontEndStage(Stage):
     """A front end, called on each burst of an emission, for each round of the batch."""
 
     keeps_energy: ClassVar[bool] = False
@@ -185,23 +196,26 @@ class _Placed(Stage):
             found = type(output).__name__
             found = f"{output.dtype} {list(output.shape)}" if torch.is_tensor(output) else found
             wanted = f"a complex tensor {list(samples.shape)}"
-            raise InputError(f"{key}: must return {wanted}, and gave {found}; mend it")
+            raise InputError(f"{key}: must return {wanted}, and gave {found}; correct its __call__")
         if output.is_cpu and not output.sum().isfinite() and samples.sum().isfinite():
             raise InputError(
-                f"{key}: gave NaN or infinity for finite samples; mend it, and if it reads "
-                "burst.amplitude, leave reads_amplitude true"
+                f"{key}: gave NaN or infinity for finite samples; its __call__ must return finite "
+                "ones, and if it reads burst.amplitude, reads_amplitude must stay true"
             )
         return output.to(samples)
 
 
 def budget_amplitude(scale: torch.Tensor, frame: Frame) -> torch.Tensor:
-    """The rms of samples whose bins in use have the rms ``scale``; never zero, to be divided by."""
+    """Return the rms of samples whose bins in use have the rms ``scale``.
+
+    It is never zero, so that it can be divided by.
+    """
     share = frame.bins / (frame.size * frame.bank.oversampling)
     return torch.where(scale == 0, 1, scale) * math.sqrt(share)
 
 
 def delay_response(delay: torch.Tensor, frame: Frame) -> torch.Tensor:
-    """Compute what delays [...], in samples at the bandwidth, multiply the bins by: [..., K]."""
+    """Compute the frequency response [..., K] of delays [...], which are in samples."""
     return torch.exp(-2j * math.pi * delay[..., None] * frame.frequencies())
 
 

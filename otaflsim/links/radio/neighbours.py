@@ -16,29 +16,43 @@ from otaflsim.links.radio.reflection import Reflection
 
 
 class Neighbours(Settings):
-    """Each is a copy of our cell and radio, with its own places and fading.
+    """Interfering cells, each a copy of the simulated cell with its own positions and fading.
 
-    Over the air, its clients send our uploads under its own permutation and signs. So they are
-    correlated with each other as ours are, and not with ours. Under ``digital`` they are noise.
+    Over the air, a neighbour's clients send the simulated cell's uploads, under the neighbour's own
+    permutation and signs. So their signals are as correlated with each other as real uploads are,
+    but are uncorrelated with the simulated cell's. Under ``digital`` they count as noise.
     """
 
     cells: int = Field(6, ge=1, le=12)
-    """How many there are."""
+    """The number of neighbouring cells."""
     distance_m: Metres = 200.0
-    """From our server to each of theirs."""
+    """The distance in metres from the server to each neighbouring cell's server."""
 
     def check(self, budget: LinkBudget) -> None:
-        """Raise `BadKey`, for a key of the link."""
+        """Raise `BadKey`, naming a key of the link, if its channel or its cell does not fit."""
         if not budget.cell:
-            raise BadKey("neighbours", "need metres for their cross channels; add link.cell")
+            raise BadKey(
+                "neighbours",
+                "need the clients' positions in metres for the channels between cells; add "
+                "link.cell",
+            )
         if not budget.channel.is_one_law:
             problem = f"{budget.channel.name} has no channel from another cell"
-            raise BadKey("neighbours", f"{problem}; use a statistical one, as rayleigh or tdl")
+            raise BadKey(
+                "neighbours", f"{problem}; use a statistical channel, such as rayleigh or tdl"
+            )
         if budget.cell.points > 1:
-            problem = "each has one server, and ours is spread over several access points"
-            raise BadKey("neighbours", f"{problem}; remove them, or link.cell.access_points")
+            problem = (
+                "each neighbouring cell has one server, but this cell has several access points"
+            )
+            raise BadKey(
+                "neighbours", f"{problem}; remove either link.neighbours or link.cell.access_points"
+            )
         if self.distance_m <= budget.cell.edge_m:
-            problem = f"puts our server inside their cells, of radius {budget.cell.edge_m:g}"
+            problem = (
+                "puts the server inside the neighbouring cells, whose radius is "
+                f"{budget.cell.edge_m:g} m"
+            )
             raise BadKey("neighbours.distance_m", f"{problem}; raise it")
 
     def added_to(self, ours: Radio, budget: LinkBudget, reflection: Reflection | None) -> Radio:
@@ -59,7 +73,7 @@ class Neighbours(Settings):
                 # Their servers stand evenly around ours.
                 places = places[ids] * np.exp(2j * np.pi * cell / self.cells)
                 through = reflection.element_power(gains, places, unit)
-                # The phases are not set for them, so they change nothing in the law of the sum.
+                # The phases are not set for these clients, and so leave the distribution unchanged.
                 first, second = reflection.hops(direct, through, slot.key)
                 power, reflected = gains + reflection.surface.elements * through, first @ second.mT
             path = CompositeFading(

@@ -18,14 +18,15 @@ from otaflsim.theory import aggregation
 
 
 class Analog(Scheme):
-    """Clients correct only their phase, so the server gets (1/N) Σ |H_n|·x_n + ξ."""
+    """Clients correct only their phase, so the server receives (1/N) Σ |H_n|·x_n plus noise ξ."""
 
     takes_batches: ClassVar[bool] = True
 
     sigma_g: float | None = Field(None, ge=0, le=1e30)
-    """The standard deviation of each entry of ξ. It sets the noise in place of ``snr_db``."""
+    """The standard deviation σ_g of each entry of the noise ξ in the estimate. It sets the noise in
+    place of ``snr_db``."""
     debias: bool = False
-    """Divide the estimate, ξ included, by μ_h."""
+    """Whether the server divides the estimate, with its noise, by the mean channel gain μ_h."""
 
     def plan(self, csi: Csi) -> Plan:
         gain = csi.rms / csi.response.shape[-3] / self._divisor(csi.channel)
@@ -57,17 +58,20 @@ class Analog(Scheme):
         mean, divisor = moments.mean * ratio, divisor * ratio
         gain = aggregation.aligned_gain(mean, moments.power, error, link.client_antennas)
         gain = gain.with_phase_error(link.impairments.phase).scaled(1 / divisor)
-        noise = link.antenna_noise.in_mean(updates, moments.power)
+        noise = link.antenna_noise.variance_in_mean(updates, moments.power)
         is_real = link.packing == "real"
         return aggregation.fading_mse(updates, gain, noise / divisor**2, is_real=is_real)
 
     def check_link(self, link: AirKeys) -> None:
         if self.sigma_g is not None and link.power:
-            raise BadKey("sigma_g", "sigma_g and power both set the noise; keep one")
+            raise BadKey("sigma_g", "sigma_g and power both set the noise; keep one of them")
         if self.sigma_g is not None and link.pilots:
             problem = "need an SNR to be sent at, and sigma_g gives none"
             raise BadKey("pilots", f"{problem}; set link.snr_db or link.power")
         if self.sigma_g == 0 and link.impairments.interference:
-            raise BadKey("sigma_g", "interference is sized by the noise; give a σ_g above 0")
+            raise BadKey(
+                "sigma_g",
+                "the level of the interference is relative to the noise; give a σ_g above 0",
+            )
         if self.sigma_g == 0 and link.privacy:
             raise BadKey("sigma_g", "privacy comes from the noise; give a σ_g above 0")

@@ -10,9 +10,10 @@ from otaflsim.links.scheme import Scheme
 
 
 class OptimalPower(Scheme):
-    """Weak clients send at full power and strong ones invert, to the gain of least MSE.
+    """Weak clients send at full power, and strong ones invert to the common gain of least MSE.
 
-    That gain is chosen on each bin, for independent symbols at the budget. The estimate is biased.
+    That gain is chosen on each bin, for independent symbols at the power budget. The estimate is
+    biased.
     """
 
     takes_batches: ClassVar[bool] = True
@@ -21,7 +22,7 @@ class OptimalPower(Scheme):
         response = csi.response[..., 0, :]
         gain = response.abs()
         ordered = _sorted(gain)
-        # Were the k weakest at full power, this amplitude would be best; the least over k holds.
+        # Each k gives the best amplitude if the k weakest send at full power. The least is optimal.
         amplitude = ((csi.noise + ordered.square().cumsum(-2)) / ordered.cumsum(-2)).amin(-2, True)
         precoder = align(response) * torch.where(gain > amplitude, amplitude / gain, 1)
         full_power = share_of(gain <= amplitude)

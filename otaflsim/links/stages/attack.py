@@ -1,4 +1,4 @@
-"""An attack: its clients wait, overhear the others, and send last."""
+"""The stage of an attack, in which the attackers observe the honest uploads and send last."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Attacking(Stage):
         super().__init__(slot, inner(overheard, memory))
         self._attack, self._round, self._held = attack, round, Held()
         self._has_honest = max(slot.senders) >= attack.clients
-        self._overheard = _Spread()
+        self._overheard = _RunningMoments()
 
     def add(self, rows: Rows, values: torch.Tensor) -> None:
         attacks = [client < self._attack.clients for client in self.slot.ids(rows)]
@@ -57,39 +57,43 @@ class Attacking(Stage):
 
     def _honest(self, member: int) -> Any:
         if not self._attack.overhears:
-            return _Undisclosed()
+            return _UnreadableHonest()
         honest = self._overheard.summary(member)
         return honest if self._has_honest else replace(honest, count=0)
 
 
-class _Undisclosed:
-    """Stands for the honest uploads where the privacy cost counts on their not being read."""
+class _UnreadableHonest:
+    """Replaces the honest uploads for an attack that declares not to read them.
+
+    Any access raises an error, because the privacy cost relies on that declaration.
+    """
 
     def __getattr__(self, name: str) -> NoReturn:
         raise InputError(
             f"link.attack: forge reads honest.{name}, but its class has reads_honest = False; "
-            "remove that"
+            "remove that declaration"
         )
 
 
 def refuse_without_data(attack: Attack | None) -> None:
-    """For uploads that were not trained here."""
+    """Raise `InputError` for an attack on training data, as these updates were not trained here."""
     if isinstance(attack, DataAttack):
         raise InputError(
-            f"link.attack: {attack.name} changes training data, and these updates are given; "
-            "use it in a run, or choose an attack on the uploads, as sign-flip"
+            f"link.attack: {attack.name} changes training data, but these updates were passed in "
+            "ready-made; use it in a training run, or choose an attack on the uploads, such as "
+            "sign-flip"
         )
 
 
-class _Spread:
-    """Chan's update of a mean and its squared deviations, which takes no difference of squares."""
+class _RunningMoments:
+    """A running mean and variance of uploads, by Chan's numerically stable update."""
 
     def __init__(self) -> None:
         self._count = 0
         self._mean = self._squares = self._largest_rms = torch.zeros(())
 
     def add(self, rows: torch.Tensor) -> None:
-        """Count the uploads [batch, n, d] in."""
+        """Add the uploads [batch, n, d] to the statistics."""
         mean, count = rows.mean(1), self._count + rows.shape[1]
         step, share = mean - self._mean, rows.shape[1] / count
         between = step.square() * (self._count * share)
@@ -113,4 +117,4 @@ def _checked(forged: object, upload: torch.Tensor) -> torch.Tensor:
     else:
         return forged.to(upload).expand_as(upload)
     wanted = f"{list(upload.shape)} or {list(upload.shape[1:])}"
-    raise InputError(f"link.attack: forge gave {given}; give a real tensor {wanted}")
+    raise InputError(f"link.attack: forge gave {given}; it must return a real tensor {wanted}")

@@ -23,7 +23,10 @@ _tried: dict[tuple[type, str], bool] = {}
 
 
 class Compression(Stage):
-    """The compressor is called once for each round of the batch, with that round's key."""
+    """The stage that compresses the uploads, and recovers the estimate from their mean.
+
+    The compressor is called once for each round of the batch, with that round's key.
+    """
 
     def __init__(
         self, compressor: Compressor, round: Round, inner: Transport, slot: Slot, memory: Memory
@@ -36,7 +39,11 @@ class Compression(Stage):
         self._rounds = [
             replace(round, index=t, key=k) for t, k in zip(slot.rounds, keys, strict=True)
         ]
-        self._compressor, self._placed, self._individual = compressor, RunningSum(), ByClient()
+        self._compressor, self._delivered_sum, self._individual = (
+            compressor,
+            RunningSum(),
+            ByClient(),
+        )
         self._latest: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def add(self, rows: Rows, values: torch.Tensor) -> None:
@@ -46,7 +53,7 @@ class Compression(Stage):
         decoded = self.inner.add(rows, compressed)
         if decoded is not None and self._compressor.has_own_indices:
             decoded = self._delivered(rows, decoded, values)
-            self._placed.add(decoded.sum(1))
+            self._delivered_sum.add(decoded.sum(1))
         elif decoded is not None and self.slot.separate:
             decoded = torch.stack([self._recover(own, None) for own in decoded.unbind(1)], 1)
         if decoded is not None and self.slot.separate:
@@ -60,7 +67,9 @@ class Compression(Stage):
     def close(self, side_values: int) -> BatchReception:
         received = self.inner.close(side_values)
         if self._compressor.has_own_indices:
-            estimate = self._placed.value / self.divisor.to(self._placed.value)[:, None]
+            estimate = (
+                self._delivered_sum.value / self.divisor.to(self._delivered_sum.value)[:, None]
+            )
         else:
             estimate = self._recover(received.estimate, received.noise)
         individual = self._individual.joined() if self.slot.separate else None
@@ -120,7 +129,7 @@ def compressed_size(compressor: Compressor | None, d: int) -> int:
     """Return how many real values go on the air for an upload of d entries."""
     size = compressor.size(d) if compressor else d
     if compressor and not (isinstance(size, int) and size >= 1):
-        raise InputError(f"link.compressor: size gave {size!r}; give an int of 1 or more")
+        raise InputError(f"link.compressor: size gave {size!r}; it must return an int of 1 or more")
     return size
 
 
@@ -129,12 +138,14 @@ def _checked(found: object, method: str, like: torch.Tensor, length: int) -> tor
     if not isinstance(found, torch.Tensor) or found.is_complex() or list(found.shape) != wanted:
         is_tensor = isinstance(found, torch.Tensor)
         given = f"{found.dtype} {list(found.shape)}" if is_tensor else f"a {type(found).__name__}"  # type: ignore[attr-defined]
-        raise InputError(f"link.compressor: {method} gave {given}; give a real tensor {wanted}")
+        raise InputError(
+            f"link.compressor: {method} gave {given}; it must return a real tensor {wanted}"
+        )
     return found.to(like)
 
 
 def needs_feedback(stage: Compressor) -> bool:
-    """Whether ``stage`` is biased, as it declares or as a trial shows."""
+    """Return whether the compressor ``stage`` is biased, as it declares or as a trial shows."""
     if stage.is_biased is not None:
         return stage.is_biased
     if (settings := (type(stage), repr(stage))) not in _tried:
@@ -155,7 +166,7 @@ def needs_feedback(stage: Compressor) -> bool:
 
 
 def _trial_gain(stage: Compressor, rms: float, index: int) -> float:
-    """⟨what arrives of x, x⟩/⟨x, x⟩ for one Gaussian upload, without feedback or noise."""
+    """Return ⟨x̂, x⟩/⟨x, x⟩, where x̂ is a Gaussian upload x after noiseless compression."""
     key = Key(0).child("bias", index)
     x = rms * torch.randn(1, _TRIAL_ENTRIES, generator=key.child("upload").torch(), device="cpu")
     round = Round(index, key, (0,), 1, 1, _TRIAL_ENTRIES, False, 0.0)
