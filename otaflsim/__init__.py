@@ -1,7 +1,7 @@
-"""Federated learning over simulated radio waveforms.
+"""otaflsim simulates federated learning over radio waveforms.
 
-The public names are those of ``__init__.pyi``. Each is imported when it is first used, which keeps
-the command line quick.
+``__init__.pyi`` lists the public names. Each is imported when it is first used, so that the command
+line starts quickly.
 """
 
 import lazy_loader

@@ -1,4 +1,4 @@
-"""``python -m otaflsim``."""
+"""Runs the command line as ``python -m otaflsim``."""
 
 from otaflsim.cli import main
 

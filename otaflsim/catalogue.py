@@ -1,4 +1,4 @@
-"""Everything that can be chosen by name, with a line on each."""
+"""Lists everything that a user can choose by name, with a one-line description of each."""
 
 import inspect
 from typing import Any
@@ -13,7 +13,7 @@ from otaflsim.papers import RECIPES
 
 
 def catalogue() -> dict[str, dict[str, str]]:
-    """Names and descriptions, by the key or command that takes them."""
+    """Return the names and their descriptions, grouped by the key or command that takes them."""
     return {
         "data.name": dict(DATASETS),
         **{f"{table}.name": _describe(family) for table, family in FAMILIES.items()},

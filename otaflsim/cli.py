@@ -1,4 +1,7 @@
-"""The command line. Each command imports what it needs, so that help and refusals are quick."""
+"""Defines the ``otaflsim`` command line.
+
+Each command imports its own modules, so that help and input errors appear quickly.
+"""
 
 import io
 import os
@@ -21,19 +24,40 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_INTERRUPTED = 130  # the status that typer gives to Ctrl-C
+_INTERRUPTED = 130  # the exit status that typer uses for Ctrl-C
 _RESUME = "run the same command again, which keeps finished work"
 
-ConfigFile = Annotated[Path | None, Argument(metavar="[FILE]", help="A TOML config.")]
+ConfigFile = Annotated[
+    Path | None,
+    Argument(
+        metavar="[FILE]", help="The TOML config file. Without one, every key has its default."
+    ),
+]
 Assignments = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key; repeatable.")
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Set a config key, as in link.snr_db=10. Can be repeated.",
+    ),
 ]
 Gradients = Annotated[
-    bool, Option("--gradients", help="Send the config's real first-round updates.")
+    bool,
+    Option(
+        "--gradients",
+        help="Send the updates of the config's first training round, instead of Gaussian ones.",
+    ),
 ]
-Limits = Annotated[str | None, Option(metavar="LOW:HIGH", help="That axis's limits, as shown.")]
-Workers = Annotated[int, Option(metavar="N", help="Processes on this machine.")]
-Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler.")]
+Limits = Annotated[
+    str | None,
+    Option(metavar="LOW:HIGH", help="The limits of this axis, in the unit that it shows."),
+]
+Workers = Annotated[
+    int, Option(metavar="N", help="The number of worker processes on this machine.")
+]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run on the Dask scheduler at this address.")
+]
 
 
 def _show_version(asked: bool) -> None:
@@ -48,9 +72,10 @@ def _options(
         bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Federated learning over simulated radio waveforms.
+    """Simulate federated learning over radio waveforms.
 
-    Exit status: 0 done, 1 failed or diverged, 2 bad input, 130 interrupted.
+    The exit status is 0 on success, 1 if a run failed or diverged, 2 for bad input, and 130 after
+    an interruption.
     """
 
 
@@ -76,15 +101,23 @@ def run(
     file: ConfigFile = None,
     assignments: Assignments = None,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="The run folder. Default: one below runs/.")
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="The folder for the results. By default, it is a folder below runs/.",
+        ),
     ] = None,
 ) -> None:
-    """Train one experiment. The same command again resumes it."""
+    """Train one experiment.
+
+    To resume an interrupted run, give the same command again.
+    """
     if out and out.is_dir():
         from otaflsim.experiments.store.folder import Folder
 
-        Folder(out).refuse_wrong()  # first, as its settings may be refused now
-    config = _config(file, assignments, "use that command")
+        # Check this before parsing, which may refuse an old run's settings.
+        Folder(out).refuse_wrong()
+    config = _config(file, assignments, "run this config with that command")
 
     from otaflsim.experiments.experiment import Experiment
     from otaflsim.experiments.running import train_with_bar
@@ -118,14 +151,21 @@ def run(
 
 @app.command()
 def sweep(
-    file: Annotated[Path, Argument(metavar="FILE", help="A TOML config with [sweep] or [tune].")],
-    out: Annotated[Path, Option(metavar="DIR", help="The sweep folder.")],
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="A TOML config file with a [sweep] or [tune] table.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the sweep's results.")],
     assignments: Assignments = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Check and list the points.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check and list the points, without running them.")
+    ] = False,
     workers: Workers = 1,
     scheduler: Scheduler = None,
     shard: Annotated[
-        str | None, Option(metavar="I/N", help="Run the I-th of N shares, counted from 0.")
+        str | None,
+        Option(
+            metavar="I/N", help="Split the points into N shares, and run share I, counted from 0."
+        ),
     ] = None,
 ) -> None:
     """Run every point of a sweep, reusing finished work."""
@@ -162,13 +202,16 @@ def _parse_shard(text: str) -> tuple[int, int]:
 def validate(
     file: ConfigFile = None,
     assignments: Assignments = None,
-    out: Annotated[Path, Option(metavar="DIR", help="For the table and figures.")] = Path(
-        "runs/validation"
-    ),
+    out: Annotated[
+        Path, Option(metavar="DIR", help="The folder for the table and the figures.")
+    ] = Path("runs/validation"),
     gradients: Gradients = False,
 ) -> None:
-    """Check the configured link against its closed forms. Exits 1 unless all checks pass."""
-    remedy = "validate checks one link, so give it a config without the table, or --set alone"
+    """Check the configured link against its closed forms.
+
+    The exit status is 1 unless all checks pass.
+    """
+    remedy = "validate checks one link, so give it a config without the table, or use only --set"
     config = _config(file, assignments, remedy)
 
     from otaflsim.validation.recording import validate_config
@@ -186,11 +229,20 @@ def export(
     assignments: Assignments = None,
     gradients: Gradients = False,
     sounding: Annotated[
-        bool, Option("--sounding", help="Add a frame in which the clients take turns.")
+        bool,
+        Option(
+            "--sounding",
+            help="Add a channel sounding frame, in which the clients send pilots in turn.",
+        ),
     ] = False,
 ) -> None:
-    """Write one round as SigMF recordings: each client's, and the server's."""
-    config = _config(file, assignments, "export writes one round, so give it a config without it")
+    """Write one round as SigMF recordings.
+
+    There is one recording of what each client transmits, and one of what the server receives.
+    """
+    config = _config(
+        file, assignments, "export writes one round, so give it a config without the table"
+    )
 
     from otaflsim.experiments.recordings import export as exports
 
@@ -202,23 +254,43 @@ def export(
 
 @app.command()
 def decode(
-    folder: Annotated[Path, Argument(metavar="DIR", help="What `export` wrote.")],
-    recording: Annotated[Path, Argument(metavar="RECORDING", help="A .sigmf-meta or .cfile.")],
-    out: Annotated[Path | None, Option(metavar="FILE", help="A .npy for the estimate.")] = None,
+    folder: Annotated[
+        Path, Argument(metavar="DIR", help="The folder that `otaflsim export` wrote.")
+    ],
+    recording: Annotated[
+        Path,
+        Argument(metavar="RECORDING", help="The received signal, as a .sigmf-meta or .cfile file."),
+    ],
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the estimated mean update to this .npy file."),
+    ] = None,
     rate: Annotated[
-        float | None, Option(metavar="HZ", help="The sample rate, if the recording states none.")
+        float | None,
+        Option(metavar="HZ", help="The sample rate in Hz, if the recording does not state it."),
     ] = None,
     trace: Annotated[
-        Path | None, Option(metavar="FILE", help="Decode the sounding alone, to a .npz of taps.")
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Decode only the channel sounding, and write the measured taps to this .npz file.",
+        ),
     ] = None,
 ) -> None:
     """Find an exported round in a recording, and decode it."""
     if out and trace:
-        raise InputError("--out: --trace decodes the sounding, and not the round; give one of them")
+        raise InputError(
+            "--out: --trace decodes only the sounding, so there is no estimate to write; give "
+            "only one of the two options"
+        )
     if out and out.suffix != ".npy":
-        raise InputError(f"--out {out}: the estimate is a numpy array; end the name in .npy")
+        raise InputError(
+            f"--out {out}: the estimate is written as a numpy array; end the file name in .npy"
+        )
     if trace and trace.suffix != ".npz":
-        raise InputError(f"--trace {trace}: the taps are numpy arrays; end the name in .npz")
+        raise InputError(
+            f"--trace {trace}: the taps are written as numpy arrays; end the file name in .npz"
+        )
 
     from otaflsim.core.files import write_array
     from otaflsim.experiments.recordings import decode as decoding
@@ -241,7 +313,7 @@ def decode(
     if Record.read(folder).has_sounding:
         try:
             print(Survey.of(folder, recording, rate))
-        except InputError as error:  # the round may be whole all the same
+        except InputError as error:  # the round itself may still be decodable
             unmeasured = error
     found = decoding.decode(folder, recording, rate)
     offsets = f"carrier offset {found.offset_hz:z.1f} Hz, clock offset {found.clock_ppm:z.1f} ppm"
@@ -261,29 +333,74 @@ def plot(
     sources: Annotated[
         list[Path], Argument(metavar="DIR...", help="Sweep or run folders, or CSV files.")
     ],
-    x: Annotated[str | None, Option(metavar="KEY", help="round, a cost, or a swept key.")] = None,
-    y: Annotated[
-        str | None, Option(metavar="KEY", help="A metric; or a swept key, for a heat map.")
+    x: Annotated[
+        str | None,
+        Option(
+            metavar="KEY",
+            help="The horizontal axis: round, a cost such as airtime_seconds, or a swept key.",
+        ),
     ] = None,
-    value: Annotated[str | None, Option(metavar="METRIC", help="Default: the test score.")] = None,
-    by: Annotated[list[str] | None, Option(metavar="KEY", help="A series per value.")] = None,
-    where: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Choose runs.")] = None,
-    target: Annotated[float | None, Option(help="Show the cost of reaching this level.")] = None,
+    y: Annotated[
+        str | None,
+        Option(
+            metavar="KEY",
+            help="The metric on the vertical axis. A swept key here gives a heat map.",
+        ),
+    ] = None,
+    value: Annotated[
+        str | None,
+        Option(metavar="METRIC", help="The metric to show. By default, it is the test score."),
+    ] = None,
+    by: Annotated[
+        list[str] | None, Option(metavar="KEY", help="Draw one series for each value of this key.")
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="Keep only the runs in which the key has this value."),
+    ] = None,
+    target: Annotated[
+        float | None, Option(help="Show the cost at which the metric reaches this level.")
+    ] = None,
     at: Annotated[
         str | None, Option(metavar="COST=VALUE", help="Show the metric at this cost.")
     ] = None,
-    better: Annotated[str | None, Option(help="higher or lower, for your own metric.")] = None,
-    kind: Annotated[str | None, Option(help="curves, heatmap or bars.")] = None,
-    log: Annotated[str | None, Option(help="Logarithmic axes: x, y, xy or none.")] = None,
-    width: Annotated[str | None, Option(help="column or page. Default: as needed.")] = None,
-    versus: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Subtract this series, seed by seed.")
+    better: Annotated[
+        str | None, Option(help="Whether your own metric is better when higher or lower.")
     ] = None,
-    row: Annotated[str | None, Option(metavar="KEY", help="A row of panels per value.")] = None,
-    column: Annotated[str | None, Option(metavar="KEY", help="A column per value.")] = None,
-    band: Annotated[str | None, Option(help="ci, se, sd or none.")] = None,
-    unit: Annotated[str | None, Option(help="The metric's: percent, db, si or plain.")] = None,
-    xunit: Annotated[str | None, Option(help="The same, for --x.")] = None,
+    kind: Annotated[str | None, Option(help="The kind of figure: curves, heatmap or bars.")] = None,
+    log: Annotated[
+        str | None, Option(help="The axes that are logarithmic: x, y, xy or none.")
+    ] = None,
+    width: Annotated[
+        str | None,
+        Option(help="The figure's width: column or page. By default, it is chosen to fit."),
+    ] = None,
+    versus: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Show the differences from this series, paired by seed."),
+    ] = None,
+    row: Annotated[
+        str | None, Option(metavar="KEY", help="Draw one row of panels for each value of this key.")
+    ] = None,
+    column: Annotated[
+        str | None,
+        Option(metavar="KEY", help="Draw one column of panels for each value of this key."),
+    ] = None,
+    band: Annotated[
+        str | None,
+        Option(
+            help=(
+                "The uncertainty over seeds: ci (confidence interval), se (standard error), sd "
+                "(standard deviation) or none."
+            )
+        ),
+    ] = None,
+    unit: Annotated[
+        str | None, Option(help="The unit of the metric: percent, db, si or plain.")
+    ] = None,
+    xunit: Annotated[
+        str | None, Option(help="The unit of --x, with the same choices as --unit.")
+    ] = None,
     xlabel: Annotated[str | None, Option(help="The horizontal axis's label.")] = None,
     ylabel: Annotated[str | None, Option(help="The vertical axis's label.")] = None,
     clabel: Annotated[str | None, Option(help="The colour bar's label.")] = None,
@@ -291,13 +408,17 @@ def plot(
     ylim: Limits = None,
     clim: Limits = None,
     rename: Annotated[
-        list[str] | None, Option(metavar="OLD=NEW", help="Rename a series; repeatable.")
+        list[str] | None, Option(metavar="OLD=NEW", help="Rename a series. Can be repeated.")
     ] = None,
     order: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Put this series first; repeatable.")
+        list[str] | None, Option(metavar="NAME", help="Put this series first. Can be repeated.")
     ] = None,
     out: Annotated[
-        Path, Option(metavar="FILE", help="A .pdf, .eps, .png, .svg, .tex or .md file.")
+        Path,
+        Option(
+            metavar="FILE",
+            help="The file to write: a figure (.pdf, .eps, .png or .svg) or a table (.tex or .md).",
+        ),
     ] = Path("figure.pdf"),
 ) -> None:
     """Draw or tabulate results, without training."""
@@ -337,16 +458,26 @@ def plot(
 
 @app.command()
 def inspect(
-    folder: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a point of a sweep.")],
-    round: Annotated[int, Option(metavar="T", help="The round, counted from 1.")],
-    out: Annotated[Path, Option(metavar="FILE", help="A .pdf, .eps, .png or .svg file.")] = Path(
-        "round.pdf"
-    ),
+    folder: Annotated[
+        Path, Argument(metavar="RUN", help="A run folder, or the folder of one point of a sweep.")
+    ],
+    round: Annotated[int, Option(metavar="T", help="The round to inspect, counted from 1.")],
+    out: Annotated[
+        Path, Option(metavar="FILE", help="The figure to write: a .pdf, .eps, .png or .svg file.")
+    ] = Path("round.pdf"),
     plug_ins: Annotated[
-        bool, Option("--plug-ins", help="Import the Python files that the run names.")
+        bool,
+        Option(
+            "--plug-ins",
+            help=(
+                "Import the Python files that the run's config names. Use it only for a folder "
+                "that you trust."
+            ),
+        ),
     ] = False,
     data: Annotated[
-        Path | None, Option(metavar="PATH", help="The run's data, if it has moved.")
+        Path | None,
+        Option(metavar="PATH", help="The present path of the run's data, if it has moved."),
     ] = None,
 ) -> None:
     """Replay a run to one of its rounds, and draw what happened on the air."""
@@ -358,14 +489,25 @@ def inspect(
 
 @app.command()
 def reproduce(
-    name: Annotated[str, Argument(help="A recipe that `list` shows, or a paper: zhu2020.")],
-    quick: Annotated[bool, Option("--quick", help="A small offline trial.")] = False,
-    out: Annotated[Path, Option(metavar="DIR", help="For figures and runs.")] = Path("runs/papers"),
+    name: Annotated[
+        str, Argument(help="A recipe that `otaflsim list` shows, or a paper such as zhu2020.")
+    ],
+    quick: Annotated[
+        bool, Option("--quick", help="Run a small version that needs no download.")
+    ] = False,
+    out: Annotated[
+        Path, Option(metavar="DIR", help="The folder for the figures and the runs.")
+    ] = Path("runs/papers"),
     data: Annotated[
-        list[str] | None, Option(metavar="[NAME=]PATH", help="Local data, instead of a download.")
+        list[str] | None,
+        Option(
+            metavar="[NAME=]PATH", help="Read the data from this path, instead of downloading it."
+        ),
     ] = None,
-    row: Annotated[list[str] | None, Option(help="Run these rows; * is a wildcard.")] = None,
-    column: Annotated[list[str] | None, Option(help="Run these columns.")] = None,
+    row: Annotated[
+        list[str] | None, Option(help="Run only these rows of the table. * is a wildcard.")
+    ] = None,
+    column: Annotated[list[str] | None, Option(help="Run only these columns of the table.")] = None,
     assignments: Assignments = None,
     workers: Workers = 1,
     scheduler: Scheduler = None,
@@ -404,10 +546,17 @@ def list_names() -> None:
 
 @app.command()
 def example(
-    name: Annotated[str, Argument(help="A study that `list` shows, or a folder of them.")],
-    out: Annotated[Path, Option(metavar="DIR", help="Where the study's folder goes.")] = Path(),
+    name: Annotated[
+        str, Argument(help="An example study that `otaflsim list` shows, or a folder of them.")
+    ],
+    out: Annotated[
+        Path, Option(metavar="DIR", help="The folder into which the study's folder is copied.")
+    ] = Path(),
 ) -> None:
-    """Copy an example study, with the files that it needs. Nothing is overwritten."""
+    """Copy an example study, with the files that it needs.
+
+    No existing file is overwritten.
+    """
     from otaflsim.examples import copy_example
 
     for path, is_new in copy_example(name, out).items():
@@ -415,7 +564,9 @@ def example(
 
 
 @app.command("data")
-def download_data(name: Annotated[str, Argument(help="A data set that `list` shows.")]) -> None:
+def download_data(
+    name: Annotated[str, Argument(help="A data set that `otaflsim list` shows.")],
+) -> None:
     """Download a data set ahead of time, and show where it is."""
     from otaflsim.data import download
 
@@ -423,8 +574,9 @@ def download_data(name: Annotated[str, Argument(help="A data set that `list` sho
 
 
 def main() -> None:
-    """Run the command line, with errors and warnings as single lines."""
-    # Huge pages spare a large model's temporaries their page faults. torch reads this as it loads.
+    """Run the command line, and print each error and warning as a single line."""
+    # Huge pages reduce the page faults of a large model's temporary tensors. torch reads this
+    # variable when it is imported.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # On Windows, a pipe has a legacy code page, which lacks the Greek letters of our output.
@@ -436,14 +588,18 @@ def main() -> None:
         _stop(str(error), 2)
     except OSError as error:
         problem = f"{error.filename}: {error.strerror}" if error.filename else error
-        _stop(f"{problem}; mend that and {_RESUME}", 1)
+        _stop(f"{problem}; correct that and {_RESUME}", 1)
     except (MemoryError, RuntimeError) as error:
-        # torch's allocators raise a RuntimeError, which only its text tells from the others.
+        # torch reports a lack of memory as a RuntimeError, which only its text identifies.
         if isinstance(error, RuntimeError) and not re.search(
             "(allocate|out of) memory", str(error)
         ):
             raise
-        _stop("out of memory; lower chunk_size or threads, or the sizes in the config", 1)
+        _stop(
+            "this process ran out of memory; lower chunk_size or threads, or use a smaller model "
+            "or batch, or fewer clients",
+            1,
+        )
     except SystemExit as stop:
         if stop.code == _INTERRUPTED:
             print(f"interrupted; to go on, {_RESUME}", file=sys.stderr)

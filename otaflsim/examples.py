@@ -1,4 +1,4 @@
-"""The example studies, and their copying into a user's folder."""
+"""Lists the example studies, and copies them into a user's folder."""
 
 from pathlib import Path
 
@@ -13,16 +13,19 @@ _HOME = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[1]
 
 
 def describe_examples() -> dict[str, str]:
-    """The first line of each study, by the path that the manual gives it."""
+    """Return the first line of each study, keyed by the study's path as the manual writes it."""
     return {path.as_posix(): _text(path).partition("\n")[0].strip('#" ') for path in _studies()}
 
 
 def copy_example(name: str, out: Path) -> dict[Path, bool]:
-    """Copy a study and the files that it names below ``out``. Return whether each file is new."""
+    """Copy a study and the files that it names into ``out``, and return whether each is new."""
     contents = {out / path: (_HOME / path).read_bytes() for path in _with_companions(_named(name))}
     for target, content in contents.items():
         if target.exists() and not (target.is_file() and target.read_bytes() == content):
-            raise InputError(f"{target} differs from the example; move it, or give another --out")
+            raise InputError(
+                f"{target} differs from the example, and is not overwritten; move it, or give "
+                "another --out"
+            )
     is_new = {target: not target.exists() for target in contents}
     for target in contents:
         if is_new[target]:
@@ -50,7 +53,10 @@ def _named(name: str) -> list[Path]:
 
 
 def _with_companions(chosen: list[Path]) -> list[Path]:
-    """Add the neighbours that the files mention, such as a config's plug-in, and then theirs."""
+    """Add the files in the same folder that the ``chosen`` files mention, recursively.
+
+    A config's plug-in is such a file.
+    """
     studies = _studies()
     for path in chosen:
         text, neighbours = _text(path), (p for p in studies if p.parent == path.parent)
