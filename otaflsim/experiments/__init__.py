@@ -1,1 +1,1 @@
-"""Configuration, the round loop, run folders, sweeps, validation and paper recipes."""
+"""Holds the config, the training loop, run folders, sweeps, replays and recordings."""

@@ -1,4 +1,4 @@
-"""A user's functions, called after each evaluation."""
+"""Calls a user's callbacks after each evaluation, and detects what they change."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +25,10 @@ def as_callbacks(given: Iterable[Callback] | Callback | None) -> list[Callback]:
 def asks_to_stop(
     callbacks: Sequence[Callback], row: dict[str, float], model: torch.nn.Module | None
 ) -> bool:
-    """Call them all. Only a true boolean stops, not a handle that a logger happens to return."""
+    """Call every callback, and return whether one of them asks to stop the run.
+
+    Only the boolean True stops it, because a logger may happen to return some other truthy object.
+    """
     answers = [callback(dict(row), model) for callback in callbacks]
     plain = (a.tolist() if isinstance(a, np.generic | torch.Tensor) else a for a in answers)
     return any(answer is True for answer in plain)
@@ -33,9 +36,9 @@ def asks_to_stop(
 
 @contextmanager
 def keeping_copy(copy: torch.nn.Module | None, engine: Engine) -> Iterator[None]:
-    """Refuse a change to the callbacks' ``copy``, which the run would never see.
+    """Raise `InputError` if a callback changes its ``copy`` of the model, which is not trained.
 
-    They may move it, switch its mode, and pass data through it.
+    A callback may move the copy to another device, switch its mode, and pass data through it.
     """
     before = _parts(copy)
     yield
@@ -45,26 +48,27 @@ def keeping_copy(copy: torch.nn.Module | None, engine: Engine) -> Iterator[None]
     for name in changed:
         if not any(own in (name, name.partition(".")[2]) for own in passing):
             raise InputError(
-                f"callbacks: one changed {name} in its copy of the model, which does not train; "
-                "work on copy.deepcopy(model), or change a setting of the module given to run"
+                f"callbacks: a callback changed {name} in its copy of the model, but that copy is "
+                "not trained; experiment on copy.deepcopy(model), or change a setting of the "
+                "module that you gave to run"
             )
 
 
 def is_same(old: object, new: object) -> bool:
-    """Whether ``new`` is ``old``, though perhaps on another device or in another precision."""
+    """Return whether ``new`` equals ``old``, ignoring a tensor's device and precision."""
     if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
         return old.shape == new.shape and old.to(new).allclose(new, 0, 0, equal_nan=True)
     return type(old) is type(new) and repr(old) == repr(new)
 
 
 def settings_of(engine: Engine) -> int:
-    """Return a hash of all that the engine's model reads, but for its weights and its state."""
+    """Return a hash of the settings of the engine's model, without its weights and buffers."""
     ones = map(torch.ones_like, (engine.weights(), engine.buffers()))
     return content(engine.module_with(*ones)) or 0
 
 
 def content(module: torch.nn.Module) -> int | None:
-    """Return a hash of all that ``module`` reads but its weights, or None if that is unreadable."""
+    """Return a hash of what ``module`` reads besides its weights, or None if it has no hash."""
     try:
         return int(fingerprint(module, weights=False), 16) >> 1
     except Opaque:

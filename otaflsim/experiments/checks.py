@@ -1,4 +1,4 @@
-"""What only the data, the model and the link together can reveal, found before anything runs."""
+"""Checks before training that the data, the model and the link suit one another."""
 
 import functools
 import multiprocessing
@@ -29,17 +29,19 @@ from otaflsim.learning.newcomers import with_newcomers
 from otaflsim.links import DataAttack, Link, build_link
 from otaflsim.links.weights import check_weighable
 
-# What a scheduler reads, and so decides who trains even if nothing is sent.
+# A scheduler reads these keys, so they decide who trains even if nothing is sent.
 _SCHEDULING_KEYS = {"scheduling", "channel", "bandwidth_hz", "antennas"}
 _AUDITED_SAMPLES = 4
 
 
 def check_data(config: Config, federation: Federation, count: int) -> None:
-    """``count`` is the largest number of clients in a round."""
+    """Check that the data suits the config, with at most ``count`` clients in a round."""
     refuse_idle_scheduler(config.link, config.clients_per_round, count, len(federation.train))
     poisoned(config.link, federation.train, federation.classes)
     if config.patience and not (federation.validation or federation.novel_validation):
-        raise InputError("patience: needs validation data; set data.validation_fraction")
+        raise InputError(
+            "patience: early stopping needs validation data; set data.validation_fraction"
+        )
     for held_out in (federation.novel_validation, federation.novel_test):
         if config.novel and held_out is not None:
             config.novel.check(held_out)
@@ -48,10 +50,11 @@ def check_data(config: Config, federation: Federation, count: int) -> None:
 def check_link(
     link: Link, population: int, count: int, senders: int | None = None, *, has_clock: bool = False
 ) -> None:
-    """Send two values from the last client, which reads whatever file the channel needs.
+    """Check the link with a trial transmission, which also reads any file that the channel needs.
 
-    They go on a stream that is not compressed, as a compressor may need more entries. Of the
-    ``count`` clients who compute, the protocol may let only so many ``senders`` send together.
+    The last client sends two values. They go on a stream that is not compressed, because a
+    compressor may need more entries. ``count`` clients compute in a round, and the protocol lets at
+    most ``senders`` of them transmit together.
     """
     link.check_clock(has_clock)
     memory.require(memory.of_link(link, population, count, 2, torch.float32))
@@ -73,8 +76,9 @@ def check_link(
     cell = link.link_budget.cell
     if cell and len(cell.distances_m or ()) > population:
         raise InputError(
-            f"link.cell.distances_m: has more distances than the {population} clients, and the "
-            "largest of all would be the cell's edge; give one for each"
+            f"link.cell.distances_m: the list has more distances than the {population} clients, "
+            "and its largest distance would set the cell's edge even if no client is there; give "
+            "one distance for each client"
         )
     for message in link.cautions():
         warn(message)
@@ -83,10 +87,10 @@ def check_link(
 def start_algorithm(
     config: Config, task: Task, module: torch.nn.Module, new: Sequence[Samples], count: int
 ) -> State:
-    """Return the server's first state, if the model suits the algorithm and the memory suffices.
+    """Check the model and the memory for the algorithm, and return the server's initial state.
 
-    ``module`` is the task's model, ``new`` the training data of any new clients, and ``count`` the
-    largest number of clients in a round.
+    ``module`` is the task's model, and ``new`` is the training data of any new clients. ``count``
+    is the largest number of clients in a round.
     """
     algorithm, link = config.algorithm, config.link
     try:
@@ -111,7 +115,7 @@ def start_algorithm(
 
 @functools.cache
 def _note_slow_route(cause: str) -> None:
-    """No warning, as the results are the same."""
+    """Print why the model runs slowly. This is not a warning, as the results are the same."""
     print(f"note: the model runs client by client, which is slower: {cause}", file=sys.stderr)
 
 
@@ -126,7 +130,7 @@ def _warn_of_ineffective_keys(algorithm: Algorithm, task: Task, rounds: int) -> 
 
 
 def _check_uploads(algorithm: Algorithm, link: Link, task: Task, count: int) -> None:
-    """Refuse before the first round what the link would refuse within it, and name the remedy."""
+    """Check before the first round that the link can carry the algorithm's uploads."""
     if not algorithm.sends_over_link:
         return
     if not algorithm.uploads_add_up:
@@ -136,42 +140,51 @@ def _check_uploads(algorithm: Algorithm, link: Link, task: Task, count: int) -> 
         check_weighable(link, "algorithm.weighting", 'set it to "uniform"')
     if getattr(link, "privacy", None) and algorithm.shares_buffers and task.engine.buffer_layout:
         raise InputError(
-            f"link.privacy: the model keeps {next(iter(task.engine.buffer_layout))} from pass to "
-            "pass, which would reach the server exactly; keep no such state, as with GroupNorm for "
-            "BatchNorm, or use an algorithm that keeps it private, as fedbn"
+            f"link.privacy: the model keeps the state {next(iter(task.engine.buffer_layout))} "
+            "between forward passes, and that state would reach the server without noise; use a "
+            "model without such state (GroupNorm instead of BatchNorm), or an algorithm that "
+            "keeps it on the clients, such as fedbn"
         )
 
 
 def _require_plain_mean(name: str, link: Link) -> None:
-    """Refuse the stages that suit steps, for an algorithm whose uploads are values."""
+    """Refuse link settings that suit only gradient steps, when the uploads are plain values."""
     faults = {
         "error_feedback": (
             link._feeds_back,
-            "would carry one round into the next",
+            "would carry one round's error into the next",
             "set it to false",
         ),
-        "median_clip": (getattr(link, "median_clip", None), "would cut the largest", "remove it"),
+        "median_clip": (
+            getattr(link, "median_clip", None),
+            "would clip the largest of them",
+            "remove it",
+        ),
         "scheme": (
             not link.carries_weights,
             "would send only their signs",
-            "use one such as cotaf",
+            "use a scheme such as cotaf",
         ),
     }
     for key, (is_set, fault, remedy) in faults.items():
         if is_set:
             raise InputError(
-                f"link.{key}: {name} needs the mean of its uploads' values, and this {fault}; "
-                + remedy
+                f"link.{key}: {name} needs the mean of its uploads' values, and this setting "
+                f"{fault}; " + remedy
             )
 
 
 def warn_of_unused_link(config: Config) -> None:
-    """For a single run. In a sweep, a control that sends nothing shares the others' link."""
+    """Warn if a run changes link keys although its algorithm sends nothing.
+
+    Only a single run calls this. In a sweep, a baseline that sends nothing shares the link of the
+    other cases.
+    """
     if config.algorithm.sends_over_link:
         return
     changed = changed_keys(config.link, build_link({}))
     exempt = {"scheme"} if config.link.scheme == "ideal" else set()
-    if getattr(config.link, "snr_db", None) is None:  # another key has taken its place
+    if getattr(config.link, "snr_db", None) is None:  # another key sets the noise instead
         exempt.add("snr_db")
     if any(key.partition(".")[0] == "scheduling" for key in changed):
         exempt |= _SCHEDULING_KEYS

@@ -1,4 +1,4 @@
-"""How many clients compute together."""
+"""Decides how many clients compute together in one chunk."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -11,34 +11,41 @@ from otaflsim.learning.engine import Engine
 
 T = TypeVar("T")
 
-# A chunk's samples, activations and gradient entries. On a CPU, more spill out of the cache.
+# These limit a chunk's samples, activations and gradient entries on a CPU. Larger chunks do not fit
+# in the cache.
 _CPU_SAMPLES, _CPU_ACTIVATIONS, _CPU_ENTRIES = 256, 2**22, 2**22
 # Under vmap a pass has a high fixed cost, and the engine cuts the chunk to suit the cache.
 _MAPPED_ACTIVATIONS = 2**23
 _GPU_SAMPLES = 8192
-# A rough count of the copies that a client keeps of its activations, and of its weights.
+# A client holds roughly this many copies of its activations and of its weights.
 _ACTIVATION_COPIES, _WEIGHT_COPIES = 4, 16
 
 
 class Chunks:
-    """Cuts clients into chunks, which shrink for good when the device runs out of memory."""
+    """Splits clients into chunks. The chunks stay smaller once the device has run out of memory."""
 
     def __init__(
         self, workers: Workers, wanted: int | None, engine: Engine, x: torch.Tensor, samples: int
     ) -> None:
-        """Each client passes ``samples`` like the rows of ``x``. ``wanted`` fixes the size."""
+        """Choose the size for clients that each process ``samples`` inputs like the rows of ``x``.
+
+        If ``wanted`` is given, it fixes the size.
+        """
         self.workers, self._is_fixed = workers, wanted is not None
         self._fitting = wanted or max(1, _fitting(engine, x, max(1, samples)))
         self.size = self.planned = self._fitting
 
     def plan_for(self, clients: int | None) -> None:
-        """Allow so many ``clients``, for a route that cuts its own chunks; or else what fits."""
+        """Allow chunks of ``clients``, for a route that splits them further itself.
+
+        With None, return to the size that fits in memory.
+        """
         planned = clients if clients and not self._is_fixed else self._fitting
         if planned != self.planned:
             self.size = self.planned = planned
 
     def limit_to(self, size: int) -> None:
-        """Take up the size to which these chunks shrank before the run was resumed."""
+        """Restore the size to which the chunks had shrunk before the run was resumed."""
         self.size = self.size if self._is_fixed else min(self.size, size)
 
     def map(self, work: Callable[[Sequence[int]], T], clients: Sequence[int]) -> Iterator[T]:
@@ -47,7 +54,10 @@ class Chunks:
         return self.workers.map(work, [clients[start : start + self.size] for start in starts])
 
     def retrying(self, work: Callable[[], T], clients: int) -> T:
-        """The result of ``work`` on so many ``clients``. It must be safe to repeat."""
+        """Return the result of ``work``, halving the chunks whenever memory runs out.
+
+        ``clients`` is the number of clients that ``work`` processes. It must be safe to repeat.
+        """
         while True:
             try:
                 return work()
@@ -55,11 +65,14 @@ class Chunks:
                 self.size = min(self.size, clients)
             if self.size == 1:
                 raise InputError(
-                    "device: it runs out of memory with one client at a time; "
-                    'use a smaller model or batch, or device = "cpu"'
+                    "device: the device runs out of memory even with one client at a time; use a "
+                    'smaller model or batch, or set device = "cpu"'
                 )
             if self._is_fixed:
-                raise InputError("chunk_size: the device runs out of memory; lower or remove it")
+                raise InputError(
+                    "chunk_size: the device runs out of memory at this size; lower it, or remove "
+                    "it to let the run choose"
+                )
             self.size //= 2
 
 
@@ -74,5 +87,8 @@ def _fitting(engine: Engine, x: torch.Tensor, samples: int) -> int:
 
 
 def _memory_bytes(device: torch.device) -> int:
-    """All of it, since what is free would make the rounding depend on other processes."""
+    """Return the device's total memory in bytes.
+
+    Using the free memory would make the chunks, and so the rounding, depend on other processes.
+    """
     return torch.cuda.get_device_properties(device).total_memory

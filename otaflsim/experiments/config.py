@@ -1,4 +1,4 @@
-"""The config of one training run."""
+"""Defines the config of one training run."""
 
 import re
 from collections.abc import Mapping
@@ -29,37 +29,75 @@ AnyLink = Annotated[Link, BeforeValidator(build_link)]
 
 
 class Config(Settings):
-    """A training experiment. Every key has a default: FOMAML on mnist5k over Rayleigh fading."""
+    """The settings of one training experiment.
+
+    Every key has a default. An empty config trains FOMAML on mnist5k over Rayleigh fading.
+    """
 
     seed: Seed = 0
-    """Fixes the partition, the initial weights, the batches and the channel."""
+    """The random seed.
+
+    It fixes the data partition, the initial weights, the batches and the channel.
+    """
     rounds: Rounds = 300
-    """Communication rounds. Raise it to extend a finished run."""
+    """The number of communication rounds. Raise it to extend a finished run."""
     stop_at: StopAt | None = None
-    """End the run at a cost, such as an airtime. `rounds` is then the most that it may take."""
+    """Ends the run when a cumulative cost, such as the airtime, reaches a limit.
+
+    `rounds` is then the largest number of rounds that the run may take.
+    """
     eval_every: PositiveInt = 10
-    """Rounds between evaluations. There is also one before the first round and after the last."""
+    """The number of rounds between evaluations.
+
+    The model is also evaluated before the first round and after the last.
+    """
     clients_per_round: PositiveInt | None = None
-    """Default: the algorithm's own; every client for FOMAML, MAML and FedSGD."""
+    """The largest number of clients that take part in a round.
+
+    The default depends on the algorithm. FOMAML, MAML and FedSGD use every client.
+    """
     patience: PositiveInt | None = None
-    """Stop after this many evaluations since the best validation score."""
+    """Stops the run early when this many evaluations have passed since the best validation score.
+
+    It needs validation data.
+    """
     patience_counts: Literal["evaluations", "drops"] | None = None
-    """With ``drops``, `patience` counts only evaluations that fall below the one before."""
+    """Which evaluations count towards `patience`.
+
+    By default, all since the best one count. With ``drops``, an evaluation counts only if its score
+    is worse than the one before.
+    """
     device: str = "auto"
-    """``cpu``, ``cuda``, ``cuda:1``, or ``auto`` for CUDA where there is one; not ``mps``."""
+    """The device that trains the model: ``cpu``, ``cuda``, or one GPU such as ``cuda:1``.
+
+    ``auto`` uses CUDA if it is available. Apple's ``mps`` is not supported.
+    """
     dtype: Literal["float32", "float64"] = "float32"
-    """Precision of the model, the updates and the radio."""
+    """The floating-point precision of the model, the updates and the radio signals."""
     threads: PositiveInt | None = None
-    """CPU threads, at most one a core. Default: as many as torch uses."""
+    """The number of CPU threads, which may not exceed the number of cores.
+
+    By default, the run uses as many as torch does.
+    """
     chunk_size: PositiveInt | None = None
-    """Clients computed together. It changes memory, speed and rounding, and no random draw."""
+    """The number of clients that are computed together.
+
+    It affects memory, speed and rounding, but no random draw. By default, it is chosen to suit the
+    device.
+    """
     compiled: bool = True
-    """Use the fused CPU convolution where there is a C compiler. It changes only rounding."""
+    """Whether to use the fused CPU convolution, if a C compiler is available.
+
+    It is faster, and changes the results only by rounding.
+    """
     from_python: tuple[Literal["model", "clients"], ...] | None = None
-    """Written to a run folder whose model or clients were Python arguments, which a rerun needs."""
+    """Records that the model or the clients were passed as Python arguments.
+
+    otaflsim writes this key to the run folder, and a rerun then needs the same arguments.
+    """
 
     data: DataConfig = Field(default_factory=DataConfig)
-    """The samples and their partition."""
+    """The data set, and how it is partitioned among the clients."""
     objective: Annotated[Objective, BeforeValidator(OBJECTIVES.build)] = Field(
         default_factory=lambda: OBJECTIVES.build({})
     )
@@ -67,28 +105,31 @@ class Config(Settings):
     model: Annotated[Model, BeforeValidator(MODELS.build)] = Field(
         default_factory=lambda: MODELS.build({})
     )
-    """The network."""
+    """The neural network that is trained."""
     algorithm: Annotated[Algorithm, BeforeValidator(ALGORITHMS.build)] = Field(
         default_factory=lambda: ALGORITHMS.build({})
     )
-    """The learning method."""
+    """The federated learning algorithm."""
     link: AnyLink = Field(default_factory=lambda: build_link({}))
-    """The radio."""
+    """The radio link between the clients and the server."""
     devices: Devices | None = None
-    """The clients' processors and batteries. It turns the clock on."""
+    """The clients' processors and batteries. This table also turns the simulated clock on."""
     protocol: Annotated[Protocol | None, BeforeValidator(PROTOCOLS.build_optional)] = None
-    """Who computes and who sends when. By default the server waits for all whom it chose."""
+    """The protocol, which decides when each client computes and sends.
+
+    By default, the server waits for all the clients that it chose.
+    """
     novel: NovelTrials | None = None
-    """How held-out classes are tested, with ``data.novel_classes``."""
+    """How the model is tested on held-out classes. It needs ``data.novel_classes``."""
 
     @property
     def has_own_model(self) -> bool:
-        """Whether the network is a user's, which this package's tests have not seen."""
+        """Whether the network is a user's own, and so needs further checks."""
         return "model" in (self.from_python or ()) or not is_built_in(self.model)
 
     @property
     def link_as_met(self) -> Link:
-        """The link with whatever the protocol adds to it, such as the other cells' interference."""
+        """The link with the protocol's additions, such as the interference from other cells."""
         return self.chosen_protocol.link_for(self.link)
 
     @property
@@ -123,22 +164,34 @@ class Config(Settings):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.patience_counts and not self.patience:
-            raise BadKey("patience_counts", "has no effect without patience; set that too")
+            raise BadKey(
+                "patience_counts", "this setting has no effect without patience; set patience too"
+            )
         if self.algorithm.needs_each_upload and not self.link.separable:
-            problem = f"{self.link.scheme} delivers only a sum, but {self.algorithm.name} needs"
+            problem = (
+                f"{self.link.scheme} delivers only the sum of the updates, but "
+                f"{self.algorithm.name} needs"
+            )
             raise BadKey("link.scheme", f"{problem} each client's update; use ideal or digital")
         if self.algorithm.needs_each_upload and self.link.groups:
-            problem = f"{self.algorithm.name} uses each client's update, and not their combination"
+            problem = (
+                f"{self.algorithm.name} uses each client's update, and groups deliver only a "
+                "combination of them"
+            )
             raise BadKey("link.groups", f"{problem}; remove the groups")
         self._check_objective()
         self._check_clock()
         if self.data.new_clients and not self.algorithm.serves_new_clients:
             problem = f"{self.algorithm.name} has no model for a client that it did not train"
-            raise BadKey("data.new_clients", f"{problem}; remove the key, or choose another")
+            raise BadKey(
+                "data.new_clients", f"{problem}; remove the key, or choose another algorithm"
+            )
         novel_classes = bool(self.data.novel_classes)
         self.algorithm.check_run_settings(rounds=self.rounds, novel_classes=novel_classes)
         if self.novel and not self.data.novel_classes:
-            raise BadKey("novel", "needs held-out classes; set data.novel_classes = true")
+            raise BadKey(
+                "novel", "this table needs held-out classes; set data.novel_classes = true"
+            )
         if self.data.novel_classes:
             if not self.algorithm.uses_prototypes:
                 problem = f"{self.algorithm.name} does not classify by prototypes; use metavers"
@@ -163,7 +216,7 @@ class Config(Settings):
                 raise BadKey("objective", f'{name} has no classes; set it to "mse" or "regression"')
             raise BadKey("objective", f"{name} has class labels; use classification")
         if algorithm.embeds and type(objective) is not Classification:
-            problem = f"{algorithm.name} has a loss of its own, on embeddings"
+            problem = f"{algorithm.name} has its own loss, which it computes on embeddings"
         elif algorithm.needs_class_labels and not objective.has_classes:
             problem = f"{algorithm.name} needs class labels"
         elif self.data.novel_classes and not objective.has_classes:
@@ -173,8 +226,11 @@ class Config(Settings):
         raise BadKey("objective", f"{problem}; use classification, or another algorithm")
 
 
-def parse_run(flat: Table, remedy: str = "use that command") -> Config:
-    """The `Config` of a flat table that describes a single run; ``remedy`` is for a sweep's."""
+def parse_run(flat: Table, remedy: str = "run this config with that command") -> Config:
+    """Parse the flat table of a single run into a `Config`.
+
+    A sweep's table is refused, with an error that ends in ``remedy``.
+    """
     table = nest(flat)
     for name in ("sweep", "tune", "updates"):
         if name in table:

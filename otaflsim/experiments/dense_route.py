@@ -1,4 +1,4 @@
-"""A run's use of the dense route, alone or in lockstep with other points of a sweep."""
+"""Runs the dense route for one run, alone or in lockstep with other points of a sweep."""
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -24,7 +24,10 @@ ByChunk = Iterable[tuple[Sequence[int], T]]
 
 
 def dense_work(algorithm: Algorithm, link: Link, task: Task, data: Federation) -> DenseWork | None:
-    """Return the dense route's work, if all clients start from the same weights and clean data."""
+    """Return the dense route's work, or None if the run cannot use that route.
+
+    The route needs all clients to start from the same weights, and their data not to be poisoned.
+    """
     if not link.downlink.is_perfect or isinstance(link.attack, DataAttack):
         return None
     return DenseWork.of(algorithm, task, data)
@@ -32,7 +35,7 @@ def dense_work(algorithm: Algorithm, link: Link, task: Task, data: Federation) -
 
 @dataclass
 class _Team:
-    """Runs that are at the same round. The first computes a result for all, who look it up."""
+    """A team holds runs that are at the same round. The first run computes the results of all."""
 
     runs: dict["DenseRoute", Run]
     results: dict[Hashable, dict["DenseRoute", Any]] = field(default_factory=dict)
@@ -49,7 +52,10 @@ class DenseRoute:
 
     @staticmethod
     def unite(members: Sequence[tuple["DenseRoute", torch.Tensor]]) -> None:
-        """Let these runs, each with its present weights, share the work of their next round."""
+        """Let these runs share the work of their next round.
+
+        Each comes with its present weights.
+        """
         team = _Team({route: Run(weights, route._alpha) for route, weights in members})
         for route in team.runs:
             route._work, route._team = members[0][0]._work, team if len(members) > 1 else None
@@ -99,7 +105,7 @@ class DenseRoute:
         return ((chunk, own) for chunk, [own] in of([Run(weights, self._alpha)]))
 
     def settle_seconds(self) -> float:
-        """Return what to add to this run's time, so that a team's uploads cost all runs alike."""
+        """Return and reset the seconds that make this run's time an even share of its team's."""
         owed, self._seconds_owed = self._seconds_owed, 0.0
         return owed
 
@@ -120,11 +126,14 @@ class DenseRoute:
         team = self._team
         if team is None or self._goes_alone or team.runs[self].weights is not weights:
             return None
-        # Otherwise each run whose scheduler picks other clients would compute them for all.
+        # Only the first run computes for the team. Otherwise, each run whose scheduler picks other
+        # clients would compute those clients for the whole team.
         if name not in team.results and self is next(iter(team.runs)):
             try:
                 team.results[name] = of_team(team.runs)
-            except Exception:  # such as a lack of memory; alone, a run meets only its own errors
+            # After a failure, such as a lack of memory, each run goes on alone and meets only its
+            # own errors.
+            except Exception:
                 for route in team.runs:
                     route._goes_alone = True
         return team.results.get(name, {}).pop(self, None)
@@ -133,7 +142,10 @@ class DenseRoute:
 def _receptions(
     routes: Sequence[DenseRoute], slot: Slot, computed: ByChunk[Computed]
 ) -> dict[int, Reception | None]:
-    """Send the uploads of the runs whose links are of one kind together, by their places."""
+    """Send the uploads of runs with the same kind of link together.
+
+    Return their receptions, keyed by each run's index in ``routes``.
+    """
     kinds: dict[str, list[int]] = {}
     for place, route in enumerate(routes):
         if kind := route._kind_of_link:

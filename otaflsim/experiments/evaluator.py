@@ -1,4 +1,4 @@
-"""The scores of a run's state. Every client takes part, over a perfect downlink."""
+"""Evaluates a run's state. Every client is tested, and receives the model without error."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -46,7 +46,7 @@ class Evaluator:
         return scores | self.algorithm.report(state.server)
 
     def cohort(self, state: RunState, clients: Sequence[int], round: int) -> Cohort:
-        """Return ``clients`` as they are tested, with the random keys of ``round``."""
+        """Return the cohort of ``clients`` for testing, with the random keys of ``round``."""
         weights = self.algorithm.broadcast(state.server, self.task, clients)
         private, key = self.private.load(state.visits, clients), self.task.key.child("evaluation")
         return Cohort(self.task, clients, weights, state.server["buffers"], private, key, round)

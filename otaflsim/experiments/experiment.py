@@ -1,4 +1,4 @@
-"""A config made ready to train: its data loaded, its model built, and the two checked together."""
+"""Prepares a config for training: it loads the data, builds the model and checks them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Experiment:
     module: torch.nn.Module
     """The initial model, which is never changed."""
     on_cpu: tuple[data.Federation, Task, State]
-    """The data in the run's precision, its task and the algorithm's start, as they were checked."""
+    """The data in the run's precision, the task and the server's initial state, on the CPU."""
 
     @classmethod
     def prepare(
@@ -48,7 +48,10 @@ class Experiment:
         clients: Clients | None = None,
         federation: data.Federation | None = None,
     ) -> "Experiment":
-        """Raise any `InputError` that training would. ``federation`` is the config's, if loaded."""
+        """Build the experiment, and raise any `InputError` that training would raise.
+
+        ``federation`` is the config's data, if the caller has already loaded it.
+        """
         config = _note_arguments(config, model=model, clients=clients)
         federation = federation or load_data(config, clients)
         model = initial_model(config, federation.train[0], federation.classes, model)
@@ -84,18 +87,24 @@ class Experiment:
         )
 
     def has_same_data(self, **keys: object) -> bool:
-        """Whether every client would hold the same samples with these keys of ``[data]``."""
+        """Return whether these keys of ``[data]`` would leave every client's samples unchanged."""
         changed = self.config.data.model_copy(update=keys)
         other = load_data(self.config.model_copy(update={"data": changed}))
         pairs = zip_longest(_samples(self.federation), _samples(other))
         return all(a and b and a.x.equal(b.x) and a.y.equal(b.y) for a, b in pairs)
 
     def trainer(self, private: Path | None = None) -> Trainer:
-        """``private`` is the folder for the clients' own state; by default, a temporary one."""
+        """Build the trainer on the config's device.
+
+        ``private`` is the folder for the clients' private state. By default, it is a temporary one.
+        """
         return self.trainer_on(choose_device(self.config.device), private)
 
     def trainer_on(self, device: torch.device, private: Path | None = None) -> Trainer:
-        """The checks need no GPU, so only a run on one builds its task a second time."""
+        """Build the trainer on ``device``.
+
+        The checks have built the task on the CPU, so only a run on a GPU builds it a second time.
+        """
         config, (samples, task, server) = self.config, self.on_cpu
         if device.type != "cpu":
             dtype = getattr(torch, config.dtype)
@@ -108,7 +117,7 @@ class Experiment:
 def task_of(
     config: Config, train: Sequence[data.Samples], classes: int, module: torch.nn.Module
 ) -> Task:
-    """``train`` and ``module`` share a device and a precision."""
+    """Build the learning task. ``train`` and ``module`` must share a device and a precision."""
     engine = Engine(module, compiled=config.compiled, sample=train[0].x[:2])
     return Task(engine, train, classes, Key(config.seed), config.objective)
 
@@ -121,7 +130,7 @@ def _samples(federation: data.Federation) -> list[data.Samples]:
 
 
 def load_data(config: Config, clients: Clients | None = None) -> data.Federation:
-    """The data of ``config``, or ``clients`` in its place."""
+    """Load the data that ``config`` names, or use ``clients`` if they are given."""
     classes, table, key = config.objective.has_classes, config.data, Key(config.seed)
     if clients is None:
         return tasks.load(table, key) if table.has_tasks else data.load(table, key, classes=classes)
@@ -136,7 +145,7 @@ def load_data(config: Config, clients: Clients | None = None) -> data.Federation
 def initial_model(
     config: Config, samples: data.Samples, classes: int, given: torch.nn.Module | None
 ) -> torch.nn.Module:
-    """The ``given`` module, or else that of ``config``, for data like ``samples``."""
+    """Return the ``given`` module, or else build the config's model for data like ``samples``."""
     key = Key(config.seed).child("weights")
     if given is None:
         size = (
@@ -149,7 +158,7 @@ def initial_model(
 
 
 def table_in_force(config: Config) -> Table:
-    """The resolved config, less what Python arguments replaced."""
+    """Return the resolved config, without the tables that Python arguments have replaced."""
     replaced = [_TABLE_OF[argument] for argument in config.from_python or ()]
     table = {key: value for key, value in config.to_table().items() if key not in replaced}
     if kept := {k: v for k in _DATA_KEYS_OF_CLIENTS if (v := getattr(config.data, k))}:
@@ -160,11 +169,16 @@ def table_in_force(config: Config) -> Table:
 def _note_arguments(config: Config, **arguments: object) -> Config:
     given = tuple(name for name, argument in arguments.items() if argument is not None)
     for needed in set(config.from_python or ()) - set(given):
-        raise InputError(f"from_python: this experiment needs otaflsim.run(..., {needed}=...)")
+        raise InputError(
+            "from_python: this config belongs to a run that was given an object from Python; pass "
+            f"it again with otaflsim.run(..., {needed}=...)"
+        )
     others = config.data.model_copy(update=dict.fromkeys(_DATA_KEYS_OF_CLIENTS))
     stated = {"model": config.model, "data": others}
     for name in given:
         table = _TABLE_OF[name]
         if stated[table] != getattr(Config(), table):
-            raise InputError(f"{table}: is replaced by the argument {name}=; remove one of the two")
+            raise InputError(
+                f"{table}: this table is replaced by the argument {name}=; remove one of the two"
+            )
     return config.model_copy(update={"from_python": given or None})

@@ -1,4 +1,4 @@
-"""Uploads to study a link with: those of a config's first round, or Gaussian ones."""
+"""Provides uploads for studying a link: those of a config's first round, or Gaussian ones."""
 
 import math
 import warnings
@@ -19,17 +19,26 @@ from otaflsim.links.stages.attack import refuse_without_data
 from otaflsim.protocols.tap import TappedParties
 
 _GAUSSIAN_RMS, _GAUSSIAN_ENTRIES = 0.01, 16_384
-_NOBODY = "link.scheduling: chose nobody in the first round; go without it"
-_NOBODY_IN_TIME = "protocol: nobody sends in the first round; go without it, and without [devices]"
+_NOBODY = (
+    "link.scheduling: the scheduler chose nobody in the first round; remove it for this command"
+)
+_NOBODY_IN_TIME = (
+    "protocol: nobody sends in the first round; remove [protocol] and [devices] for this command"
+)
 
 
 def first_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
-    """The uploads [senders, d] on the CPU, the senders' ids, and the number of all clients."""
+    """Train the first round, and return its uploads, the senders' ids and the number of clients.
+
+    The uploads [senders, d] are on the CPU.
+    """
     trainer = Experiment.prepare(config).trainer()
-    parties = TappedParties(**vars(replace(trainer.parties, dense=None)))  # rows are wanted
-    held = 2 * parties.places * parties.task.engine.weights().nbytes  # in chunks, and then joined
+    # The dense route would not form each client's upload.
+    parties = TappedParties(**vars(replace(trainer.parties, dense=None)))
+    # Once in chunks, and once joined.
+    held = 2 * parties.places * parties.task.engine.weights().nbytes
     memory.require({("clients_per_round", "record the updates of fewer clients"): held})
-    # The link's own faults and warnings are for those who send these uploads again to report.
+    # The caller sends these uploads again, and reports the link's errors and warnings then.
     quiet = warnings.catch_warnings(action="ignore", category=SimulationWarning)
     with trainer.workers.torch_configured(), quiet:
         try:
@@ -45,7 +54,7 @@ def first_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
 
 
 def gaussian_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
-    """As `first_round`, with the senders that the scheduler picks."""
+    """Return what `first_round` does, with Gaussian uploads from the scheduled clients."""
     population = stated_population(config)
     held = 3 * 8 * population * _GAUSSIAN_ENTRIES
     memory.require({("data.clients", "export fewer clients"): held})
@@ -63,11 +72,11 @@ def gaussian_round(config: Config) -> tuple[torch.Tensor, list[int], int]:
 
 
 def gaussian_updates(seed: int, clients: int, d: int) -> np.ndarray:
-    """[clients, d], which share half of their power."""
+    """Draw Gaussian updates [clients, d]. Half of their power is common to all clients."""
     draws = Key(seed).child("validation", "updates").numpy().normal(size=(clients + 1, d))
     return (draws[0] + draws[1:]) * _GAUSSIAN_RMS / math.sqrt(2)
 
 
 def stated_population(config: Config) -> int:
-    """The number of clients, as far as the config says it without its data."""
+    """Return the number of training clients that the config states, without loading its data."""
     return max(1, (config.data.clients or 50) - (config.data.new_clients or 0))

@@ -1,4 +1,4 @@
-"""The device and the threads that a run computes on."""
+"""Chooses the device and the threads that a run computes on."""
 
 import os
 from collections import deque
@@ -18,36 +18,39 @@ R = TypeVar("R")
 
 
 def cores() -> int:
-    """The cores that this process may use, which a job scheduler may have restricted."""
+    """Return the number of cores that this process may use, which a batch system may restrict."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def choose_threads(wanted: int | None) -> int:
-    """``wanted``, or torch's own number, and never more than the cores."""
+    """Return ``wanted``, or else torch's number of threads. It never exceeds the cores."""
     if wanted and wanted > cores():
-        raise InputError(f"threads: there are only {cores()} cores here; ask for no more")
+        raise InputError(
+            f"threads: there are only {cores()} cores here; ask for no more threads than that"
+        )
     return wanted or min(torch.get_num_threads(), cores())
 
 
 def choose_device(name: str) -> torch.device:
-    """The device for a config's ``device``."""
+    """Return the torch device that the config key ``device`` names."""
     present = gpus()
     device = torch.device(("cuda" if present else "cpu") if name == "auto" else name)
     if device.type == "cuda" and (device.index or 0) >= present:
         found = f"only {present} CUDA device(s)" if present else "no CUDA device"
-        raise InputError(f'device: {name} is not available, torch finds {found}; use "cpu"')
+        raise InputError(f'device: {name} is not available, because torch finds {found}; use "cpu"')
     return device
 
 
 def place(rank: int, threads: int) -> Table:
-    """The threads and the GPU of a machine's worker number ``rank``. GPUs are dealt in turn."""
+    """Return the threads and the GPU of worker ``rank``. Workers take the GPUs in turn."""
     return {"threads": threads} | ({"device": f"cuda:{rank % gpus()}"} if gpus() else {})
 
 
 class Workers:
-    """Runs chunks of clients side by side, a thread each, or in turn on all the threads.
+    """Runs chunks of clients in parallel on one thread each, or one at a time on all threads.
 
-    Side by side is faster for small models, and gives the same bits for any number of threads.
+    Parallel chunks are faster for small models. Their results are identical for any number of
+    threads.
     """
 
     def __init__(self, threads: int, *, side_by_side: bool) -> None:
@@ -71,7 +74,10 @@ class Workers:
             torch.set_num_threads(before)
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """Results in order, with few enough under way that memory follows the chunk."""
+        """Yield ``work(item)`` for each item, in order.
+
+        Only a few items are under way at a time, so the memory depends on the size of a chunk.
+        """
         if self._width == 1:
             yield from map(work, items)
             return

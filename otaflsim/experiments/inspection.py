@@ -1,4 +1,4 @@
-"""A look inside one round of a run: who sent, what arrived, and what caused the error."""
+"""Inspects one round of a run: who sent, what arrived, and what caused the error."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -21,48 +21,61 @@ from otaflsim.links.metering import metered
 from otaflsim.links.probes import Readings
 from otaflsim.links.resending import Resent
 
-# A second sending may differ in rounding, by these shares of the error's and the mean's norms.
+# Sending a round again may round differently. The estimates may differ by these fractions of the
+# error's norm and of the mean's norm.
 _OF_THE_ERROR, _OF_THE_MEAN = 0.05, 1e-4
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """What `Run.inspect` returns."""
+    """The analysis of one round of a run, which `Run.inspect` returns."""
 
     round: int
-    """Counted from 1."""
+    """The number of the round, counted from 1."""
     verdict: str
-    """One line with the NMSE and the largest part of the error."""
+    """One line that states the NMSE and the largest cause of the error."""
     errors: pd.DataFrame = field(repr=False)
-    """A row for each layer, with a column for each part of the error that this link can cause.
+    """The round's aggregation error, split by layer (rows) and by cause (columns).
 
-    A part is ‖e‖²/d over the layer's ``entries``, where d is the length of the whole upload. The
-    parts and ``cross`` add up to the column ``mse``, and that column adds up to the round's MSE.
-    ``signal`` is the same measure of the exact mean. The table is empty if nobody was chosen.
+    Each cause contributes an error vector e. Its column holds ‖e‖²/d over the layer's entries,
+    where d is the length of the whole upload. The column ``entries`` counts the layer's entries,
+    and ``cross`` holds the cross terms between the causes. The causes and ``cross`` add up to the
+    column ``mse``, and that column adds up to the round's MSE. ``signal`` is the same measure of
+    the exact mean. The table is empty if no client was chosen.
     """
     clients: pd.DataFrame = field(repr=False)
-    """A row for each client: its ``status``, whether it is an ``attacker``, the share of its
-    symbols that it ``sent``, ``gain_db`` over the population's mean, ``energy`` in joules,
-    ``power_db`` over its budget, ``wanted_weight`` and ``true_weight``. A column that does not
-    apply to the link is left out."""
+    """What each client did in the round, with one row for each client.
+
+    ``status`` says whether the client sent, and ``attacker`` whether it is an attacker. ``sent`` is
+    the fraction of its symbols that it transmitted. ``gain_db`` is its channel gain relative to the
+    mean of all clients, and ``power_db`` is its transmit power relative to its budget. ``energy``
+    is in joules. ``wanted_weight`` is the weight that its update should have in the estimate, and
+    ``true_weight`` the weight that it had. A column that does not apply to the link is left out.
+    """
     spectrum: pd.DataFrame | None = field(repr=False)
-    """``signal_db`` and ``noise_db`` at an antenna by frequency, if the reception has signals."""
+    """The power spectral densities ``signal_db`` and ``noise_db`` at a server antenna.
+
+    The index is the frequency in MHz. It is None if the link forms no waveform.
+    """
     timeline: pd.DataFrame | None = field(repr=False)
-    """With a clock, a row for each ``activity`` of each ``client``, from ``start`` to ``end`` in
-    seconds: ``downlink``, ``computing``, ``late``, ``waiting`` or ``uplink``."""
+    """What each client did when. It is None if the run has no simulated clock.
+
+    Each row has a ``client``, an ``activity``, and its ``start`` and ``end`` in seconds. The
+    activities are ``downlink``, ``computing``, ``late``, ``waiting`` and ``uplink``.
+    """
     reception: Reception = field(repr=False)
-    """As `Run.replay` gives it."""
+    """The round's reception, as `Run.replay` returns it."""
     checked: str
-    """Says what the replay was compared with."""
+    """A sentence that says which recorded metrics the replay was compared with."""
     notes: tuple[str, ...]
-    """What is left out for this link and why, and what its parts mean."""
+    """Notes on what the error's causes mean for this link, and on what is left out and why."""
     _heading: tuple[str, ...] = field(repr=False)
     _entries: pd.DataFrame | None = field(repr=False)
     _no_spectrum: str = field(repr=False)
     _layer_kinds: dict[str, str] = field(repr=False)
 
     def save(self, out: str | os.PathLike[str]) -> None:
-        """Draw the page to a .pdf, .eps, .png or .svg file."""
+        """Draw the inspection as one page, and write it to a .pdf, .eps, .png or .svg file."""
         from otaflsim.figures.round_page import RoundPage, write_round_page
 
         page = RoundPage(
@@ -101,7 +114,10 @@ def inspect_round(
 
 
 def inspect(original: Original, round: int) -> Inspection:
-    """Inspect ``round``, or the one before if the run diverged before that one's uploads went."""
+    """Inspect ``round`` of a run.
+
+    If the run diverged in that round before the uploads were sent, inspect the round before.
+    """
     try:
         replayed = replay_without_signals(original, round)
         events = [f"The run {replayed.divergence}."] if replayed.divergence else []
@@ -150,9 +166,9 @@ def _require_repeatable(reception: Reception, resent: Resent) -> None:
     allowed = _OF_THE_ERROR * (first - mean).norm() + _OF_THE_MEAN * mean.norm()
     if (resent.reception.estimate.double() - first).norm() > allowed:
         raise InputError(
-            "link: gives another estimate when the same round is sent again, so its error cannot "
-            "be split; let its plug-ins draw from the keys that they are given, and keep no state "
-            "of their own"
+            "link: the link gives another estimate when the same round is sent again, so its "
+            "error cannot be split by cause; make its plug-ins draw only from the random keys "
+            "that they are given, and keep no state of their own"
         )
 
 

@@ -1,4 +1,4 @@
-"""A link measured alone, on synthetic or recorded updates."""
+"""Measures a link without training, on synthetic or recorded updates."""
 
 from __future__ import annotations
 
@@ -21,30 +21,41 @@ from otaflsim.links import build_link, costs, simulation
 from otaflsim.links.compressors.base import Sparsifier
 
 MAX_VALUES = 10**9
-# Outside these, rounding loses the small entries, or sums and squares overflow.
+# Outside these ranges, rounding loses the small entries, or sums and squares overflow.
 _MAGNITUDES = {"float32": (1e-30, 1e30), "float64": (1e-140, 1e140)}
 _SYNTHETIC = {"clients": 50, "size": 4096, "scale": 1.0, "similarity": 0.5}
 
 
 class Updates(Settings):
-    """Recorded updates, or synthetic ones: scale·(√ρ·c + √(1−ρ)·z_n) with c, z_n ~ N(0, I)."""
+    """The updates that the clients send in a link-only sweep.
+
+    They are read from a file, or else they are synthetic. Client n's synthetic update is
+    scale·(√ρ·c + √(1−ρ)·z_n), where c is common to all clients and c, z_n ~ N(0, I).
+    """
 
     path: Path | None = None
-    """A .npy file of real values [clients, size], as ``otaflsim validate --gradients`` writes."""
+    """A .npy file of recorded updates, as a real array [clients, size].
+
+    ``otaflsim validate --gradients`` writes such a file.
+    """
     clients: PositiveInt | None = None
-    """N. Default: 50."""
+    """The number of clients N with synthetic updates. The default is 50."""
     size: PositiveInt | None = None
-    """d, the entries of one update. Default: 4096."""
+    """The number of entries d in one synthetic update. The default is 4096."""
     scale: PositiveFloat | None = None
-    """The root mean square of an entry. Default: 1."""
+    """The root mean square of an entry of a synthetic update. The default is 1."""
     similarity: Annotated[float, Field(ge=0, le=1)] | None = None
-    """ρ, the correlation between two clients' updates. Default: 0.5."""
+    """The correlation ρ between two clients' synthetic updates. The default is 0.5."""
 
     @model_validator(mode="after")
     def _fill_synthetic(self) -> Self:
         for key, default in _SYNTHETIC.items():
             if self.path and getattr(self, key) is not None:
-                raise BadKey(key, "describes synthetic updates, but path gives recorded ones")
+                raise BadKey(
+                    key,
+                    "this setting describes synthetic updates, but path gives recorded ones; "
+                    "remove one of the two",
+                )
             if not self.path and getattr(self, key) is None:
                 vars(self)[key] = default
         if (self.clients or 0) * (self.size or 0) > MAX_VALUES:
@@ -52,7 +63,7 @@ class Updates(Settings):
         return self
 
     def values(self, key: Key) -> np.ndarray:
-        """The updates [clients, size]."""
+        """Return the updates [clients, size], which are loaded or else drawn from ``key``."""
         if self.path:
             return np.array(_mapped(self.path), float)
         assert self.clients and self.size and self.scale and self.similarity is not None
@@ -64,7 +75,7 @@ class Updates(Settings):
         return own
 
     def shape(self) -> tuple[int, int]:
-        """That of `values`, without drawing or loading them."""
+        """Return (clients, size), without drawing or loading the updates."""
         if self.path:
             clients, size = _mapped(self.path).shape
             return clients, size
@@ -84,45 +95,49 @@ class Updates(Settings):
         if magnitude and not least <= magnitude <= most:
             wider = ', or set dtype = "float64"' if dtype == "float32" else ""
             raise InputError(
-                f"{key}: {dtype} takes values from {least:g} to {most:g} in size, and these reach "
-                f"{magnitude:g}; rescale them{wider}"
+                f"{key}: {dtype} can compute with magnitudes from {least:g} to {most:g}, and "
+                f"these updates reach {magnitude:g}; rescale them{wider}"
             )
 
 
 class LinkStudy(Settings):
-    """One point of a link-only sweep: the same updates, sent in many rounds."""
+    """One point of a link-only sweep, which sends the same updates in many rounds."""
 
     seed: Seed = 0
-    """Fixes the updates and the channel."""
+    """The random seed. It fixes the synthetic updates and the channel."""
     rounds: int = Field(200, ge=2, le=MAX_ROUNDS)
-    """Transmissions to average over."""
+    """The number of transmissions over which the results are averaged."""
     dtype: Literal["float32", "float64"] = "float32"
-    """Precision of the updates and the radio."""
+    """The floating-point precision of the updates and the radio signals."""
     clients_per_round: PositiveInt | None = None
-    """The most clients that the scheduler picks. Default: all."""
+    """The largest number of clients that the scheduler picks. The default is all clients."""
     updates: Updates = Field(default_factory=Updates)
-    """What the clients send."""
+    """The updates that the clients send."""
     link: AnyLink = Field(default_factory=lambda: build_link({}))
-    """The radio."""
+    """The radio link that is measured."""
 
     @model_validator(mode="after")
     def _refuse_unused(self) -> Self:
         if not self.link.downlink.is_perfect:
-            raise BadKey("link.downlink", "a link-only sweep broadcasts nothing; remove it")
+            raise BadKey(
+                "link.downlink",
+                "a link-only sweep broadcasts no model, so it has no downlink; remove this table",
+            )
         return self
 
     def memory_need(self) -> memory.Needs:
         (clients, size), dtype = self.updates.shape(), getattr(torch, self.dtype)
         sending = participation.places(self.clients_per_round, clients)
-        # As sent, and twice in double precision, for the closed form.
+        # The updates are held once as sent, and twice in double precision for the closed form.
         held = clients * size * (dtype.itemsize + 2 * torch.float64.itemsize)
         needs: memory.Needs = {("updates", "send fewer or shorter updates"): held}
         return needs | memory.of_link(self.link, clients, sending, size, dtype)
 
     def measure(self) -> dict[str, float]:
-        """Means per round, the closed form, and the standard error of ``mse``.
+        """Simulate all rounds, and return the means per round of the link's metrics.
 
-        The errors and the SNR are means over the rounds in which somebody sent.
+        The result also has the closed-form MSE and the standard error of ``mse``. The errors and
+        the SNR are averaged only over the rounds in which some client sent.
         """
         key, dtype = Key(self.seed).child("updates"), getattr(torch, self.dtype)
         updates = torch.from_numpy(self.updates.values(key)).to(dtype)
@@ -143,11 +158,12 @@ class LinkStudy(Settings):
         has_senders = columns.pop("chosen") > 0
         if len(errors := columns["mse"][has_senders]) < 2:
             raise InputError(
-                f"link.scheduling: let somebody send in {len(errors)} rounds; loosen it"
+                f"link.scheduling: the scheduler let somebody send in {len(errors)} rounds, and a "
+                "mean with its error needs at least 2; make the scheduler less strict"
             )
         predicted = self.link.predicted_mse(updates) if count == len(updates) else None
         size, kept = updates.shape[1], columns.get("kept_entries", np.zeros(0))
-        if (kept := kept[kept > 0]).size:  # each client fitted its own to a slot
+        if (kept := kept[kept > 0]).size:  # each client chose how many entries fit its slot
             carried = float(kept.mean())
         elif isinstance(compressor := self.link.compressor, Sparsifier):
             carried = compressor.kept(size)
@@ -167,11 +183,14 @@ class LinkStudy(Settings):
         return row
 
     def _standard_error(self, errors: np.ndarray, share: float) -> float:
-        """Of the mean of the rounds' ``errors``, when each sends this ``share`` of all entries."""
+        """Estimate the standard error of the mean of the rounds' ``errors``.
+
+        ``share`` is the fraction of all clients' entries that one round sends.
+        """
         link = self.link
         if not (link.has_state or link.channel.correlation or link.channel.replays_rounds):
             return standard_error.of_independent(errors)
-        # An entry waits about so many rounds for its turn, and its error is remembered as long.
+        # An entry waits about this many rounds to be sent, and its error is remembered as long.
         waiting = 1 / share if link.has_state else 1
         fading = standard_error.correlation_time(link.channel.correlation)
         return standard_error.by_batch_means(errors, max(waiting, fading))

@@ -1,4 +1,4 @@
-"""A run folder, opened to use its model."""
+"""Opens a run folder, so that its trained model can be used."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -39,7 +39,7 @@ _BATCH = 500
 # The link plays no part in a trained model, so its plug-ins and files may be gone.
 _NEEDED = ("seed", "dtype", "compiled", "from_python", "data", "objective", "model", "algorithm")
 _OR_LENIENT = "or, if the model computes the same, pass strict=False"
-# These limit how many samples are used, so a client with fewer honours them as it is.
+# These keys are upper bounds on the samples used, so they need not affect a client with fewer.
 _UPPER_BOUNDS = ("adapt_samples", "batch_size")
 _CPU = torch.device("cpu")
 _IF_TRUSTED = "if you trust it, use otaflsim.load(..., plug_ins=True)"
@@ -54,20 +54,22 @@ def load(
     plug_ins: bool = False,
     strict: bool = True,
 ) -> "Run":
-    """Open a run folder on the CPU, as of its last checkpoint. Nothing in it is changed.
+    """Open a run folder on the CPU, at its last checkpoint. The folder is not changed.
 
     Args:
-        folder: a run's folder, or a point's below a sweep's ``points/``.
-        model: the network, if the run was given one from Python. A copy takes the trained weights.
-            A replay needs it with the weights that the run began with.
-        clients: the clients that the run was given. A replay needs them, and so does a folder
-            without ``model.json``.
-        data: where the run's data lies now, if it has moved. It is needed in the same cases.
-        plug_ins: run the Python files that the folder's config names. Only for a folder you trust.
-        strict: refuse a config, a plug-in or a layer that has changed since the run.
+        folder: the folder of a run, or of one point below a sweep's ``points/``.
+        model: the network, if the run was given one from Python. The trained weights are loaded
+            into a copy of it. For a replay, it must have the weights that the run began with.
+        clients: the clients' data, if the run was given it from Python. It is needed only for a
+            replay, or if the folder has no ``model.json``.
+        data: the present path of the run's data, if it has moved. It is needed in the same two
+            cases.
+        plug_ins: whether to run the Python files that the folder's config names. Use it only for a
+            folder that you trust.
+        strict: whether to refuse a config, a plug-in or a layer that has changed since the run.
 
     Raises:
-        InputError: the folder is damaged, or an argument is missing or is not the run's.
+        InputError: the folder is damaged, or an argument is missing or does not match the run.
 
     ```python
     import numpy as np
@@ -81,18 +83,21 @@ def load(
 
 
 class Run:
-    """What `load` returns."""
+    """A run that `load` has opened. It predicts with the trained model, and replays rounds."""
 
     metrics: pd.DataFrame
-    """The rows of ``metrics.csv``."""
+    """The rows of ``metrics.csv``, one for each evaluation."""
     status: str
-    """``done``, ``diverged``, ``failed`` or, if it has not ended, ``running``."""
+    """The run's status: ``done``, ``diverged``, ``failed``, or ``running`` if it has not ended."""
     model: torch.nn.Module | None
-    """As `Result.model`, in evaluation mode. It takes scaled inputs."""
+    """The shared model, chosen as for `Result.model`, in evaluation mode.
+
+    It expects scaled inputs. `predict` takes raw ones.
+    """
     server_model: torch.nn.Module
-    """As `Result.server_model`."""
+    """The network as the server holds it, like `Result.server_model`."""
     class_names: tuple[str, ...]
-    """By column of the class scores; empty if the targets are values."""
+    """The name of the class in each column of the scores. It is empty for regression."""
 
     def __init__(
         self,
@@ -141,8 +146,9 @@ class Run:
         if scored is not None and strict:
             if scored != settings_of(self._task.engine):
                 raise InputError(
-                    f"model: callbacks changed its settings during the run; give it those with "
-                    f"which round {self._round} was scored, as result.model has, {_OR_LENIENT}"
+                    "model: callbacks changed its settings during the run; give the model the "
+                    f"settings with which round {self._round} was scored, which result.model has, "
+                    f"{_OR_LENIENT}"
                 )
         elif description:
             description.require_same(self._initial)
@@ -161,35 +167,38 @@ class Run:
 
     @cached_property
     def config(self) -> Config:
-        """The run's whole config."""
+        """The complete config of the run."""
         return self._parse(self._flat)
 
     def replay(self, round: int) -> Reception:
-        """Train the run again up to ``round``, and return the reception of that round's update.
+        """Train the run again up to ``round``, and return the `Reception` of that round's update.
 
-        Rounds count from 1, as in ``metrics.csv``. The replay must meet the recorded metrics, and
-        it changes nothing in the folder. The result has its ``signals`` if the link makes samples
-        and has no groups. Its ``per_client`` has an entry for each client's id, and its ``state``
-        is empty. If nobody sent, its ``estimate`` is None.
+        Rounds count from 1, as in ``metrics.csv``. The replay must reproduce the recorded metrics,
+        and it changes nothing in the folder.
+
+        The reception has ``signals`` if the link simulates time samples and has no groups. Its
+        ``per_client`` has an entry for each client's id, and its ``state`` is empty. If no client
+        sent, its ``estimate`` is None.
 
         Raises:
-            InputError: the run sent nothing in such a round, or the replay differs from it.
+            InputError: the run sent no update in that round, or the replay differs from the run.
         """
         return replay(self._original, round).reception
 
     def inspect(self, round: int) -> Inspection:
-        """Do as `replay`, and find out who sent and what caused the round's error.
+        """Replay ``round`` as `replay` does, and find out who sent and what caused the error.
 
-        If the run diverged in ``round`` before the uploads were sent, the result is about the
+        If the run diverged in ``round`` before the uploads were sent, the result describes the
         round before, and says so.
         """
         return inspect(self._original, round)
 
     def predict(self, x: Any) -> torch.Tensor:
-        """The shared model's outputs [n, outputs] for raw inputs ``x`` [n, ...], unadapted.
+        """Return the shared model's outputs [n, outputs] for raw inputs ``x`` [n, ...].
 
-        If the run read a table, a DataFrame's columns are found by name, and an array's are in
-        the order of ``data.x_key``, or else of the file.
+        The model is not adapted to any client. If the run was trained on a table, a DataFrame's
+        columns are found by name. An array's columns must be in the order of ``data.x_key``, or
+        else in that of the file.
         """
         if self._config.algorithm.embeds:
             raise InputError(
@@ -199,9 +208,14 @@ class Run:
         return self._shared_outputs(x, "predict")
 
     def embed(self, x: Any) -> torch.Tensor:
-        """The embeddings [n, size] of raw inputs ``x``, under an algorithm such as MetaVers."""
+        """Return the embeddings [n, size] of raw inputs ``x`` [n, ...].
+
+        The run's algorithm must learn embeddings, as MetaVers does.
+        """
         if not self._config.algorithm.embeds:
-            raise InputError(f"embed: {self._config.algorithm.name} learns none; use predict(x)")
+            raise InputError(
+                f"embed: {self._config.algorithm.name} learns no embeddings; use predict(x)"
+            )
         return self._shared_outputs(x, "embed")
 
     @torch.no_grad()
@@ -209,22 +223,24 @@ class Run:
         algorithm = self._config.algorithm
         if self.model is None or isinstance(self.model, torch.nn.ModuleList):
             raise InputError(
-                f"{method}: {algorithm.name} has no one model that all clients share; "
-                "use personalise(x, y)"
+                f"{method}: {algorithm.name} has no single model that all clients share; use "
+                "personalise(x, y)"
             )
         x = self._ends.inputs(x).to(next(self.model.parameters()).device)
         return torch.cat([self._ends.outputs(self.model(part)) for part in x.split(_BATCH)])
 
     def personalise(self, x: Any, y: Any, **keys: Any) -> torch.nn.Module:
-        """The model of a new client that holds ``x`` and ``y``, made as for ``data.new_clients``.
+        """Return the personalised model of a new client that holds inputs ``x`` and targets ``y``.
 
-        Both are raw, as are the inputs of the result. ``keys`` replace those of ``[algorithm]``,
-        as in ``adapt_steps=10``.
+        The model is made in the same way as for the clients of ``data.new_clients``. ``x`` and
+        ``y`` are raw, and the returned model takes raw inputs too. ``keys`` override keys of
+        ``[algorithm]``, as in ``adapt_steps=10``.
         """
         inputs, targets = self._ends.inputs(x), self._ends.encoding.targets(y)
         if len(inputs) != len(targets):
             raise InputError(
-                f"y: has {len(targets)} targets for {len(inputs)} inputs; give one each"
+                f"y: there are {len(targets)} targets for {len(inputs)} inputs; give one target "
+                "for each input"
             )
         samples = Samples(
             inputs, in_precision(targets, self._ends.dtype), self._config.data.has_tasks
@@ -242,14 +258,17 @@ class Run:
 
     @torch.enable_grad()
     def _personal(self, samples: Samples, keys: Table) -> tuple[Any, torch.Tensor]:
-        """A new client's network, and its outputs for some of its ``samples``."""
+        """Return a new client's network, and its outputs for the first batch of ``samples``."""
         changes = tables.read({"algorithm": keys}) if keys else {}
         if "algorithm.name" in changes:
-            raise InputError("algorithm.name: the weights are this algorithm's; remove the key")
+            raise InputError(
+                "algorithm.name: the trained weights belong to the run's algorithm, so it cannot "
+                "be changed; remove the key"
+            )
         algorithm = self._parse(self._needed | changes).algorithm
         if not algorithm.serves_new_clients:
             raise InputError(f"personalise: {algorithm.name} has no model for a new client")
-        # Its id follows those that trained, whose data it never reads.
+        # The new client's id follows the ids of the training clients. Their data is never read.
         task = replace(self._task, train=[samples] * (len(self._task.train) + 1))
         check_batch_norm(algorithm, task, self._initial)
         try:
@@ -274,7 +293,10 @@ class Run:
     ) -> Encoding:
         config = self._config
         if clients is None and "clients" in (config.from_python or ()):
-            raise InputError("clients: this folder lacks their form; give load the run's clients=")
+            raise InputError(
+                "clients: this folder does not record the shapes and classes of its data; give "
+                "load the run's clients="
+            )
         if path is not None:
             config = self._parse(self._needed | tables.read({"data.path": os.fspath(path)}))
         try:
@@ -285,17 +307,27 @@ class Run:
             raise InputError(f"{error}{hint * (clients is None and path is None)}") from None
         if federation.checksum != identity["data checksum"]:
             name = "data" if clients is None else "clients"
-            raise InputError(f"{name}: these are not the samples of the run; give those")
+            raise InputError(
+                f"{name}: these are not the samples of the run; give the samples that it was "
+                "trained on"
+            )
         assert federation.encoding
         return federation.encoding
 
     def _check_without_description(self, identity: Table, model: torch.nn.Module | None) -> None:
-        """The identity has the checksum of a given model, with its initial weights."""
+        """Check the model of a folder that has no ``model.json``.
+
+        The identity holds the checksum of a model given from Python, with its initial weights.
+        """
         start = self._config.algorithm.start(self._task)
         if any(start[name].shape != self._server[name].shape for name in ("weights", "buffers")):
-            raise InputError("model: has another number of weights than the run's; give the same")
+            raise InputError(
+                "model: this model has another number of weights than the run's; give the same "
+                "network"
+            )
         if model is not None and model_checksum(model) != identity["model checksum"]:
             raise InputError(
-                "model: is not the one that the run began with, and this folder records too little "
-                f"to compare their layers and frozen weights; give that one, {_OR_LENIENT}"
+                "model: this is not the one that the run began with, and the folder records too "
+                "little to compare their layers and frozen weights; give the run's initial model, "
+                f"{_OR_LENIENT}"
             )

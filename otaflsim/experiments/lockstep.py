@@ -1,4 +1,4 @@
-"""Runs that take their rounds in turn, so that they can share the clients' work."""
+"""Advances several runs round by round together, so that they can share the clients' work."""
 
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
@@ -10,7 +10,7 @@ from otaflsim.protocols.state import RunState
 
 
 class Turn(NamedTuple):
-    """A run that waits to evaluate its ``state``, if that is due, and to take the next round."""
+    """A run that is paused between rounds. It next evaluates ``state`` if due, and trains on."""
 
     trainer: Trainer
     state: RunState
@@ -20,9 +20,10 @@ Turns = Generator[Turn, None, Any]
 
 
 def in_lockstep(runs: Sequence[Turns]) -> None:
-    """Take ``runs`` to their ends. There is only one, or all have the same `Kinship`.
+    """Drive ``runs`` to their ends, one round at a time.
 
-    Those that resume from an earlier round catch up first. Ctrl-C closes each, and so saves it.
+    There is either one run, or all have the same `Kinship`. Runs that resume from an earlier round
+    catch up first. Ctrl-C closes each run, which saves it.
     """
     with ExitStack() as stack:
         started = ((run, next(stack.enter_context(closing(run)), None)) for run in runs)

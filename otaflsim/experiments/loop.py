@@ -1,4 +1,4 @@
-"""The training loop, which calls the protocol, evaluates and saves."""
+"""Holds the training loop, which calls the protocol, evaluates and saves."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ _RUINOUS_NMSE = 1e6
 
 
 class Loop:
-    """Takes a run from where its `Record` stands to its last round."""
+    """Trains a run from the state in its `Record` to its last round."""
 
     def __init__(
         self, experiment: Experiment, record: Record, callbacks: Sequence[Callback]
@@ -43,9 +43,9 @@ class Loop:
     def run(
         self, show: Callable[[History], None]
     ) -> Generator[Turn, None, tuple[Literal["done", "diverged"], str]]:
-        """Return how the run ended, and why if it ended early. ``show`` follows each round.
+        """Train to the end, and return the status with the reason for any early stop.
 
-        It pauses between two rounds, and goes on when it is next iterated.
+        This generator yields between rounds. It calls ``show`` after each round.
         """
         history, timetable = self._checkpoint.history, self._timetable
         try:
@@ -102,13 +102,13 @@ class Loop:
         with self._plug_ins.allowing_draws():
             try:
                 return bool(self.models.callbacks) and self.models.call_back()
-            except Exception:  # a slip in a callback costs no rounds
+            except Exception:  # save first, so that a callback's error loses no rounds
                 self._record.save()
                 raise
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """Marks the checkpoint as half changed, and unfit to save, if Ctrl-C arrives within."""
+        """Mark the checkpoint as being changed, so that Ctrl-C does not save it half done."""
         self._is_changing = True
         yield
         self._is_changing = False

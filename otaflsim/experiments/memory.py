@@ -1,6 +1,7 @@
-"""The memory of an experiment's few largest arrays, checked before they are allocated.
+"""Estimates the memory of an experiment's largest arrays, before they are allocated.
 
-The estimates err low, since a refusal of what would have fitted is the worse mistake.
+The estimates are on the low side, because refusing a run that would have fitted is the worse
+mistake.
 """
 
 import math
@@ -21,18 +22,18 @@ from otaflsim.links.link import Link
 from otaflsim.links.resending import has_signals
 
 Needs = dict[tuple[str, str], float]
-"""Bytes, by the config key that decides them and the remedy if they are too many."""
+"""Maps (the config key that decides a size, the remedy if it is too large) to bytes."""
 
 VARIABLE = "OTAFLSIM_MEMORY_GIB"
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _MODEL = "model", "choose a smaller model"
-# How many arrays of one size are alive at the peak of a round.
+# This many arrays of each size exist at the peak of a round.
 _MODEL_COPIES, _CLIENT_COPIES, _WAVEFORM_COPIES = 3, 3, 2
 
 
 def limit() -> float:
-    """Bytes: the machine's memory, or the share of it that a container or a batch job has."""
+    """Return the memory limit in bytes: the machine's, or that of a container or batch job."""
     if text := os.environ.get(VARIABLE):
         try:
             if (chosen := float(text)) > 0:
@@ -46,25 +47,26 @@ def limit() -> float:
 
 
 def require(needs: Needs) -> None:
-    """Refuse ``needs`` that together pass the `limit`.
+    """Raise `InputError` if ``needs`` together exceed the `limit`.
 
-    The blame goes to the first that passes it alone, which later ones may follow from, or else to
-    the largest.
+    The error names the first need that exceeds the limit alone, since later ones may follow from
+    it. If there is none, it names the largest.
     """
     total, room = sum(needs.values()), limit()
     if total > room:
         key, remedy = max(needs, key=lambda cause: min(needs[cause], room))
         raise InputError(
             f"{key}: needs at least {total / 2**30:,.1f} GiB of memory, over the limit of "
-            f"{room / 2**30:,.1f} GiB here; {remedy} ({VARIABLE} sets another limit)"
+            f"{room / 2**30:,.1f} GiB here; {remedy} (the environment variable {VARIABLE} sets "
+            "another limit)"
         )
 
 
 class ModelBudget(TorchFunctionMode):
-    """A context for building a model, which refuses the first weights that leave no room to train.
+    """A context for building a model, which raises once the weights leave no room to train.
 
-    Building on the meta device first would count them too, but convolutions there import torch's
-    compiler, and a plug-in's ``build`` would run twice.
+    Building the model on the meta device first would also count the weights. But convolutions there
+    import torch's compiler, and a plug-in's ``build`` would run twice.
     """
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -78,14 +80,19 @@ class ModelBudget(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if func is torch.empty and args:  # which all of torch's layers make their weights with
+        # All of torch's layers allocate their weights with torch.empty.
+        if func is torch.empty and args:
             self._values += math.prod(args[0] if isinstance(args[0], Sequence) else args)
             require({_MODEL: self._values * self._bytes_each})
         return func(*args, **kwargs or {})
 
 
 def of_training(config: Config, task: Task, sending: int) -> Needs:
-    """The data and the weights, with the widest backward pass or else the link's signals."""
+    """Estimate the memory of training.
+
+    It is that of the data and the weights, plus the larger of the backward pass and the link's
+    signals.
+    """
     algorithm, dtype = config.algorithm, getattr(torch, config.dtype)
     upload, largest = algorithm.upload_size(task), max(map(len, task.train))
     model = max(task.engine.size, upload) * dtype.itemsize
@@ -95,7 +102,7 @@ def of_training(config: Config, task: Task, sending: int) -> Needs:
         ("chunk_size", "lower or remove it"): (chunk - 1) * _CLIENT_COPIES * model,
         ("data", "use fewer or smaller samples"): sum(data.x.nbytes for data in task.train),
     }
-    if algorithm.needs_each_upload:  # in rows, and then stacked
+    if algorithm.needs_each_upload:  # once as rows, and once stacked
         held["clients_per_round", "let fewer clients take part"] = 2 * sending * model
 
     sample, batch = _activation_bytes(task), min(largest, algorithm.samples_per_pass(task))
@@ -114,7 +121,7 @@ def of_training(config: Config, task: Task, sending: int) -> Needs:
 
 
 def of_link(link: Link, population: int, sending: int, d: int, dtype: torch.dtype) -> Needs:
-    """The channels' taps and the signals, when ``sending`` clients send ``d`` values together."""
+    """Estimate the memory of the taps and signals when ``sending`` clients send ``d`` values."""
     drawn = population if link.chosen_scheduler.reads_channels else sending
     taps = link.channel.draw_bytes(drawn, link.grid(0, population))
     # Other links take one client and one antenna at a time.
@@ -127,7 +134,7 @@ def of_link(link: Link, population: int, sending: int, d: int, dtype: torch.dtyp
 
 
 def of_replay(link: Link, senders: int, d: int, dtype: torch.dtype) -> Needs:
-    """The uploads [senders, d] of a round that is sent again, and each sender's waveform."""
+    """Estimate the memory of a replayed round: the uploads [senders, d] and their waveforms."""
     values = senders * d
     if isinstance(link, AirLink) and has_signals(link):
         samples = link.coder.uses(link.compressed_size(d)) * link.bank.oversampling
@@ -140,7 +147,7 @@ def of_replay(link: Link, senders: int, d: int, dtype: torch.dtype) -> Needs:
 
 
 def _activation_bytes(task: Task) -> float:
-    """What the model keeps of each sample for its backward pass, measured on a few."""
+    """Measure the bytes that the model saves per sample for its backward pass."""
     engine = task.engine
     weights = engine.weights()[None].requires_grad_()
 
@@ -159,12 +166,12 @@ def _activation_bytes(task: Task) -> float:
 
     try:
         return max(0, kept(4) - kept(2)) / 2
-    except RuntimeError:  # a model that calls torch.func.grad admits no such hooks
+    except RuntimeError:  # a model that calls torch.func.grad does not allow these hooks
         return 0
 
 
 def _quotas() -> list[int]:
-    """The memory limits of this process's control groups, of either version, and those above."""
+    """Return the memory limits of this process's cgroups (v1 or v2) and of their parents."""
     files = []
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controller, group = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""Whether a model suits the data and the objective, found on a few samples."""
+"""Checks on a few samples that a model suits the data and the objective."""
 
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -33,7 +33,7 @@ class _Fails(InputError):
 
 
 def materialised(module: nn.Module, x: Tensor, key: Key) -> nn.Module:
-    """``module``, or a copy whose lazy layers have seen ``x`` and drawn their weights."""
+    """Return ``module``, or a copy whose lazy layers have been initialised on the batch ``x``."""
     if not isinstance(module, nn.Module):
         raise InputError(f"model: expected an nn.Module, got {type(module).__name__}")
     if not _lazy(module):
@@ -54,10 +54,15 @@ def materialised(module: nn.Module, x: Tensor, key: Key) -> nn.Module:
 
 def check_model(config: Config, federation: Federation, module: nn.Module) -> None:
     if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise InputError("model: has no trainable parameters; give it some")
+        raise InputError(
+            "model: the model has no trainable parameters; set requires_grad=True on at least one"
+        )
     scripted = (layer for layer in module.modules() if isinstance(layer, torch.jit.ScriptModule))
     if any(p.requires_grad for layer in scripted for p in layer.parameters()):
-        raise InputError("model: TorchScript holds weights that train; give the plain nn.Module")
+        raise InputError(
+            "model: a TorchScript module holds trainable weights, which is not supported; give "
+            "the plain nn.Module"
+        )
     norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
     if not all(norm.track_running_stats for norm in norms):
         if federation.validation or federation.novel_validation:
@@ -66,8 +71,9 @@ def check_model(config: Config, federation: Federation, module: nn.Module) -> No
                 "validation score; set track_running_stats=True, or use no validation data"
             )
         warn(
-            "model: BatchNorm without running statistics normalises the test inputs "
-            "by their own, so the accuracy is transductive; set track_running_stats=True"
+            "model: BatchNorm without running statistics normalises the test inputs by the "
+            "statistics of the test batch, so the accuracy is transductive; set "
+            "track_running_stats=True"
         )
 
     dtype, objective = getattr(torch, config.dtype), config.objective
@@ -90,12 +96,12 @@ def check_model(config: Config, federation: Federation, module: nn.Module) -> No
         check_objective(objective, outputs, y)
     if objective.has_classes and config.has_own_model and not config.algorithm.embeds:
         _refuse_softmax(objective, probe, x, y)
-        with suppress(_Fails):  # the audit says why
+        with suppress(_Fails):  # the later audit of the model explains such a failure
             _refuse_softmax(objective, probe.train(), x, y)
 
 
 def check_batch_norm(algorithm: Algorithm, task: Task, module: nn.Module) -> None:
-    """Refuse a pass of one sample, if it leaves a BatchNorm layer with a single value."""
+    """Refuse a batch of one sample, if it leaves a BatchNorm layer with a single value."""
     if not any(isinstance(layer, _BatchNorm) for layer in module.modules()):
         return
     causes = {
@@ -114,13 +120,16 @@ def _check_scores(outputs: Tensor, samples: int, needed: int) -> None:
         raise InputError(f"{_gives(outputs, samples)}; it must give [samples, {needed} or more]")
     if not outputs.is_floating_point():
         raise InputError(
-            f"model: gives {outputs.dtype}; let it give real logits, such as the .abs() of complex "
-            "values"
+            f"model: gives {outputs.dtype} outputs, but the loss needs real logits; for complex "
+            "outputs, return their .abs()"
         )
 
 
 def _refuse_softmax(objective: Objective, module: nn.Module, x: Tensor, y: Tensor) -> None:
-    """A loss that applies a softmax is one that a constant added to all outputs leaves alone."""
+    """Refuse a model that outputs probabilities to a loss that applies its own softmax.
+
+    Such a loss is recognised because adding a constant to all outputs does not change it.
+    """
     outputs = _outputs(module, x, _fails_on(x))
     if outputs.ndim != 2 or outputs.shape[1] == 1 or not outputs.is_floating_point():
         return
@@ -134,12 +143,15 @@ def _refuse_softmax(objective: Objective, module: nn.Module, x: Tensor, y: Tenso
 
 
 def _are_probabilities(outputs: Tensor) -> bool:
-    """A small constant may have been added to keep them from zero."""
+    """Return whether the outputs lie in [0, 1], allowing for a small added constant."""
     return not ((outputs < 0) | (outputs > 1.01)).any()
 
 
 def _stays_bounded(module: nn.Module, x: Tensor) -> bool:
-    """Logits may start between 0 and 1, but leave that range once the weights move."""
+    """Return whether the outputs stay in [0, 1] when the weights are perturbed.
+
+    Logits may start in that range, but they leave it once the weights move.
+    """
     for step in (1, -1, 30, -30, 1000, -1000):
         moved, draws = sharing_frozen(module), Key(0).torch(x.device)
         for weight in (p.detach() for p in moved.parameters() if p.requires_grad):
@@ -152,7 +164,7 @@ def _stays_bounded(module: nn.Module, x: Tensor) -> bool:
 
 
 def _check_tokens(module: nn.Module, federation: Federation) -> None:
-    """The samples with the lowest and the highest id of all must pass."""
+    """Check that the model accepts the samples with the lowest and the highest token id."""
     parts = federation.train, federation.test, federation.new_train, federation.new_test
     inputs = [s.x for part in (*parts, federation.validation or []) for s in part if len(s)]
     for extreme in (max, min):

@@ -1,4 +1,4 @@
-"""The run's model, whose settings a user's callbacks may change between rounds."""
+"""Tracks the run's model, whose settings a user's callbacks may change between rounds."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,10 @@ from otaflsim.learning.engine.modules import moved, placed
 
 
 class ModelTracker:
-    """Calls the callbacks, lets the trainer follow their changes, and knows what scored a row."""
+    """Calls the callbacks, and passes their changes to the model on to the trainer.
+
+    It also remembers with which settings each row of metrics was scored.
+    """
 
     def __init__(
         self,
@@ -32,12 +35,15 @@ class ModelTracker:
         *,
         is_own: bool,
     ) -> None:
-        """``given`` is the initial model. Callbacks can reach it only if it ``is_own``."""
+        """Track the initial model ``given``.
+
+        Callbacks can reach it only if it is the user's own.
+        """
         self._trainer, self._checkpoint, self._given = trainer, checkpoint, given
         self.callbacks, self._is_own = callbacks, is_own
         self._settings = 0
         self._tasks: dict[int, Task] = {}
-        """By their `settings_of`: the present task, and those whose rows may give the result."""
+        """The present task, and those that scored a possible result, keyed by `settings_of`."""
         if callbacks and is_own:
             self._note_settings()
         if checkpoint.changed_model is not None:
@@ -59,12 +65,13 @@ class ModelTracker:
                 if checkpoint.selected and checkpoint.selected_model is None:
                     checkpoint.selected_model = scored
                 checkpoint.changed_model = after
-        # Loading the trained weights into it is harmless.
+        # A callback may load the trained weights into the given module, which is harmless.
         harmless = weights, checkpoint.state.server["weights"]
         if not any(is_same(w, engine.weights_of(given)) for w in harmless):
             raise InputError(
-                "callbacks: one changed the weights of the module given to run, which only "
-                "start the training; start a new run from result.model for that"
+                "callbacks: a callback changed the weights of the module given to run, but those "
+                "are only the initial weights; to train on from other weights, start a new run "
+                "from result.model"
             )
         return stops
 
@@ -80,24 +87,29 @@ class ModelTracker:
         return model if task and self._is_usable() else None, model
 
     def _scored_task(self) -> Task | None:
-        """Return the task that scored the chosen weights, unless its settings are gone."""
+        """Return the task that scored the chosen weights, or None if its settings are lost."""
         if (wanted := self._checkpoint.chosen_model) is None:
             return self._trainer.task
         if (task := self._tasks.get(wanted)) and settings_of(task.engine) == wanted:
             return task
         warn(
-            "callbacks: they changed the model after the result's round was scored, so "
-            "result.model is None; give result.server_model the settings of that round"
+            "callbacks: the callbacks changed the model after the result's round was scored, so "
+            "result.model is None; to use the weights, give result.server_model the settings of "
+            "that round"
         )
         return None
 
     def _repeat_changes(self) -> None:
-        """A checkpoint holds no settings, so the callbacks see its last row once more."""
+        """Restore the model's settings on resuming, by showing the callbacks the last row again.
+
+        A checkpoint does not store the settings themselves.
+        """
         asks_to_stop(self.callbacks, self._checkpoint.history.latest, self._copy_for_callbacks())
         if content(self._given) != self._checkpoint.changed_model:
             raise InputError(
-                "callbacks: they changed the model before this run stopped, and do not repeat that "
-                "for its last row; compute each setting from row['round'], or train in a new folder"
+                "callbacks: the callbacks changed the model before this run stopped, and they do "
+                "not repeat that change when they see its last row again; compute each setting "
+                "from row['round'], or train in a new folder"
             )
         self._adopt()
 
@@ -107,8 +119,8 @@ class ModelTracker:
         new = Engine(module, compiled=old.compiled, sample=task.train[0].x[:2])
         if (new.layout, new.buffer_layout) != (old.layout, old.buffer_layout):
             raise InputError(
-                "callbacks: one changed which weights train or what the model keeps; start a new "
-                "run from result.model for that"
+                "callbacks: a callback changed which weights train or which buffers the model "
+                "keeps, and a run cannot follow that; start a new run from result.model instead"
             )
         self._trainer.adopt(new)
         self._note_settings()

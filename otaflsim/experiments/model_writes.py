@@ -1,4 +1,4 @@
-"""Refusals of a user's model whose weights change, or are read, behind the algorithm's back."""
+"""Refuses a user's model that changes or reads its weights in ways that training cannot follow."""
 
 import warnings
 from contextlib import suppress
@@ -13,14 +13,14 @@ from otaflsim.learning.engine.copies import gradient_hooks, was_detached
 from otaflsim.learning.engine.looped import seeded_globally, writes_weights
 from otaflsim.learning.engine.modules import Reading, placed
 
-# So far from the first weights, any bound on them is reached.
+# The weights are moved this far, so that any clamp on them takes effect.
 _FAR = 100.0
 
 
 def check_weights(module: nn.Module, x: Tensor, dtype: torch.dtype) -> None:
-    """Try a copy of ``module`` on the batch ``x``, in training and in evaluation.
+    """Check how ``module`` reads and writes its weights, by running a copy on the batch ``x``.
 
-    If it fails, the other checks say why.
+    Both training and evaluation mode are tried. If the forward pass fails, other checks report it.
     """
     probe = placed(module, "cpu", dtype)
     with seeded_globally(Key(0), x.device), warnings.catch_warnings(action="ignore"):
@@ -40,9 +40,9 @@ def _refuse_stale_reads(module: nn.Module, probe: nn.Module, x: Tensor) -> None:
     for tensor in read:
         if id(tensor) in originals:
             raise InputError(
-                f"model: its forward pass or a hook reads {originals[id(tensor)]} through a global "
-                "name, and so misses the copy that trains; reach it through self, or through the "
-                "module that the hook is given"
+                f"model: its forward pass or a hook reads {originals[id(tensor)]} through a "
+                "global name, and so does not see the copy that is trained; reach the weight "
+                "through self, or through the module that the hook is given"
             )
         if was_detached(tensor):
             name = next((name for name, value in held.items() if value is tensor), "a tensor")
@@ -72,6 +72,6 @@ def _refuse_writes(probe: nn.Module, x: Tensor) -> None:
 
 
 def _summaries(module: nn.Module) -> dict[str, str]:
-    """A change shows in a weight's sum or norm, which saves a copy of a large frozen model."""
+    """Return each weight's sum and squared norm, which show a change without copying the model."""
     weights = ((name, p.detach()) for name, p in module.named_parameters())
     return {name: f"{w.sum().item()} {(w * w).sum().item()}" for name, w in weights}

@@ -1,4 +1,4 @@
-"""Plug-ins that change themselves between rounds, whose changes no checkpoint holds."""
+"""Detects plug-ins that change themselves between rounds, which a checkpoint cannot store."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from otaflsim.links.scheme import HOLDER_KEYS
 
 
 class MutationWatch:
-    """Compares the plug-ins after rounds 1, 2, 4, 8, ..., so a cache of round 1 is no change."""
+    """Compares the plug-ins with their state after round 1, after rounds 2, 4, 8 and so on.
+
+    A cache that is filled in round 1 therefore does not count as a change.
+    """
 
     def __init__(self, config: Settings) -> None:
         self._plug_ins = dict(plug_ins(config))
@@ -33,9 +36,10 @@ class MutationWatch:
             before = self._seen.setdefault(key, now)
             if changed := sorted(n for n in now | before if now.get(n) != before.get(n)):
                 raise InputError(
-                    f"{key}: {type(plug_in).__name__} changes {', '.join(changed)} between rounds, "
-                    "which no checkpoint holds and other runs would inherit; keep it in the state "
-                    "of a Scheme, Scheduler or Algorithm, or use functools.cache for a cache"
+                    f"{key}: {type(plug_in).__name__} changes {', '.join(changed)} between "
+                    "rounds. A checkpoint cannot store that change, and other runs would inherit "
+                    "it; keep the value in the state of a Scheme, Scheduler or Algorithm, or use "
+                    "functools.cache for a cache"
                 )
 
     @contextmanager
@@ -47,21 +51,24 @@ class MutationWatch:
         self._generators = self._generators and _generators()
 
     def _check_generators(self) -> None:
-        """otaflsim itself leaves the global generators as they were."""
+        """Refuse any draw from the global generators. otaflsim itself leaves them unchanged."""
         if not self._plug_ins:
             return
         before, self._generators = self._generators, _generators()
         if before not in ("", self._generators):
             raise InputError(
                 f"{', '.join(self._plug_ins)}: a plug-in draws from torch's or numpy's global "
-                "generator, which neither the seed nor a checkpoint fixes; draw from the key that "
-                "it is given, as in round.key.numpy()"
+                "generator, so neither the seed nor a checkpoint fixes its draws; draw from the "
+                "random key that it is given, as in round.key.numpy()"
             )
 
 
 @contextmanager
 def leaving_unchanged(server: Mapping[str, torch.Tensor]) -> Iterator[None]:
-    """Refuse a write to the server's tensors, which would pass the link and alter saved rounds."""
+    """Refuse an in-place write to the server's tensors.
+
+    Such a write would bypass the link, and would alter rounds that are already saved.
+    """
     versions = {name: tensor._version for name, tensor in server.items()}
     yield
     for name in (name for name, version in versions.items() if server[name]._version != version):

@@ -1,4 +1,4 @@
-"""Whether a user's objective keeps its side of the seam."""
+"""Checks that a user's objective follows the interface of `Objective`."""
 
 from collections.abc import Callable
 from numbers import Real
@@ -27,7 +27,7 @@ _ENDINGS = NEW, "_sem", "_predicted"
 
 
 def check_objective(objective: Objective, outputs: Tensor, targets: Tensor) -> None:
-    """Try it on a model's ``outputs`` for a few samples."""
+    """Check ``objective`` on a model's ``outputs`` and the ``targets`` of a few samples."""
     outputs = _called(objective.predictions, outputs.clone().requires_grad_(), targets)
     with torch.enable_grad():
         loss = _called(objective.loss, outputs, targets)
@@ -38,13 +38,15 @@ def check_objective(objective: Objective, outputs: Tensor, targets: Tensor) -> N
             'each, as with reduction="none" and a mean over the other axes'
         )
     if not loss.requires_grad:
-        raise InputError("objective: loss has no gradient; compute it from outputs, with torch")
+        raise InputError(
+            "objective: loss has no gradient; compute it from the outputs with torch operations"
+        )
     outputs = outputs.detach()
     alone = _called(objective.loss, outputs[:1], targets[:1])
     if not torch.allclose(alone, loss[:1], rtol=1e-3, atol=1e-6, equal_nan=True):
         raise InputError(
-            "objective: a sample's loss depends on the other samples, which may be other "
-            "clients'; compute each row's from that row alone"
+            "objective: a sample's loss depends on the other samples in the batch, which may "
+            "belong to other clients; compute the loss of each row from that row alone"
         )
     _check_ratio("score", _called(objective.score, outputs, targets))
     if objective.headline not in (Classification.headline, Regression.headline, TEST_LOSS):
@@ -66,7 +68,8 @@ def _called(method: Callable[[Tensor, Tensor], Any], outputs: Tensor, targets: T
         cause = str(error).partition("\n")[0]
         raise InputError(
             f"objective: {method.__name__} fails on outputs {list(outputs.shape)} and targets "
-            f"{list(targets.shape)} ({type(error).__name__}: {cause}); mend it"
+            f"{list(targets.shape)} ({type(error).__name__}: {cause}); make it accept tensors of "
+            "these shapes"
         ) from error
 
 
@@ -75,8 +78,8 @@ def _check_name(name: object, headline: str) -> None:
     is_word = isinstance(name, str) and name.isidentifier() and name not in {*_TAKEN, headline}
     if not is_word or str(name).startswith(beginnings) or str(name).endswith(_ENDINGS):
         raise InputError(
-            f"objective: {name!r} cannot name a column, or has a meaning already; choose another "
-            "word, such as test_mae"
+            f"objective: {name!r} cannot name a column of the metrics, because it is not an "
+            "identifier or already has a meaning; choose another name, such as test_mae"
         )
 
 

@@ -1,4 +1,4 @@
-"""The experiment that a run folder holds, built again so that it trains as it did."""
+"""Rebuilds the experiment of a run folder, so that it trains again exactly as it did."""
 
 import os
 from contextlib import nullcontext
@@ -25,14 +25,17 @@ _IN_PYTHON = "use otaflsim.load(..., {0}=...) with the {0} that the run was give
 
 @dataclass(frozen=True)
 class Original:
-    """A run folder, and the arguments of `load` that stand for what it cannot hold."""
+    """A run folder, with the arguments of `load` that supply what the folder cannot store."""
 
     path: Path
     model: torch.nn.Module | None = None
     clients: Clients | None = None
     data: str | os.PathLike[str] | None = None
     plug_in_remedy: str | None = None
-    """Ends the refusal to import a plug-in. With None they are imported."""
+    """The remedy in the error that refuses to import a plug-in.
+
+    With None, plug-ins are imported.
+    """
     strict: bool = True
     """Whether changed code is refused. Changed settings and data always are."""
 
@@ -41,8 +44,9 @@ class Original:
         manifest = run_manifest(Folder(self.path))
         if manifest["format"] != FORMAT:
             raise InputError(
-                f"{self.path} has format {manifest['format']}, whose release drew other noise, so "
-                f"it cannot be replayed; run its {CONFIG} into a new folder, and replay that"
+                f"{self.path} has format {manifest['format']}, and the release that wrote it drew "
+                f"other noise, so it cannot be replayed; run its {CONFIG} into a new folder, and "
+                "replay that"
             )
         return manifest
 
@@ -59,7 +63,9 @@ class Original:
             for name in config.from_python or ():
                 if getattr(self, name) is None:
                     problem = "came from Python, and a replay needs the same"
-                    raise InputError(f"{name}: this run's {problem}; {_IN_PYTHON.format(name)}")
+                    raise InputError(
+                        f"{name}: this run's argument {problem}; {_IN_PYTHON.format(name)}"
+                    )
             check_arguments(config, self.model, self.clients, self.data)
             if not config.algorithm.sends_over_link:
                 raise InputError(
@@ -85,13 +91,16 @@ class Original:
         if "data checksum" in keys:
             name = "data" if self.clients is None else "clients"
             if keys == ["data checksum"]:
-                raise InputError(f"{name}: these are not the samples of the run; give those")
+                raise InputError(
+                    f"{name}: these are not the samples of the run; give the samples that it was "
+                    "trained on"
+                )
             keys.remove("data checksum")  # it follows from the other keys, such as the seed
         elif not self.strict:
             keys = [key for key in keys if not _is_code(key, stored.get(key))]
         if any(key.startswith("model ") for key in keys):
             raise InputError(
-                "model: is not the network that the run began with; give that one, with its "
+                "model: this is not the network that the run began with; give that one, with its "
                 "initial weights and settings"
             )
         if keys:
@@ -102,7 +111,7 @@ class Original:
 
 
 def _is_code(key: str, value: object) -> bool:
-    """Whether an entry of an identity stands for the content of a file or an object."""
+    """Return whether an entry of an identity stands for the content of a file or an object."""
     return " " in key or " of " in str(value)
 
 
@@ -110,12 +119,14 @@ def run_manifest(folder: Folder) -> Table:
     """Return the manifest of a folder that holds a training run."""
     if (folder.path / "points").is_dir():
         raise InputError(
-            f"{folder.path} holds a sweep; give a folder of its points/, as the column point of "
-            "results.csv names them"
+            f"{folder.path} holds a sweep, not a single run; give one of the folders below its "
+            "points/, which the column point of results.csv names"
         )
     manifest = folder.manifest()
     if not manifest:
-        raise InputError(f"{folder.path} holds no training run; give the folder that was its out")
+        raise InputError(
+            f"{folder.path} holds no training run; give the folder that the run was written to"
+        )
     if "data checksum" not in manifest["identity"]:
         raise InputError(
             f"{folder.path} holds no training run, but a point of a link-only sweep; to see one of "
@@ -128,9 +139,11 @@ def check_arguments(config: Config, model: object, clients: object, data: object
     """Refuse the arguments of `load` that the run has no use for, or a model that is missing."""
     given = config.from_python or ()
     if model is None and "model" in given:
-        raise InputError("model: this run's came from Python; give load the same network as model=")
+        raise InputError(
+            "model: this run's model came from Python; give load the same network as model="
+        )
     if model is not None and "model" not in given:
-        raise InputError("model: this run builds its own from [model]; remove the argument")
+        raise InputError("model: this run builds its model from [model]; remove the argument")
     if clients is not None and "clients" not in given:
         raise InputError("clients: this run read its own data; remove the argument")
     if data is not None and "clients" in given:

@@ -1,4 +1,4 @@
-"""Changes to a flat config, from ``--set``, a case or an axis, and what they displace."""
+"""Applies changes from ``--set``, a case or an axis to a flat config, and drops displaced keys."""
 
 from otaflsim.core.errors import InputError, warn
 from otaflsim.core.settings import Settings, Table
@@ -11,7 +11,7 @@ _USUAL_HZ = Link.model_fields["bandwidth_hz"].default
 _RING, _LISTED = {"link.cell.radius_m", "link.cell.min_distance_m"}, "link.cell.distances_m"
 _PLACES = {_LISTED: _RING} | {key: {_LISTED} for key in _RING}
 _NOISE_KEYS = ("link.sigma_g", "link.snr_db")
-# Keys that choose which other keys their table takes, and that table.
+# Maps each key that chooses a part to its table, whose valid keys depend on that choice.
 _PART_SELECTORS = {"link.scheme": "link"} | {
     key: table for table in FAMILIES for key in (f"{table}.name", other_spelling(f"{table}.name"))
 }
@@ -27,7 +27,7 @@ _SELECTORS = _PART_SELECTORS | dict.fromkeys(_DATA_SELECTORS, "data")
 
 
 def override(flat: Table, changes: Table) -> Table:
-    """``flat`` with ``changes``, less the inherited keys that the changes leave no place for."""
+    """Return ``flat`` with ``changes`` applied, and without the keys that no longer apply."""
     chosen = noise_keys(changes)
     stale = noise_keys(flat) - chosen if chosen else set()
     stale |= {key for key, value in changes.items() if _replaces_table(value)}
@@ -53,14 +53,14 @@ def override(flat: Table, changes: Table) -> Table:
 
 
 def _antennas(flat: Table) -> Table:
-    """The default of ``link.antennas`` under the scheme of ``flat``, if it has an array."""
+    """Return the default ``link.antennas`` of the scheme in ``flat``, if it uses an array."""
     kind = chosen_part("link", flat)
     is_array = kind is not None and issubclass(kind, ArrayScheme)
     return {"link.antennas": kind.model_fields["antennas"].default} if kind and is_array else {}
 
 
 def assign(flat: Table, changes: Table) -> Table:
-    """`override`, with a warning for each setting that a newly chosen part does not take."""
+    """Do as `override`, and warn of each setting that a newly chosen part does not take."""
     result = override(flat, changes)
     refuse_lost_noise(flat, result)
     for selector in sorted(changes.keys() & _PART_SELECTORS):
@@ -80,20 +80,23 @@ def refuse_lost_noise(before: Table, after: Table) -> None:
     """Refuse a change of scheme that would put a default in place of the noise that was given."""
     if before.get("link.sigma_g") is not None and not noise_keys(after):
         raise InputError(
-            f"link.sigma_g: only analog takes it, so {after.get('link.scheme')} would be compared "
-            "at another noise; set link.snr_db"
+            f"link.sigma_g: only analog takes this key, so {after.get('link.scheme')} would be "
+            "compared at another noise level; set link.snr_db instead"
         )
 
 
 def noise_keys(flat: Table) -> set[str]:
-    """Which of the three keys that set the noise ``flat`` has."""
+    """Return which of ``link.sigma_g``, ``link.snr_db`` and ``link.power`` are in ``flat``."""
     keys = {key for key in _NOISE_KEYS if key in flat}
     has_power = any(_lies_in(key, _POWER) and not _is_off(value) for key, value in flat.items())
     return keys | {_POWER} if has_power else keys
 
 
 def chosen_part(table: str, flat: Table) -> type[Settings] | None:
-    """The class that ``flat`` chooses for a table. Validation names an unknown choice."""
+    """Return the class that ``flat`` chooses for ``table``, or None if the name is unknown.
+
+    Validation reports an unknown name later.
+    """
     try:
         if table == "link":
             return SCHEMES.resolve(str(flat.get("link.scheme", "analog")))
@@ -111,12 +114,15 @@ def _is_off(value: object) -> bool:
 
 
 def _replaces_table(value: object) -> bool:
-    """Whether a value switches a table off, or on with all its defaults."""
+    """Return whether a value switches a table off, or on with all its defaults."""
     return _is_off(value) or (isinstance(value, dict) and not value)
 
 
 def _replaced_source(flat: Table, changes: Table) -> set[str]:
-    """A new source of data replaces the old, but a path beside a data set's name is its copy."""
+    """Return the keys of the old data source that ``changes`` replace.
+
+    A path beside a data set's name is a local copy of that data set, so the name stays.
+    """
     if changes.keys() & {"data.name", "data.loader"}:
         same = str(changes.get("data.name")).lower() == str(flat.get("data.name")).lower()
         is_same_set = same and "data.loader" not in changes
@@ -128,7 +134,7 @@ def _replaced_source(flat: Table, changes: Table) -> set[str]:
 
 
 def _has_default_optimizer(flat: Table) -> bool:
-    """Whether a resolved config only spells out its algorithm's own optimiser."""
+    """Return whether the optimiser keys in ``flat`` only repeat the algorithm's defaults."""
     given = {key: value for key, value in flat.items() if key.startswith("algorithm.optimizer.")}
     if not given:
         return False
@@ -137,7 +143,7 @@ def _has_default_optimizer(flat: Table) -> bool:
 
 
 def _keys_of(table: str, flat: Table) -> set[str]:
-    """The keys that ``table`` takes, given what ``flat`` chooses for it."""
+    """Return the keys that ``table`` takes, given the part that ``flat`` chooses for it."""
     if table == "data":
         entries = {k.removeprefix("data."): v for k, v in flat.items() if k.startswith("data.")}
         try:
@@ -151,13 +157,16 @@ def _keys_of(table: str, flat: Table) -> set[str]:
 
 
 def _choice(table: str, flat: Table) -> str:
-    """The name of the part that ``flat`` chooses for one of the `FAMILIES`."""
+    """Return the name of the part that ``flat`` chooses for one of the `FAMILIES`."""
     name = flat.get(f"{table}.name") or flat.get(table)
     return str(name or next(iter(FAMILIES[table].builtin)))
 
 
 def _defaults(table: str, flat: Table) -> Table:
-    """The default of each key of that part, which a run folder's config spells out."""
+    """Return the defaults of the part that ``flat`` chooses for ``table``.
+
+    A run folder's config spells these out, although the user never set them.
+    """
     try:
         if table == "link":
             return flatten({table: build_link(flat.get("link.scheme", {}))})

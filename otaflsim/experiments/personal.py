@@ -1,4 +1,4 @@
-"""A new client's own model, which takes raw inputs."""
+"""Builds the personalised model of a new client, which takes raw inputs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,11 +20,11 @@ from otaflsim.learning.objectives import Objective
 
 @dataclass(frozen=True)
 class Ends:
-    """What stands before and after a run's network."""
+    """Converts raw inputs for a run's network, and converts its outputs to predictions."""
 
     encoding: Encoding
     data: DataConfig | None
-    """None if the clients were tensors, which are used as given."""
+    """The data's settings. It is None if the clients were tensors, which are used as given."""
     objective: Objective
     dtype: torch.dtype
 
@@ -36,7 +36,7 @@ class Ends:
 
 
 class OnRawInputs(nn.Module):
-    """``network``, between the run's input scaling and its objective's form of predictions."""
+    """Wraps ``network`` so that it takes raw inputs and returns the objective's predictions."""
 
     def __init__(self, network: Callable[[Tensor], object], ends: Ends) -> None:
         super().__init__()
@@ -50,7 +50,10 @@ class OnRawInputs(nn.Module):
 def personal_network(
     algorithm: Algorithm, server: State, task: Task, round: int
 ) -> Callable[[Tensor], object]:
-    """How the last client of ``task``, a new one, predicts: by a module, where one does it all."""
+    """Return the predictor of a new client, which is the last client of ``task``.
+
+    It is a plain module if one gives the same outputs as the algorithm's ``predict``.
+    """
     client = len(task.train) - 1
     private = first_visit(algorithm, server, task, [client], round)
     rule = _Rule(algorithm, server, task, round, private)
@@ -66,7 +69,7 @@ def personal_network(
 
 @dataclass(frozen=True)
 class _Rule:
-    """For an algorithm that predicts by more than weights, such as prototypes or neighbours."""
+    """Predicts through an algorithm that needs more than weights, such as prototypes."""
 
     algorithm: Algorithm
     server: State

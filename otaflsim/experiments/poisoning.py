@@ -1,4 +1,4 @@
-"""The data that clients train on, where some of them attack through it."""
+"""Applies a data poisoning attack to the attackers' training data."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,10 @@ from otaflsim.links import DataAttack, Link
 
 
 def poisoned(link: Link, train: Sequence[Samples], classes: int) -> Sequence[Samples]:
-    """Every client's data for training rounds. Evaluations use the clean ``train``."""
+    """Return every client's training data, with the attackers' data poisoned.
+
+    Evaluations go on using the clean ``train``.
+    """
     attack = link.attack
     if not isinstance(attack, DataAttack):
         return train
@@ -23,8 +26,14 @@ def _of_one(attack: DataAttack, own: Samples, classes: int) -> Samples:
     shapes = [own.x.shape, own.y.shape]
     if not isinstance(found, tuple) or [torch.is_tensor(t) and t.shape for t in found] != shapes:
         wanted = " and ".join(str(list(shape)) for shape in shapes)
-        raise InputError(f"link.attack: poison must return two tensors, {wanted}; mend it")
+        raise InputError(
+            f"link.attack: poison must return two tensors, {wanted}; return the inputs and the "
+            "targets in the shapes that it was given"
+        )
     x, y = found[0].to(own.x), found[1].to(own.y)
     if classes and not 0 <= y.min() <= y.max() < classes:
-        raise InputError(f"link.attack: poison must give labels from 0 to {classes - 1}; mend it")
+        raise InputError(
+            f"link.attack: poison must give labels from 0 to {classes - 1}; keep the poisoned "
+            "labels in that range"
+        )
     return Samples(x, y)

@@ -1,4 +1,4 @@
-"""Progress bars, on standard error."""
+"""Shows progress bars on standard error."""
 
 from typing import Self
 
@@ -7,7 +7,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 
 class Bar:
-    """One bar over ``total`` rounds. Off a terminal it prints a line whenever its note changes."""
+    """A progress bar over ``total`` rounds.
+
+    If the output is not a terminal, it prints a line whenever its note changes.
+    """
 
     def __init__(self, total: int, *, shown: bool) -> None:
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)

@@ -1,4 +1,4 @@
-"""A run's record on disk: where it resumes from, and when it is saved."""
+"""Keeps a run's record on disk, and decides where the run resumes and when it is saved."""
 
 import time
 from contextlib import AbstractContextManager, nullcontext
@@ -17,22 +17,26 @@ from otaflsim.protocols.state import RunState
 
 CHECKPOINT_SECONDS = 60
 LEAST_SECONDS = 1.0
-"""Between two saves. A small model would otherwise spend a tenth of its time on them."""
-# A save writes the whole history. These space the saves out as it grows, so a run stays linear.
+"""The shortest time between saves.
+
+A small model would otherwise spend a tenth of its time saving.
+"""
+# A save writes the whole history. These constants space the saves out as the history grows, so that
+# a run's time stays linear in its rounds.
 _ROWS_PER_UNSAVED_ROW, _WORK_PER_SAVE = 32, 20
 
 
 class Record:
-    """The progress of one run. Without a folder it is kept in memory alone."""
+    """Holds and saves the progress of one run. Without a folder, it is kept only in memory."""
 
     def __init__(self, experiment: Experiment, out: Path | None, identity: Table | None) -> None:
         self._experiment, self._folder = experiment, None if out is None else Folder(out)
         self._identity = identity or (experiment.identity if self._folder else {})
         self.trainer = experiment.trainer(None if out is None else out / PRIVATE)
         self.checkpoint = Checkpoint(self.trainer.start, self.trainer.new_history())
-        """The run as it stands, which `save` writes."""
+        """The present state of the run, which `save` writes."""
         self.assumed = ""
-        """What the link simulates and what is ideal. It is empty until something is sent."""
+        """A line on what the link simulates and what is ideal. It is empty until a client sends."""
         self._device = self.trainer.start.server["weights"].device
         self._convolution: str | None = None
         self._saved, self._saved_rows = _without_tensors(self.trainer.start), 0
@@ -40,11 +44,11 @@ class Record:
         self._save_due = time.monotonic() + CHECKPOINT_SECONDS
 
     def locked(self, *, wait: bool) -> AbstractContextManager[None]:
-        """Hold the folder against other processes, waiting for them or refusing."""
+        """Lock the folder. If another process holds it, either ``wait`` or raise `InputError`."""
         return self._folder.locked(wait=wait) if self._folder else nullcontext()
 
     def resume(self) -> None:
-        """Take up the folder's checkpoint, if it has one, and mark the folder as running."""
+        """Load the folder's checkpoint, if it has one, and mark the folder as running."""
         folder, experiment, timetable = self._folder, self._experiment, self._experiment.timetable
         if folder is None:
             return
@@ -65,7 +69,7 @@ class Record:
         is_over = timetable.is_over(history) or timetable.patience_lost(history)
         if is_whole and is_over and has_entries(manifest, {"status": "done"} | timetable.length):
             folder.metrics()  # refuses a damaged table
-            self._folder = None  # its record of versions and device stays true
+            self._folder = None  # write nothing, so that the recorded versions and device stay true
             return
         if history.round and manifest["versions"] != versions():
             warn(
@@ -78,14 +82,15 @@ class Record:
             Description.of(encoding, experiment.module).save(folder.path)
 
     def note_round(self, before: RunState, step: Step) -> None:
-        """Delete the files that a round has replaced, and note what it showed of the run."""
+        """Delete the files that a round has replaced, and note its convolution and assumptions."""
         self.trainer.discard_files(before, step.state, self._saved)
         if route := self.trainer.task.engine.convolution:
             # A run that was resumed elsewhere may have taken both routes.
             self._convolution = route if self._convolution in (None, route) else "both"
         if not self.assumed and step.snr_db is not None:
             self.assumed = self.trainer.parties.link.stated_assumptions(step.snr_db)
-            # This is written before any checkpoint from which the round could not be repeated.
+            # Write the assumptions now. A run that resumes from a later checkpoint would not repeat
+            # this round.
             self._write_manifest("running", "")
 
     def save_if_due(self) -> None:
@@ -145,6 +150,6 @@ def check_rounds(folder: Folder, done: int, wanted: int) -> None:
     """Refuse to end a run before a round that it has already passed."""
     if done > wanted:
         raise InputError(
-            f"rounds: {folder.path} already holds {done} rounds, more than {wanted}; "
-            "ask for at least as many, or choose another output folder"
+            f"rounds: {folder.path} already holds {done} rounds, more than {wanted}; ask for at "
+            "least as many, or choose another output folder"
         )

@@ -1,4 +1,4 @@
-"""A run trained again up to one of its rounds, with a copy of what was sent in that round."""
+"""Trains a run again up to one of its rounds, and keeps a copy of what that round sent."""
 
 import warnings
 from collections.abc import Iterator
@@ -30,24 +30,24 @@ class NothingSent(InputError):
 
 @dataclass(frozen=True)
 class Replayed:
-    """One round of a run."""
+    """One replayed round of a run."""
 
     round: int
-    """Counted from 1."""
+    """The number of the round, counted from 1."""
     module: torch.nn.Module
     """The initial model."""
     trainer: Trainer
     reception: Reception
-    """The update's, as the server had it."""
+    """The reception of the model update, as the server had it."""
     sent: SentRound | None
-    """None if nobody was chosen."""
+    """What the clients sent. It is None if no client was chosen."""
     other_streams: dict[str, Reception]
     divergence: str
     """The run's own message, if it diverged in this round or in the evaluation after it."""
     checked: str
-    """Says what the replay was compared with."""
+    """A sentence that says which recorded metrics the replay was compared with."""
     spans: list[tuple[int, str, float, float]]
-    """Who did what between which times, as `TappedParties` has it."""
+    """Each client's activities with their start and end times, as `TappedParties` records them."""
     cell: int
     """The edge server whose uplink is shown."""
 
@@ -59,7 +59,7 @@ class _Heard(NamedTuple):
 
 
 def replay(original: Original, round: int) -> Replayed:
-    """Replay a run to the one-based ``round``, whose reception gets its signals if it has any."""
+    """Replay a run to the one-based ``round``, and capture its signals if the link has any."""
     replayed = replay_without_signals(original, round)
     if replayed.sent is None or not has_signals(replayed.sent.link):
         return replayed
@@ -75,8 +75,8 @@ def replay_without_signals(original: Original, round: int) -> Replayed:
     checkpoint = Folder(original.path).checkpoint(torch.device("cpu"))
     if checkpoint.changed_model is not None:
         raise InputError(
-            f"callbacks: they changed the model of {original.path} during the run, which a replay "
-            "cannot repeat; choose a run without such callbacks"
+            f"callbacks: callbacks changed the model of {original.path} during the run, which a "
+            "replay cannot repeat; choose a run without such callbacks"
         )
     with warnings.catch_warnings(action="ignore", category=SimulationWarning):
         experiment = original.experiment(manifest)
@@ -105,7 +105,7 @@ def replay_without_signals(original: Original, round: int) -> Replayed:
 
 @contextmanager
 def as_in_training(trainer: Trainer) -> Iterator[None]:
-    """Set torch up as the run did, and keep back the warnings that the run has given already."""
+    """Set torch up as the run did, and silence the warnings that the run has already given."""
     with (
         trainer.workers.torch_configured(),
         warnings.catch_warnings(action="ignore", category=SimulationWarning),
@@ -114,7 +114,10 @@ def as_in_training(trainer: Trainer) -> Iterator[None]:
 
 
 def _check_round(original: Original, manifest: Table, round: object) -> None:
-    """A run that diverged within a round has not counted that one."""
+    """Refuse a ``round`` that the run did not reach.
+
+    A round in which the run diverged can be replayed, although the manifest does not count it.
+    """
     done = manifest["round"]
     last = done + _diverged_in(manifest, done + 1)
     if not last:
@@ -148,7 +151,10 @@ def _advance(trainer: Trainer, state: RunState, step: Step, check: ReplayCheck) 
 
 
 def _tapped_step(trainer: Trainer, state: RunState) -> tuple[TappedParties, Step | None, str]:
-    """Take one round, and return its taps with its outcome, or with why it diverged."""
+    """Run one round while recording its uplinks.
+
+    Return the recording parties, and either the step or the reason why the round diverged.
+    """
     plain = trainer.parties
     trainer.parties = tapped = TappedParties(**vars(plain))
     try:

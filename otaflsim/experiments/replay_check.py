@@ -1,4 +1,4 @@
-"""Whether a replay is the run that a folder records."""
+"""Checks that a replay reproduces the metrics that a run folder records."""
 
 import math
 from dataclasses import dataclass, field
@@ -19,15 +19,15 @@ _COLUMNS = (
     "energy",
     *ledger.COLUMNS,
 )
-# Training amplifies a difference in rounding, so the early rows are the sharp test.
+# Training amplifies differences in rounding, so the tolerance is tightest for the early rows.
 _FIRST_TOLERANCE, _TOLERANCE_PER_ROUND, _MOST_TOLERANCE = 1e-3, 1e-3, 0.1
 _ROUNDING_NMSE = 1e-9
-"""An error below this is rounding itself, and need not repeat."""
+"""An NMSE below this is only rounding error, so a replay need not reproduce it."""
 _EXACT = 1e-12
 
 
 def recorded_rows(history: History) -> dict[int, Row]:
-    """Return a run's rows by round. Rounds after the last evaluation make one more."""
+    """Return a run's rows by round. Any rounds after the last evaluation form one more row."""
     rows = [*history.rows, history.latest if history.is_evaluated else history.next_row({})]
     return {int(row["round"]): row for row in rows if row["round"]}
 
@@ -39,11 +39,11 @@ class ReplayCheck:
     folder: Path
     rows: dict[int, Row]
     history: History
-    """The replay's own."""
+    """The history of the replay."""
     checked: list[int] = field(default_factory=list)
-    """The rounds of the rows that were met."""
+    """The rounds whose recorded rows the replay has matched."""
     worst: float = 0.0
-    """The largest relative difference in them."""
+    """The largest relative difference in those rows."""
 
     def add_round(self, measured: Row) -> None:
         """Count one more round, and refuse the replay if its row differs beyond rounding."""
@@ -65,8 +65,8 @@ class ReplayCheck:
     def refuse(self, problem: str) -> NoReturn:
         if self.checked:
             remedy = (
-                f"it met the rows up to round {self.checked[-1]}, so rounding has probably grown "
-                "since; choose a round up to that one"
+                f"it matched the rows up to round {self.checked[-1]}, so rounding errors have "
+                "probably grown since then; choose a round up to that one"
             )
         else:
             remedy = "use the release, the files and the kind of machine that the run had"

@@ -1,4 +1,4 @@
-"""The tables that describe one replayed round."""
+"""Builds the tables that describe one replayed round."""
 
 import math
 from collections.abc import Mapping
@@ -20,12 +20,12 @@ from otaflsim.protocols.hierarchical import Hierarchical
 from otaflsim.protocols.parties import Parties
 
 WHOLE_UPLOAD = "upload"
-"""The one row of an upload that does not follow the model's layers."""
+"""The name of the only row, when an upload does not follow the model's layers."""
 _SEGMENT, _MOST_POINTS = 256, 3000
 
 
 def layer_sizes(parties: Parties, round: int, d: int) -> list[tuple[str, int]]:
-    """Cut an upload of the zero-based ``round`` into consecutive pieces, each with its layer."""
+    """Return the layer and the size of each piece of an upload in the zero-based ``round``."""
     algorithm, engine = parties.algorithm, parties.task.engine
     mask = algorithm.shared(parties.task, round) if isinstance(algorithm, FedAvg) else None
     pieces = [
@@ -78,7 +78,8 @@ def clients(replayed: Replayed, resent: Resent | None, readings: Readings) -> pd
         },
         ids,
     )
-    # One whose last activity is the downlink did not hear it, or could not pay for the work.
+    # A client whose last activity is the downlink either did not receive the model, or had too
+    # little energy for the work.
     last = {client: activity for client, activity, *_ in replayed.spans if activity != "round"}
     statuses = {"downlink": "late", "late": "late", "computing": "computing"}
     others = [statuses.get(last.get(client, ""), "not chosen") for client in ids]
@@ -103,7 +104,7 @@ def clients(replayed: Replayed, resent: Resent | None, readings: Readings) -> pd
 
 
 def timeline(replayed: Replayed) -> pd.DataFrame | None:
-    """Tabulate `Inspection.timeline`; None without a clock."""
+    """Tabulate `Inspection.timeline`, or return None if the run has no clock."""
     if not replayed.trainer.parties.has_clock:
         return None
     spans = pd.DataFrame(replayed.spans, columns=["client", "activity", "start", "end"])
@@ -142,7 +143,7 @@ def spectrum(signals: Signals) -> pd.DataFrame:
 
 
 def entries(real: Resent) -> pd.DataFrame:
-    """Pick entries of the exact mean and the estimate, evenly spaced, to draw one on the other."""
+    """Pick evenly spread entries of the exact mean and of the estimate, for a scatter plot."""
     mean, estimate = real.exact_mean.cpu(), real.reception.estimate.cpu()
     # An irrational step does not keep landing on one column of a weight matrix.
     spread = np.arange(_MOST_POINTS) * (math.sqrt(5) - 1) / 2 % 1 * len(mean)

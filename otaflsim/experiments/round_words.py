@@ -1,4 +1,4 @@
-"""What an inspected round says in words: its verdict, and what its page leaves out."""
+"""Describes an inspected round in words: its verdict, and the notes on its page."""
 
 import math
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ def link_line(replayed: Replayed) -> str:
 
 
 def size_of_mean(errors: pd.DataFrame) -> str:
-    """State the size of the uploads' mean, which shows whether training had run away already."""
+    """State the rms of the uploads' mean, which shows whether training was already diverging."""
     return f"The exact mean has an rms of {math.sqrt(errors['signal'].sum(skipna=False)):.3g}."
 
 
@@ -95,7 +95,7 @@ def senders(clients: pd.DataFrame) -> str:
 
 
 def why_no_spectrum(link: Link) -> str:
-    """Say why a link has no received waveform; empty if it has one."""
+    """Say why a link has no received waveform, or return an empty string if it has one."""
     if not isinstance(link, AirLink):
         return f"The {link.scheme} link forms no waveform."
     if link.groups:

@@ -1,4 +1,4 @@
-"""One experiment from start to finish: parse, check, prepare, loop and store."""
+"""Runs one experiment from start to finish: it parses, checks, prepares, trains and stores."""
 
 import os
 from collections.abc import Callable, Generator, Sequence
@@ -25,7 +25,10 @@ from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.store.history import History
 
-_NOBODY = "link.scheduling: picked nobody in any round, so nothing was learnt; loosen it"
+_NOBODY = (
+    "link.scheduling: the scheduler picked nobody in any round, so nothing was learnt; make "
+    "it less strict"
+)
 _NOBODY_IN_TIME = (
     "no client sent in any round, so nothing was learnt; loosen whichever of "
     "protocol.deadline_seconds, devices.battery_joules, link.downlink and link.scheduling is set"
@@ -34,21 +37,29 @@ _NOBODY_IN_TIME = (
 
 @dataclass(frozen=True)
 class Result:
-    """What `run` returns."""
+    """The metrics and the trained model of one experiment, which `run` returns."""
 
     metrics: pd.DataFrame
-    """A row for each evaluation, as in ``metrics.csv``."""
+    """The metrics, with one row for each evaluation, as in ``metrics.csv``."""
     model: torch.nn.Module | None
-    """The shared model: at the best validation score if there is validation data, else the
-    last that was finite. It is None if the clients keep a part of it, as under ``fedper`` or
-    ``local``; ``load(out).personalise(x, y)`` then gives a client's. It has the settings with which
-    it was scored, and is None if callbacks have changed those beyond recall."""
+    """The trained model that the clients share.
+
+    With validation data, it is the model with the best validation score. Otherwise it is the last
+    model that was finite. It has the settings with which it was scored.
+
+    It is None if the clients keep a part of the model to themselves, as under ``fedper`` or
+    ``local``. ``load(out).personalise(x, y)`` then gives a client's model. It is also None if
+    callbacks have changed the model's settings and the earlier ones cannot be restored.
+    """
     status: Literal["done", "diverged"]
-    """``diverged`` if a value was not finite. A run that is stopped early is ``done``."""
+    """``diverged`` if a value was not finite, and otherwise ``done``, even after an early stop."""
     message: str
-    """Why the run stopped early; empty if it did not."""
+    """The reason why the run stopped early. It is empty if the run did not."""
     assumed: str = ""
-    """One line on the channel, the SNR and what was ideal; empty if nothing was sent."""
+    """One line that states the channel, the SNR and what was ideal.
+
+    It is empty if no client sent.
+    """
     server_model: torch.nn.Module | None = None
     """The network as the server holds it. Any part that clients keep is untrained here."""
 
@@ -62,21 +73,23 @@ def run(
     progress: bool = False,
     callbacks: Sequence[Callback] = (),
 ) -> Result:
-    """Train one experiment.
+    """Train one experiment, and return its metrics and its model.
 
     Args:
         config: the path of a TOML file, a dict of the same tables, or a `Config`.
-        out: the run folder. A run found there is resumed, or extended to more rounds.
-        model: any module that maps a batch to logits, predictions or (for MetaVers) embeddings,
-            in place of ``[model]``. A copy is trained from its present weights, and returned on
-            its device.
-        clients: one ``(x_train, y_train, x_test, y_test)`` for each client, used as given, in
-            place of ``[data]``.
-        progress: show a progress bar.
-        callbacks: functions ``f(row, model)``, called after each evaluation with copies of its
-            metrics and of the present `Result.model`. One that returns True stops the run,
-            which the same call can resume. One may change a setting of the ``model`` that was
-            given, such as a dropout rate, and the later rounds follow it.
+        out: the folder for the results. If it holds this run already, the run is resumed, or
+            extended to more rounds.
+        model: a network to use in place of ``[model]``. It can be any module that maps a batch to
+            logits, to predictions or (for MetaVers) to embeddings. A copy is trained from its
+            present weights, and is returned on the module's device.
+        clients: data to use in place of ``[data]``, as one ``(x_train, y_train, x_test, y_test)``
+            for each client. The tensors are used as given.
+        progress: whether to show a progress bar.
+        callbacks: functions ``f(row, model)`` that are called after each evaluation. They receive
+            copies of its metrics and of the present `Result.model`. A callback that returns True
+            stops the run, and the same call can resume it. A callback may also change a setting,
+            such as a dropout rate, of the module that was passed to `run`. The later rounds then
+            use that setting.
 
     Raises:
         InputError: the config, the data or the folder cannot be used. Nothing was changed.
@@ -89,7 +102,8 @@ def run(
     ```
     """
     if out is not None:
-        Folder(Path(out)).refuse_wrong()  # first, as its settings may be refused now
+        # Check this before parsing, which may refuse an old run's settings.
+        Folder(Path(out)).refuse_wrong()
     if not isinstance(config, Config):
         config = parse_run(read_config(config))
     callbacks, folder = as_callbacks(callbacks), None if out is None else Path(out)
@@ -103,7 +117,7 @@ def run(
 def train_with_bar(
     experiment: Experiment, out: Path | None, *, shown: bool, callbacks: Sequence[Callback] = ()
 ) -> Result:
-    """`train`, showing the round, the latest score and the time left."""
+    """Call `train` with a progress bar that shows the round, the latest score and the time left."""
     warn_of_unused_link(experiment.config)
     with orderly_termination(), Bar(experiment.timetable.rounds, shown=shown) as bar:
 
@@ -139,11 +153,11 @@ def training(
     identity: Table | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Generator[Turn, None, Result]:
-    """Do as `train`, a round at a time, for `in_lockstep` to drive.
+    """Train as `train` does, but yield between rounds, so that `in_lockstep` can drive it.
 
-    A folder that another process holds is refused. A point ``in_sweep`` waits for it instead, and
-    draws no learning curve.
-    ``identity`` is the experiment's, as the sweep that named the folder found it.
+    A folder that another process holds is refused. A point of a sweep (``in_sweep``) waits for the
+    folder instead, and draws no learning curve. ``identity`` is the experiment's identity, as the
+    sweep computed it when it chose the folder.
     """
     record = Record(experiment, out, identity)
     with record.locked(wait=in_sweep):
@@ -166,7 +180,10 @@ def training(
 
 
 def with_noise_noted(metrics: pd.DataFrame, table: Table) -> pd.DataFrame:
-    """`plot` warns of the energy of a run whose config ``table`` fixes σ_g."""
+    """Note in ``metrics.attrs`` how the config ``table`` sets the noise, and return ``metrics``.
+
+    `plot` uses the note to warn about the energy of a run with a fixed σ_g.
+    """
     if tables.flatten(table).get("link.sigma_g") is not None:
         metrics.attrs["fixed_sigma_g"] = [""]
     if tables.flatten(table).get("link.power.tx_dbm") is not None:  # its energy is in joules

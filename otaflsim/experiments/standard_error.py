@@ -1,4 +1,4 @@
-"""The standard error of a mean over rounds that may depend on one another."""
+"""Estimates the standard error of a mean over rounds that may be correlated."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _TIMES_IN_A_BATCH, _FEWEST_BATCHES = 5, 8
 
 
 def correlation_time(correlation: float) -> float:
-    """τ = (1 + ρ)/(1 − ρ): so many rounds with a correlation of ρ count as one independent one."""
+    """Return τ = (1 + ρ)/(1 − ρ), the number of correlated rounds worth one independent round."""
     return (1 + correlation) / (1 - correlation) if correlation < 1 else math.inf
 
 
@@ -20,9 +20,10 @@ def of_independent(values: Sequence[float] | np.ndarray) -> float:
 
 
 def by_batch_means(values: Sequence[float] | np.ndarray, known_time: float) -> float:
-    """From the means of batches much longer than the correlation time; NaN if too few fit.
+    """Estimate the standard error by the method of batch means, or return NaN with too few batches.
 
-    That time is ``known_time`` in rounds, or longer if neighbouring ``values`` show that it is.
+    Each batch is much longer than the correlation time. That time is ``known_time`` in rounds,
+    unless neighbouring ``values`` show a longer one.
     """
     series = np.asarray(values) - np.mean(values)
     series /= np.abs(series).max() or 1  # so that the squares stay in range

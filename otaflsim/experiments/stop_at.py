@@ -1,4 +1,4 @@
-"""The ``stop_at`` table: the costs at which a run ends."""
+"""Defines the ``stop_at`` table, which ends a run at a given cost."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -11,37 +11,54 @@ _ROUNDING = 1e-10  # a sum of equal rounds may fall just short of their exact to
 
 
 class StopAt(Settings):
-    """The run ends after the first round in which one of these cumulative costs is reached."""
+    """Limits on the cumulative costs of a run.
+
+    The run ends after the first round in which it reaches one of them.
+    """
 
     channel_uses: PositiveFloat | None = None
-    """Complex channel uses on the uplink."""
+    """The limit on the number of complex channel uses on the uplink."""
     airtime_seconds: PositiveFloat | None = None
-    """The uplink's time on the air."""
+    """The limit on the uplink's airtime, in seconds."""
     energy: PositiveFloat | None = None
-    """The clients' transmit energy, as in ``metrics.csv``. It is in joules under ``link.power``."""
+    """The limit on the clients' transmit energy, as ``metrics.csv`` reports it.
+
+    It is in joules if ``link.power`` is set.
+    """
     elapsed_seconds: PositiveFloat | None = None
-    """Time on the simulated clock: downlinks, computing and uplinks."""
+    """The limit on the simulated time, in seconds.
+
+    This time includes the downlinks, the computing and the uplinks.
+    """
     compute_energy: PositiveFloat | None = None
-    """The joules that the clients' processors have spent."""
+    """The limit on the energy that the clients' processors spend, in joules."""
     total_energy: PositiveFloat | None = None
-    """``compute_energy`` plus ``energy``."""
+    """The limit on the sum of ``compute_energy`` and ``energy``."""
     train_seconds: PositiveFloat | None = None
-    """Wall time on this machine, so the last round differs from one run to the next."""
+    """The limit on the wall-clock time of training on this machine, in seconds.
+
+    The last round can therefore differ from one run to the next.
+    """
 
     @classmethod
     def _unknown_key(cls, key: str, table: Mapping[str, object]) -> str:
         if key.lower() in ("round", "rounds"):
             return "the top-level key rounds limits the rounds; set that"
-        return f"is not a cost that a run logs; {suggest(key, cls.model_fields)}"
+        return f"this is not a cost that a run logs; {suggest(key, cls.model_fields)}"
 
     @model_validator(mode="after")
     def _has_cost(self) -> Self:
         if not self.to_table():
-            raise ValueError("names no cost; give one, as in stop_at = { airtime_seconds = 1.0 }")
+            raise ValueError(
+                "the table names no cost; give one, as in stop_at = { airtime_seconds = 1.0 }"
+            )
         return self
 
     def check(self, *, has_clock: bool, has_devices: bool) -> None:
-        """Raise `BadKey`, with a key of the whole config, for a cost that the run does not have."""
+        """Raise `BadKey` for a cost that the run does not measure.
+
+        Its key starts with ``stop_at``.
+        """
         has = {"elapsed_seconds": has_clock}
         has |= {"compute_energy": has_devices, "total_energy": has_devices}
         for cost in (cost for cost in self.to_table() if not has.get(cost, True)):

@@ -1,4 +1,4 @@
-"""Ending on SIGTERM as on Ctrl-C, with the finished work saved."""
+"""Handles SIGTERM like Ctrl-C, so that the finished work is saved."""
 
 import signal
 import threading
@@ -12,7 +12,7 @@ class Terminated(KeyboardInterrupt):
 
 @contextmanager
 def orderly_termination() -> Iterator[None]:
-    """Within, SIGTERM unwinds the stack before it ends the process. A user's handler is kept."""
+    """Make SIGTERM unwind the stack before it ends the process, unless a user handles it."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield

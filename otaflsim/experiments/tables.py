@@ -1,4 +1,4 @@
-"""Raw config tables: read from TOML, and addressed by dotted keys."""
+"""Reads raw config tables from TOML, and addresses their entries by dotted keys."""
 
 import json
 import os
@@ -54,7 +54,7 @@ BARE_NAMES = (
     "link.attack",
     "algorithm.schedule",
 )
-"""Families whose bare name stays as it is spelt, which then also names a sweep's column."""
+"""The families whose name is not rewritten as ``table.name``, so a sweep's column keeps it too."""
 _FRONT_END_TABLES = ("link.transmitter", "link.receiver")
 _NONE = "<None>"
 _DATA_SUFFIXES = {*ARRAYS, *WORKBOOKS, *PARQUET, ".npy", ".csv", ".pkl"}
@@ -62,9 +62,9 @@ _TOML_FORMS = "in plain ASCII, write 0.01, -3, true, \"text\" or, for a path, 'C
 
 
 def read(source: Source) -> Table:
-    """The flat table, by lower-case dotted key, of a TOML file, a dict or a settings object.
+    """Read a TOML file, a dict or a settings object into a flat table of lower-case dotted keys.
 
-    Paths become absolute: from the file's folder, or else from the working directory.
+    Relative paths are resolved from the file's folder, or else from the working directory.
     """
     if isinstance(source, Settings):
         return flatten(source.to_table())
@@ -72,7 +72,7 @@ def read(source: Source) -> Table:
         return flatten(source or {}, Path.cwd())
     path = Path(source)
     if path.suffix.lower() in _DATA_SUFFIXES:
-        raise InputError(f'{path}: is data, not a config; use --set "data.path={path}"')
+        raise InputError(f'{path}: this file is data, not a config; use --set "data.path={path}"')
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise InputError(f"{path}: a config may have at most {MAX_CONFIG_BYTES:,} bytes")
@@ -81,7 +81,7 @@ def read(source: Source) -> Table:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give the path of a TOML config") from None
     except UnicodeDecodeError:
-        raise InputError(f"{path}: is not UTF-8 text; save the config as UTF-8") from None
+        raise InputError(f"{path}: this file is not UTF-8 text; save the config as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         problem = f"{error}{_blamed_line(text, error)}"
         raise InputError(f"{path}: is not valid TOML: {problem}; {_TOML_FORMS}") from None
@@ -95,7 +95,7 @@ def _blamed_line(text: str, error: Exception) -> str:
 
 
 def parse_assignments(assignments: Iterable[str] | None) -> Table:
-    """The flat table of ``KEY=VALUE`` texts. A value is TOML, or else plain text."""
+    """Parse ``KEY=VALUE`` strings into a flat table. A value is TOML, or else plain text."""
     changes: Table = {}
     for assignment in assignments or ():
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -110,7 +110,7 @@ def parse_assignments(assignments: Iterable[str] | None) -> Table:
 
 
 def flatten(table: Mapping[str, Any], folder: Path | None = None, prefix: str = "") -> Table:
-    """``table`` by lower-case dotted key, with its files anchored at ``folder`` if one is given."""
+    """Flatten ``table`` to lower-case dotted keys. With a ``folder``, resolve paths from there."""
     if prefix.count(".") > MAX_DEPTH:
         raise InputError(f"{prefix[:-1]}: tables may nest at most {MAX_DEPTH} deep")
     flat: Table = {}
@@ -130,7 +130,7 @@ def flatten(table: Mapping[str, Any], folder: Path | None = None, prefix: str = 
 
 
 def nest(flat: Table) -> Table:
-    """The nested tables of a flat one."""
+    """Convert a flat table of dotted keys to nested tables."""
     nested: Table = {}
     flat = _names_spelt_out(flat)
     for key in sorted(flat, key=lambda key: key.count(".")):
@@ -139,13 +139,16 @@ def nest(flat: Table) -> Table:
         for parent in parents:
             table = table.setdefault(parent, {})
             if not isinstance(table, dict):
-                raise InputError(f"{key}: {parent} has a value of its own, so it cannot hold keys")
+                raise InputError(
+                    f"{key}: {parent} has a value of its own, so it cannot hold keys; remove one "
+                    "of the two"
+                )
         table[name] = {} if isinstance(flat[key], dict) else flat[key]
     return nested
 
 
 def other_spelling(key: str) -> str:
-    """``table.name`` for one of `BARE_NAMES`, and the reverse. Any other key is its own."""
+    """Return ``table.name`` for one of `BARE_NAMES`, and the reverse. Other keys are unchanged."""
     table = key.removesuffix(".name")
     if _varied(table) not in BARE_NAMES:
         return key
@@ -153,7 +156,10 @@ def other_spelling(key: str) -> str:
 
 
 def as_text(flat: Table) -> Table:
-    """``flat`` in TOML's types. None can be read back; another object's stand-in cannot."""
+    """Convert the values of ``flat`` to TOML's types.
+
+    None becomes a marker that can be read back. Any other object becomes a placeholder that cannot.
+    """
 
     def marked(value: object) -> object:
         if isinstance(value, dict):
@@ -170,7 +176,7 @@ def as_text(flat: Table) -> Table:
 
 
 def file_of(key: str, value: object) -> Path | None:
-    """The file that a config entry refers to, if it refers to one."""
+    """Return the file that a config entry refers to, or None if it refers to no file."""
     name = key.rpartition(".")[2]
     if isinstance(value, str | Path) and str(value) and (name == "path" or name.endswith("_path")):
         return Path(value)
@@ -178,18 +184,18 @@ def file_of(key: str, value: object) -> Path | None:
 
 
 def with_file(key: str, value: object, path: Path) -> str:
-    """A config entry that refers to a file, pointed at ``path`` instead."""
+    """Return the value of a config entry that refers to a file, with ``path`` as that file."""
     is_reference = reference_file(str(value)) is not None
     return f"{path}:{str(value).rpartition(':')[2]}" if is_reference else str(path)
 
 
 def _varied(key: str) -> str:
-    """The key whose values an axis or a grid lists. Any other key is returned as it is."""
+    """Return the key whose values an axis or a grid lists. Any other key is returned as it is."""
     return key.removeprefix("sweep.").removeprefix("tune.")
 
 
 def _names_spelt_out(flat: Table) -> Table:
-    """A bare name with keys of its own beside it becomes their table's ``name``."""
+    """Rewrite ``table = "x"`` as ``table.name = "x"`` wherever the table has further keys."""
     flat = dict(flat)
     for key in [key for key in flat if other_spelling(key) == f"{key}.name"]:
         if _is_names(flat[key]) and any(other.startswith(f"{key}.") for other in flat):
@@ -207,7 +213,7 @@ def _names_spelt_out(flat: Table) -> Table:
 
 
 def _plain(key: str, value: Any) -> Any:
-    """A value from Python as TOML would give it."""
+    """Convert a value from Python to what TOML would give."""
     if isinstance(value, FrontEnd):
         return FRONT_ENDS.build(value).to_table()
     if isinstance(value, Scheme):  # the link's keys that it holds are checked only now

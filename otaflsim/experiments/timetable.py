@@ -1,4 +1,4 @@
-"""When a run is evaluated, and when it ends."""
+"""Decides when a run is evaluated, and when it ends."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,15 +31,15 @@ class Timetable:
         return {"rounds": self.rounds, "stop_at": self.stop_at and self.stop_at.to_table()}
 
     def is_regular(self, round: int) -> bool:
-        """Whether an evaluation follows so many rounds, however long the run is."""
+        """Return whether ``round`` is a multiple of ``eval_every``, and so is always evaluated."""
         return round % self.eval_every == 0
 
     def is_over(self, history: History) -> bool:
-        """Whether the run has used up its rounds, one of its costs or all its batteries."""
+        """Return whether the run has used up its rounds, one of its costs or all its batteries."""
         return history.round == self.rounds or bool(self.cost_reached(history))
 
     def cost_reached(self, history: History) -> str:
-        """Return the cost at which the run stops, or an empty text if none is reached."""
+        """Return a message if a cost limit or empty batteries stop the run, or else ""."""
         if history.totals.get(ALIVE) == 0:
             return f"stopped after round {history.round}, as every client's battery is empty"
         for cost, limit in self.stop_at.reached(history.totals).items() if self.stop_at else ():
@@ -54,9 +54,10 @@ class Timetable:
         return ""
 
     def shortfall(self, history: History, *, may_be_free: bool) -> str:
-        """Return a warning if the rounds ran out before any cost of `stop_at` was reached.
+        """Return a warning if the rounds ran out before any limit of `stop_at` was reached.
 
-        A run that ``may_be_free`` gets none for spending nothing, as a sweep's ideal link does.
+        With ``may_be_free``, a run that spends nothing gets no warning. The ideal link in a sweep
+        is such a run.
         """
         if not self.stop_at or history.round < self.rounds or self.cost_reached(history):
             return ""
@@ -68,7 +69,11 @@ class Timetable:
                 f"stop_at.{cost}: the {self.rounds} rounds ran out at {spent:.3g} of "
                 f"{limits[cost]:g}; raise rounds, to about {needed:,.0f} or more"
             )
-        return "" if may_be_free else f"stop_at.{cost}: this run spends none; remove the key"
+        return (
+            ""
+            if may_be_free
+            else f"stop_at.{cost}: this run spends none of this cost; remove the key"
+        )
 
     def refuse_passed_cost(self, folder: Path, history: History) -> None:
         """Refuse to end the run in ``folder`` at a cost that it reached before its last round."""

@@ -1,4 +1,4 @@
-"""A config's protocol and its evaluation, set up on a device."""
+"""Sets up a config's protocol and its evaluation on a device."""
 
 import time
 from collections.abc import Sequence
@@ -31,7 +31,10 @@ class Trainer:
     def __init__(
         self, config: Config, data: Federation, task: Task, server: State, private: Path | None
     ) -> None:
-        """``server`` is the algorithm's start, and ``private`` a folder for the clients' state."""
+        """Set the run up from the server's initial state ``server``.
+
+        ``private`` is the folder for the clients' private state.
+        """
         algorithm, engine, x = config.algorithm, task.engine, data.train[0].x
         self.protocol = protocol = config.chosen_protocol
         link = config.link_as_met
@@ -122,12 +125,12 @@ class Trainer:
             chunks.plan_for(parties.population if work else None)
 
     def shrunk_chunks(self) -> tuple[int, ...]:
-        """Return the sizes of the chunks if memory has made any shrink, and else nothing."""
+        """Return the chunk sizes if a lack of memory has shrunk any, or else an empty tuple."""
         has_shrunk = any(chunks.size != chunks.planned for chunks in self._chunks)
         return tuple(chunks.size for chunks in self._chunks) if has_shrunk else ()
 
     def limit_chunks(self, sizes: Sequence[int]) -> None:
-        """Take up earlier `shrunk_chunks`, so that a resumed run rounds as an unbroken one."""
+        """Restore the sizes from `shrunk_chunks`, so that a resumed run has the same rounding."""
         for chunks, size in zip(self._chunks, sizes, strict=False):
             chunks.limit_to(size)
 
@@ -143,6 +146,6 @@ class Trainer:
 
 
 def participants(config: Config, population: int) -> int:
-    """How many of ``population`` clients take part in a round, at most."""
+    """Return the largest number of the ``population`` clients that take part in a round."""
     default = None if config.chosen_protocol.employs_everyone else config.algorithm.participants
     return participation.places(config.clients_per_round, population, default)

@@ -1,4 +1,4 @@
-"""Whether a user's algorithm honours the settings that it inherits, found on one client."""
+"""Checks on one client that a user's algorithm honours the settings that it inherits."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,11 +20,14 @@ _INHERITED = {
     "adapt_steps": "predict",
     "adapt_samples": "predict",
 }
-"""Keys of the built-in bases, and the method that reads each."""
+"""Maps keys of the built-in base classes to the method that must read each."""
 
 
 def try_plug_in(algorithm: Algorithm, task: Task, server: State, new: Sequence[Samples]) -> None:
-    """``server`` is the algorithm's start, and ``new`` the training data of any new clients."""
+    """Check that a user's algorithm uses its objective and inherited keys, and serves new clients.
+
+    ``server`` is the server's initial state, and ``new`` is the training data of any new clients.
+    """
     with torch.random.fork_rng(devices=[]):
         if type(task.objective) is not Classification:
             _require_objective(algorithm, task, server)
@@ -58,7 +61,11 @@ def _require_objective(algorithm: Algorithm, task: Task, server: State) -> None:
 
 
 def _require_read(algorithm: Algorithm, task: Task, server: State, key: str, method: str) -> None:
-    """A method that reads the key fails on a value that is no number, or gives another result."""
+    """Refuse an algorithm whose ``method`` ignores an inherited ``key`` that the user has set.
+
+    The key is replaced by a value that is not a number. A method that reads it then fails, or gives
+    another result.
+    """
     kind = type(algorithm)
     declaring = next((base for base in kind.__mro__ if key in get_annotations(base)), None)
     if not declaring or not _is_ours(declaring) or _is_ours(getattr(kind, method)):
@@ -94,7 +101,7 @@ def _require_new_clients(algorithm: Algorithm, task: Task, server: State, sample
 
 
 def _work(algorithm: Algorithm, task: Task, server: State, method: str) -> torch.Tensor:
-    """All that the largest client computes by ``method``, in one vector."""
+    """Return all that the client with the most data computes in ``method``, as one vector."""
     server = _copy(server)
     client = max(range(len(task.train)), key=lambda client: len(task.train[client]))
     weights = algorithm.broadcast(server, task, [client])
@@ -107,7 +114,7 @@ def _work(algorithm: Algorithm, task: Task, server: State, method: str) -> torch
 
 
 def _copy(server: State) -> State:
-    """The run starts from ``server``, and a plug-in may write to what it is given."""
+    """Copy ``server``, because the run starts from it and a plug-in may write to it."""
     return {name: tensor.clone() for name, tensor in server.items()}
 
 

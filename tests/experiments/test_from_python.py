@@ -73,7 +73,7 @@ def test_a_sweep_of_given_objects_equals_its_runs(make_clients, tmp_path, worker
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"sweep.data.concentration": [1, 2]}, "data: is replaced"),
+        ({"sweep.data.concentration": [1, 2]}, "data: this table is replaced"),
         ({"updates": {}, "sweep.seed": [0]}, "trains nothing"),
     ],
 )

@@ -94,7 +94,7 @@ def test_a_folder_is_never_overwritten(tiny, tmp_path):
     with pytest.raises(InputError, match="already holds 6 rounds"):
         otaflsim.run(tiny(rounds=4), tmp_path)
     (tmp_path / "manifest.json").unlink()
-    with pytest.raises(InputError, match="not ours"):
+    with pytest.raises(InputError, match="will not overwrite it"):
         otaflsim.run(tiny(), tmp_path)
     assert (tmp_path / "metrics.csv").read_bytes() == before
 

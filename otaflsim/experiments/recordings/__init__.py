@@ -1,1 +1,1 @@
-"""One round as SigMF recordings, and the estimate that a recording of it gives."""
+"""Exports one round as SigMF recordings, and decodes the server's estimate from a recording."""

@@ -1,4 +1,4 @@
-"""A user's recording, checked and made ready for the receiver of an export."""
+"""Reads and checks a user's recording, and prepares it for the receiver of an exported round."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,17 +22,17 @@ _MOST_OVERSAMPLED = 256  # times the bandwidth
 class Baseband:
     path: Path
     samples: np.ndarray
-    """[channels, T], less their mean."""
+    """The complex samples [channels, T], with each channel's mean removed."""
     rate: float
-    """In Hz, as stated."""
+    """The stated sample rate in Hz."""
     step: float
-    """That rate over the export's."""
+    """The ratio of that sample rate to the export's."""
     antennas: int
-    """The server's."""
+    """The number of antennas at the server."""
 
     @classmethod
     def read(cls, path: Path, rate: float | None, receiver: Receiver) -> Self:
-        """Read the file at ``path``. Without any stated rate, it has the export's."""
+        """Read the recording at ``path``. If no sample rate is stated, assume the export's."""
         recording = sigmf_files.read(path, rate)
         samples, rate = recording.samples, recording.sample_rate or receiver.sample_rate
         frame, bandwidth = receiver.plan.frame, receiver.link.bandwidth_hz
@@ -44,19 +44,28 @@ class Baseband:
                 f"to {highest:.10g} Hz; give the rate in Hz, or record at another one"
             )
         elif not np.iscomplexobj(samples):
-            problem = "holds real samples; record complex baseband, such as ci16_le or cf32_le"
+            problem = (
+                "the recording holds real samples; record complex baseband, such as ci16_le "
+                "or cf32_le"
+            )
         elif not np.isfinite(samples).all():
-            problem = "holds NaN or infinity; check core:datatype, which is cf32_le in a raw file"
+            problem = (
+                "the recording holds NaN or infinity; check its core:datatype (a raw file "
+                "must be cf32_le)"
+            )
         elif antennas not in (1, len(samples)):
-            problem = f"needs a channel for each of {antennas} antennas, and has {len(samples)}"
+            problem = (
+                f"the recording needs a channel for each of {antennas} antennas, and has "
+                f"{len(samples)}; record all of the server's antennas"
+            )
         else:
-            # Direct conversion adds a constant, which would hide a weak frame.
+            # A direct-conversion receiver adds a DC offset, which would hide a weak frame.
             mean = samples.mean(axis=1, keepdims=True, dtype=complex).astype(samples.dtype)
             return cls(path, samples - mean, rate, rate / receiver.sample_rate, antennas)
         raise InputError(f"{path}: {problem}")
 
     def search(self, find: Callable[[np.ndarray], Found]) -> Found:
-        """Call ``find`` on the server's antennas [antennas, T], naming the file in a refusal."""
+        """Call ``find`` on the server's samples [antennas, T], and name the file in any error."""
         try:
             try:
                 return self._on_any_channel(find, self.samples)
@@ -70,11 +79,14 @@ class Baseband:
             raise InputError(f"{self.path}: {error}") from None
 
     def offsets(self, timing: Timing) -> tuple[float, float]:
-        """Return how far the sender's carrier in Hz, and clock in ppm, are above the receiver's."""
+        """Return the sender's carrier offset in Hz and clock offset in ppm from the receiver's."""
         return timing.cycles_per_sample * self.rate, (self.step / timing.step - 1) * 1e6
 
     def _on_any_channel(self, find: Callable[[np.ndarray], Found], samples: np.ndarray) -> Found:
-        """For a server with one antenna, the first channel that holds a frame is taken."""
+        """Call ``find`` on the samples.
+
+        With one server antenna, try each channel until one works.
+        """
         *others, last = np.split(samples, len(samples) // self.antennas)
         for channels in others:
             with suppress(NoFrame):

@@ -1,4 +1,4 @@
-"""From a recording of an exported round to the server's estimate."""
+"""Decodes the server's estimate from a recording of an exported round."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,22 +16,22 @@ from otaflsim.waveforms.acquisition import acquire
 @dataclass(frozen=True)
 class Decoded:
     estimate: np.ndarray
-    """[d]."""
+    """The estimated mean update [d]."""
     nmse: float
     simulated_nmse: float
-    """Of the exported round itself."""
+    """The NMSE that the exported round had in simulation."""
     start: float
-    """Of the preamble, in samples of the recording."""
+    """The start of the preamble, in samples of the recording."""
     offset_hz: float
-    """Of the carrier of the clients' sum, above the receiver's."""
+    """The carrier frequency of the clients' sum minus the receiver's, in Hz."""
     clock_ppm: float
-    """Of their sample clock, above the receiver's."""
+    """How much faster the clients' sample clock runs than the receiver's, in ppm."""
     approximate: str
-    """Why the receiver may differ from the exported round's; empty if it is the same."""
+    """Why the receiver may differ from the exported round's. It is empty if they are the same."""
 
 
 def decode(folder: Path, path: Path, rate: float | None = None) -> Decoded:
-    """Find the round exported to ``folder`` in the recording at ``path``, and receive it.
+    """Find the round exported to ``folder`` in the recording at ``path``, and decode it.
 
     ``rate`` is the sample rate in Hz of a recording that does not state it.
     """

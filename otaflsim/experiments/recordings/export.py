@@ -1,4 +1,4 @@
-"""Writing a round's folder of recordings."""
+"""Writes one round to a folder of SigMF recordings."""
 
 import json
 from pathlib import Path
@@ -33,9 +33,10 @@ _SILENCE = 64  # samples at the bandwidth on both sides of a frame, beyond the c
 
 
 def export(config: Config, out: Path, *, gradients: bool, sounding: bool = False) -> FramedRound:
-    """Write round 0 of the config's link, on real or on Gaussian updates, to an empty folder.
+    """Write round 0 of the config's link to the empty folder ``out``.
 
-    With ``sounding``, the clients take turns after the round's frame.
+    The updates are those of real training if ``gradients`` is set, and otherwise Gaussian. With
+    ``sounding``, the clients send pilots in turn after the round's frame.
     """
     sigmf_files.require_sigmf()
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
@@ -95,23 +96,24 @@ def _sounding(framed: FramedRound, recorded: int) -> Sounding:
     if clients < framed.population:
         raise InputError(
             f"--sounding: a trace needs all {framed.population} clients, and {clients} send; "
-            "sound them without clients_per_round, link.scheduling and [protocol]"
+            "export the sounding without clients_per_round, link.scheduling and [protocol]"
         )
     if len(signals.tx) > clients:
         raise InputError(
-            "--sounding: a trace has one antenna a client; remove link.client_antennas"
+            "--sounding: a trace holds only one antenna for each client; remove "
+            "link.client_antennas"
         )
     turns = Sounding.draw(Key(framed.seed).child("sounding").numpy(), clients, signals.frame)
     if (total := recorded + turns.length * len(signals.rx)) > MAX_RECORDING_SAMPLES:
         raise InputError(
-            f"--sounding: makes a recording of {total:,} samples, over the limit of "
+            f"--sounding: the recording would have {total:,} samples, over the limit of "
             f"{MAX_RECORDING_SAMPLES:,}; lower data.clients or link.waveform.oversampling"
         )
     return turns
 
 
 def _heard(turns: Sounding, framed: FramedRound) -> np.ndarray:
-    """Send the sounding through the simulated taps and noise, which gives [antennas, T]."""
+    """Pass the sounding through the simulated taps and noise, and return it as [antennas, T]."""
     signals, total = framed.signals, np.zeros((1, turns.length), complex)
     for client, taps in zip(framed.clients, signals.gains, strict=True):
         sent = torch.from_numpy(signals.scale * turns.sent(client)).to(taps)

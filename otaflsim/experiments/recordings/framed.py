@@ -1,4 +1,4 @@
-"""A round's signals between a preamble and a postamble."""
+"""Frames a round's signals between a preamble and a postamble."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from otaflsim.waveforms.synchronisation import Template
 
 _FEWEST_SYMBOLS = 4096
 _PAYLOAD_PER_PREAMBLE = 16  # a longer frame needs a finer first guess of the carrier offset
-_COPIES = 4  # of the clients' waveforms
+_COPIES = 4  # the copies of the clients' waveforms that are held in memory
 
 
 @dataclass(frozen=True)
 class FramedRound:
-    """Round 0 of a seed, in which ``clients`` send ``updates`` [N, d]."""
+    """The framed round 0 of a seed, in which ``clients`` send ``updates`` [N, d]."""
 
     link: Link
     seed: int
@@ -52,7 +52,10 @@ class FramedRound:
 
     @cached_property
     def ambles(self) -> list[torch.Tensor]:
-        """Preamble and postamble [N, T]: known QPSK on every bin, at the budget and precoded."""
+        """The preamble and the postamble, each [N, T].
+
+        They carry known QPSK symbols on every bin, precoded and scaled to the power budget.
+        """
         signals, frame = self.signals, self.signals.frame
         rng = Key(self.seed).child("ambles").numpy()
         bins = torch.from_numpy(
@@ -76,19 +79,19 @@ class FramedRound:
         return Receiver(self.link, self.seed, *senders, self.template, self.signals.receiver)
 
     def sent(self, row: int) -> np.ndarray:
-        """One client's frame, [its antennas, T]."""
+        """Return the frame [client antennas, T] that the client in ``row`` transmits."""
         first, last = self.ambles
         parts = (each.chunk(len(self.clients))[row] for each in (first, self.signals.tx, last))
         return torch.cat(list(parts), 1).numpy()
 
     def received(self) -> np.ndarray:
-        """The frame at the server, [antennas, T]."""
+        """Return the frame [antennas, T] that the server receives."""
         first, last = self.noisy(self.template.ambles, "ambles")
         return np.concatenate([first, self.signals.output.numpy(), last], axis=1)
 
     def noisy(self, samples: np.ndarray, purpose: str) -> np.ndarray:
-        """Add white noise as strong as the payload's."""
-        # The median leaves impulses out.
+        """Add white noise with the same power as the payload's noise."""
+        # The median is not affected by impulsive interference.
         rms = float(self.signals.noise.abs().double().median()) / math.sqrt(math.log(2))
         rng = Key(self.seed).child(purpose, "noise").numpy()
         return np.asarray(samples + rms * complex_normal(rng, samples.shape))
@@ -102,8 +105,8 @@ class FramedRound:
     def _check_size(self) -> None:
         if not isinstance(self.link, AirLink) or not self.link.makes_samples:
             raise InputError(
-                "link: makes no samples to record; "
-                'use an over-the-air scheme with link.fidelity = "waveform"'
+                "link: this link makes no samples to record; use an over-the-air scheme with "
+                'link.fidelity = "waveform"'
             )
         frame, antennas = self.link.waveform.frame(), self.link.grid().antennas
         uses = self.link.coder.uses(self.link.compressed_size(self.updates.shape[1]))

@@ -1,4 +1,4 @@
-"""The server of an exported round, which decodes a recording from its stored plan."""
+"""Holds the receiver of an exported round, which decodes a recording with its stored plan."""
 
 import math
 import zipfile
@@ -31,7 +31,7 @@ _SCALARS = ("rms", "noise", "is_interleaved", "error_feedback")
 
 @dataclass
 class _Recorded(Transmission):
-    """A transmission whose ``samples`` [antennas, T] have arrived already, so nobody sends."""
+    """A transmission whose ``samples`` [antennas, T] were recorded, so no client sends."""
 
     coder: Coder
     plan: ReceiverPlan
@@ -54,7 +54,7 @@ class _Recorded(Transmission):
 
 @dataclass(frozen=True)
 class Receiver:
-    """For round 0 of a seed, in which ``clients`` of a ``population`` each send ``d`` entries."""
+    """The server's receiver for round 0 of a seed, in which ``clients`` each send ``d`` entries."""
 
     link: AirLink
     seed: int

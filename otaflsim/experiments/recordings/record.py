@@ -1,4 +1,4 @@
-"""What the folder of an exported round says about it."""
+"""Reads the description of an exported round from its folder."""
 
 import json
 import warnings
@@ -23,7 +23,8 @@ from otaflsim.waveforms.sounding import Sounding
 ROUND, UPDATES, TAPS, RECEIVER = "round.json", "updates.npy", "taps.npy", "receiver.npz"
 SOUNDING = "sounding.npy"
 
-# The stored plan holds all that these did to the round, so their files and plug-ins may be gone.
+# The stored plan holds all that these link keys did to the round. So decoding does not need their
+# files and plug-ins.
 _BEFORE_THE_PLAN = (
     *("channel", "cell", "power", "ris", "neighbours", "scheduling", "pilots", "impairments"),
     *("transmitter", "receiver", "attack", "downlink", "privacy"),
@@ -41,18 +42,21 @@ class Record:
     oversampling: int
     has_sounding: bool
     nmse: float
-    """Of the round as it was simulated."""
+    """The NMSE of the round as it was simulated."""
     link: Table
-    """By dotted key."""
+    """The link's settings, by dotted key."""
     updates: torch.Tensor
-    """[senders, d]."""
+    """The updates that were sent, [senders, d]."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
             stored = json.loads((folder / ROUND).read_bytes())
             if stored["format"] > EXPORT_FORMAT:
-                raise InputError(f"{folder}: was exported by a later otaflsim; upgrade this one")
+                raise InputError(
+                    f"{folder}: this round was exported by a later otaflsim; upgrade otaflsim to "
+                    "read it"
+                )
             for name, checksum in dict(stored.get("sha256", {})).items():
                 if sha256(folder / name) != checksum:
                     raise InputError(
@@ -75,7 +79,7 @@ class Record:
             raise
         except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
             raise InputError(
-                f"{folder}: holds no whole export ({type(error).__name__}: {error}); "
+                f"{folder}: the folder holds no whole export ({type(error).__name__}: {error}); "
                 "give the folder that `otaflsim export` wrote"
             ) from None
 
@@ -89,7 +93,9 @@ class Record:
 
     def sounding(self) -> Sounding:
         if not self.has_sounding:
-            raise InputError(f"{self.folder}: holds no sounding; export it again with --sounding")
+            raise InputError(
+                f"{self.folder}: this export holds no sounding; export it again with --sounding"
+            )
         return Sounding(np.load(self.folder / SOUNDING), self.oversampling)
 
 
@@ -97,11 +103,11 @@ def refuse_to_replace(folder: Path, path: Path | None) -> None:
     """Raise if writing ``path`` would replace a file of the export in ``folder``."""
     own = (folder / name for name in (UPDATES, TAPS, RECEIVER, SOUNDING))
     if path and path.resolve() in map(Path.resolve, own):
-        raise InputError(f"{path}: is a part of the export; choose another name")
+        raise InputError(f"{path}: this file is a part of the export; choose another name")
 
 
 def plug_in_checksums(link: Table) -> dict[str, str]:
-    """By path, the checksum of each file of a user's that takes part in decoding."""
+    """Return the checksum of each plug-in file that takes part in decoding, keyed by its path."""
     paths = (reference_file(value) for value in _of_receiver(link).values() if type(value) is str)
     return {str(path): sha256(path) for path in paths if path}
 

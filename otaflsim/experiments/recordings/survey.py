@@ -1,4 +1,4 @@
-"""From a recording of an export's sounding to each client's offsets, and to a ``trace``."""
+"""Measures each client's offsets and channel taps from a recording of an export's sounding."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,18 +21,21 @@ _MOST_MISSED = 0.01
 
 @dataclass(frozen=True)
 class Survey:
-    """What a sounding measured. Arrays are [clients], and offsets are above the receiver's."""
+    """The measurements of a channel sounding.
+
+    The arrays have the shape [clients]. An offset is the client's value minus the receiver's.
+    """
 
     carrier_hz: np.ndarray
     carrier_error_hz: np.ndarray
-    """One standard error."""
+    """The standard error of each carrier offset, in Hz."""
     clock_ppm: np.ndarray
     delay_seconds: np.ndarray
-    """Of each client's strongest path, after that of the client with the best SNR."""
+    """The delay of each client's strongest path, relative to the client with the best SNR."""
     snr_db: np.ndarray
     clients: list[Sounded]
     frequencies: np.ndarray
-    """[K]: those of the clients' responses, as fractions of the bandwidth."""
+    """The frequencies [K] of the clients' responses, as fractions of the bandwidth."""
     bandwidth_hz: float
 
     @classmethod
@@ -60,7 +63,10 @@ class Survey:
         )
 
     def write_trace(self, path: Path) -> tuple[int, float]:
-        """Write the clients' taps. Return their number, and the largest share that they miss."""
+        """Write the clients' taps as a ``trace`` file.
+
+        Return the number of taps, and the largest fraction of a client's channel that they miss.
+        """
         delays = self.delay_seconds * self.bandwidth_hz
         if np.ptp(delays) >= MAX_TAPS:
             raise InputError(
@@ -71,7 +77,7 @@ class Survey:
         responses = np.stack([each.response for each in self.clients]) * ramps
         noise = np.array([each.noise for each in self.clients])
         taps, missed = fit_taps(responses, self.frequencies, noise)
-        # Paths that are no stronger than the noise are missed without any fault.
+        # Missing a path that is no stronger than the noise deserves no warning.
         excess = missed - noise / np.mean(abs(responses) ** 2, axis=(1, 2))
         if excess[worst := excess.argmax()] > _MOST_MISSED:
             warn(
@@ -90,7 +96,7 @@ def _warn_of_drift(carrier_hz: np.ndarray, errors: np.ndarray, seconds: float) -
     if is_real.any():
         hertz = apart[is_real].max()
         warn(
-            f"the clients' carriers are up to {hertz:.1f} Hz apart, so their phases part by a "
-            f"tenth of a cycle in {100 / hertz:.3g} ms, and no precoder holds for longer; give "
-            "their radios one reference"
+            f"the clients' carriers are up to {hertz:.1f} Hz apart, so their phases drift apart "
+            f"by a tenth of a cycle in {100 / hertz:.3g} ms, and no precoder stays valid for "
+            "longer; give their radios a common frequency reference"
         )

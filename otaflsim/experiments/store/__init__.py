@@ -1,1 +1,1 @@
-"""What a run leaves on disk: its folder, its checkpoint, and what identifies it."""
+"""Stores a run on disk: its folder, its checkpoint, and the identity of its experiment."""

@@ -1,4 +1,4 @@
-"""A run's whole state in one safetensors file."""
+"""Saves and loads a run's whole state as one safetensors file."""
 
 import json
 from dataclasses import dataclass, field
@@ -31,12 +31,12 @@ _SCORED_MODEL = "otaflsim/scored_model"
 
 @dataclass
 class Checkpoint:
-    """A run as it stands. Only this class knows the names of the file's tensors."""
+    """The whole state of a run. Only this class knows the names of the tensors in the file."""
 
     state: RunState
     history: History
     selected: State = field(default_factory=dict)
-    """Weights and buffers at the regular evaluation with the best validation score."""
+    """The weights and buffers at the regular evaluation with the best validation score."""
     chunk_sizes: tuple[int, ...] = ()
     """The sizes to which the chunks have shrunk, if the device ever ran out of memory."""
     changed_model: int | None = None
@@ -44,7 +44,7 @@ class Checkpoint:
     scored_model: int | None = None
     """The hash of the settings that scored the latest row, once callbacks have changed them."""
     selected_model: int | None = None
-    """The same hash for the row of `selected`."""
+    """The hash of the settings that scored the row of `selected`."""
 
     def select(self) -> None:
         """Keep the present model as the one with the best validation score."""
@@ -74,7 +74,7 @@ class Checkpoint:
             "protocol": in_flight.as_tensors(state),
         }
         tensors = {f"{group}/{k}": v for group, own in groups.items() for k, v in own.items()}
-        # As a tensor, since the header of such a file is capped at 100 MB.
+        # The history is stored as a tensor, because a safetensors header is limited to 100 MB.
         text = bytearray(self.history.to_json(), "utf-8")
         save_tensors(path, tensors | {_HISTORY: torch.frombuffer(text, dtype=torch.uint8)})
 
@@ -86,7 +86,7 @@ class Checkpoint:
 
     @classmethod
     def of(cls, tensors: State, history: str) -> "Checkpoint":
-        """From the tensors as a file names them, and the history as JSON."""
+        """Build a checkpoint from the tensors, named as in the file, and the history as JSON."""
         groups: dict[str, State] = {"server": {}, "selected": {}, "protocol": {}}
         for name, tensor in tensors.items():
             group, _, entry = name.partition("/")
@@ -140,7 +140,10 @@ def save_tensors(path: Path, tensors: State) -> None:
 
 
 def load_tensors(path: Path, device: torch.device, text: str = "") -> State:
-    """What `save_tensors` wrote, if it is intact. ``text`` is what else its checksum covers."""
+    """Read a file that `save_tensors` wrote, and raise `InputError` if it is damaged.
+
+    ``text`` is any further text that the file's checksum covers.
+    """
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

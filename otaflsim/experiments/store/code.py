@@ -1,4 +1,4 @@
-"""The content of a class that a script or a notebook defines, as an identity records it."""
+"""Reads the content of a class that a script or a notebook defines, for a run's identity."""
 
 from collections.abc import Iterable
 from operator import itemgetter
@@ -20,7 +20,10 @@ _UNCOUNTED_OF_DIGITAL = ("quantiser", "slot_uses")
 
 
 def is_scheme(kind: type) -> bool:
-    """Tell a scheme from a link without importing either, as figures read folders through this."""
+    """Return whether ``kind`` is a scheme rather than a link.
+
+    It imports neither class, because figures read folders through this module.
+    """
     return hasattr(kind, "split_keys")
 
 

@@ -1,4 +1,4 @@
-"""A config as a command is given it, which may be the one that a folder keeps."""
+"""Reads the config that a command is given, which may be one stored in an output folder."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,10 @@ from otaflsim.experiments.store.migrate import keys
 
 
 def read_config(source: tables.Source) -> Table:
-    """`tables.read`. A folder's own ``config.toml`` keeps the meaning that it had when written."""
+    """Read a config with `tables.read`.
+
+    The ``config.toml`` of an output folder keeps the meaning that it had when it was written.
+    """
     flat = tables.read(source)
     if not isinstance(source, str | os.PathLike) or Path(source).name != CONFIG:
         return flat

@@ -1,4 +1,4 @@
-"""``model.json``: what it takes to use a run's weights without its data."""
+"""Defines ``model.json``, which holds what is needed to use a run's weights without its data."""
 
 import json
 import math
@@ -21,7 +21,7 @@ class Description(Settings):
     trained: tuple[tuple[str, tuple[int, ...]], ...]
     """The name and shape of each tensor that a checkpoint holds, in its order."""
     constants: dict[str, tuple[float, float]]
-    """The norm and a weighted sum of each that it does not hold, such as a frozen weight."""
+    """The norm and a weighted sum of each tensor that no checkpoint holds, as when frozen."""
     layers: dict[str, str] | None = None
     """The kind of each layer, since weights of the same shapes fit other activations too."""
 
@@ -44,7 +44,7 @@ class Description(Settings):
 
     @classmethod
     def load(cls, folder: Path) -> "Description | None":
-        """None if the folder has none."""
+        """Read the folder's ``model.json``, or return None if it has none."""
         path = folder / DESCRIPTION
         try:
             return cls.parse(json.loads(path.read_bytes())) if path.exists() else None
@@ -52,7 +52,7 @@ class Description(Settings):
             raise InputError(f"{path} is damaged; delete it, and the data is read again") from None
 
     def require_same(self, module: torch.nn.Module) -> None:
-        """Refuse a ``module`` that the run's weights would make into another model."""
+        """Refuse a ``module`` whose trained shapes or untrained tensors differ from the run's."""
         found = self.of(self.encoding, module)
         if found.trained != self.trained:
             pairs = zip([*self.trained, None], [*found.trained, None], strict=False)
@@ -86,14 +86,20 @@ def _layers(module: torch.nn.Module) -> dict[str, str]:
 
 
 def _kind(layer: torch.nn.Module) -> str:
-    """Only torch's own layers give their settings: other texts may show weights or devices."""
+    """Describe a layer by its class, with its settings if it is one of torch's own.
+
+    The text of any other layer may show weights or devices.
+    """
     home = type(layer).__module__
     is_plain = home.startswith("torch.nn.modules.") and not home.endswith(".container")
     return f"{type(layer).__name__}({layer.extra_repr() if is_plain else ''})"
 
 
 def _signature(tensor: torch.Tensor) -> tuple[float, float]:
-    """Unlike a hash, it survives rounding. The weights tell the entries' order."""
+    """Return a tensor's norm and a weighted sum of its entries.
+
+    Unlike a hash, the pair tolerates rounding. The weighted sum depends on the entries' order.
+    """
     values = as_real(tensor.detach()).flatten().cpu().double().nan_to_num(0.0, 0.0, 0.0)
     weights = torch.arange(len(values), dtype=torch.float64).sin_()
     return float(values.norm()), float(values @ weights)

@@ -1,4 +1,4 @@
-"""Output folders: who may write to one, and the manifest that says what it holds."""
+"""Manages an output folder: its lock, its tables, and the manifest that says what it holds."""
 
 import errno
 import io
@@ -43,13 +43,16 @@ _RUN_ENTRIES = {"versions": dict, "message": str, "round": int, "rounds": int}
 
 
 class Folder:
-    """The folder of one ``kind`` of result: a run or a sweep."""
+    """The output folder of a run or of a sweep, as ``kind`` says."""
 
     def __init__(self, path: Path, kind: str = "run") -> None:
         self.path, self.kind = path, kind
 
     def manifest(self) -> Table:
-        """The manifest in today's form; empty where nothing has been written yet."""
+        """Return the manifest in the current format.
+
+        It is empty if nothing has been written yet.
+        """
         if (manifest := read_manifest(self.path)) is None:
             return {}
         if not _is_complete(manifest):
@@ -60,7 +63,7 @@ class Folder:
 
     @contextmanager
     def locked(self, *, wait: bool = False) -> Iterator[None]:
-        """Hold the folder against other processes, waiting for them or refusing."""
+        """Lock the folder. If another process holds it, either ``wait`` or raise `InputError`."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = locks.acquire(self.path / ".lock", self.path, wait=wait)
@@ -75,7 +78,7 @@ class Folder:
             yield
 
     def check(self, identity: Table, experiment: errata.Prepared | None = None) -> Table:
-        """The manifest, once it is certain that writing here destroys no other result."""
+        """Return the manifest, after checking that writing here would destroy no other result."""
         # The manifest is written first, so it is read last: another shard may be starting here.
         found = [n for n in (CONFIG, METRICS, CHECKPOINT, RESULTS) if (self.path / n).exists()]
         manifest = self.manifest()
@@ -86,8 +89,8 @@ class Folder:
             self.refuse_wrong(experiment)
         elif found:
             raise InputError(
-                f"{self.path} has a {found[0]} but no {MANIFEST}, so it is not ours to overwrite; "
-                "choose another output folder"
+                f"{self.path} has a {found[0]} but no {MANIFEST}, so otaflsim did not write it "
+                "and will not overwrite it; choose another output folder"
             )
         return manifest
 
@@ -103,7 +106,7 @@ class Folder:
         self._write(manifest | {"versions": versions(), "identity": identity})
 
     def lacks(self, identity: Table) -> bool:
-        """Whether the manifest records less of the code and the objects than ``identity`` does."""
+        """Return whether ``identity`` has checksums of code or objects that the manifest lacks."""
         stored = self.manifest().get("identity", identity)
         return any(key.endswith(CONTENT) for key in identity.keys() - stored.keys())
 
@@ -119,7 +122,7 @@ class Folder:
         write_text(self.path / name, table.to_csv(index=False, lineterminator="\n"))
 
     def metrics(self) -> pd.DataFrame:
-        """The rows written so far. A finished run's are held to the checksum in its manifest."""
+        """Return the rows written so far. A finished run's must match the manifest's checksum."""
         path, manifest = self.path / METRICS, self.manifest()
         if not path.exists():
             return pd.DataFrame()
@@ -136,7 +139,10 @@ class Folder:
         return checkpoints.checkpoint(self.path / CHECKPOINT, self.manifest(), device)
 
     def _rewrite_in_this_format(self, identity: Table) -> None:
-        """Store a run as it is read. The manifest comes last, as it says how to read the rest."""
+        """Rewrite an older run's files in the current format.
+
+        The manifest is written last, because it says how to read the other files.
+        """
         manifest = self.manifest()
         if self.kind != "run" or manifest.get("format", FORMAT) == FORMAT:
             return
@@ -167,7 +173,7 @@ def _is_complete(manifest: Table) -> bool:
 
 @cache
 def versions() -> dict[str, str]:
-    """Of the packages that decide a run's numbers."""
+    """Return the versions of the packages that decide a run's numbers."""
     packages = {
         name: metadata.version(name) for name in ("torch", "numpy", "scipy", "sionna-no-rt")
     }

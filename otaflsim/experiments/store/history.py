@@ -1,4 +1,4 @@
-"""The rows of ``metrics.csv``, kept so that a resumed or extended run equals an unbroken one."""
+"""Keeps the rows of ``metrics.csv``, so that a resumed or extended run equals an unbroken one."""
 
 import json
 import math
@@ -21,19 +21,22 @@ STANDARD = ("loss", "grad_norm", "mse", "nmse", *CUMULATIVE)
 
 @dataclass
 class History:
-    """Everything measured in the first ``round`` rounds. Adding to it takes constant time."""
+    """Holds everything measured in the first ``round`` rounds. Adding to it takes constant time."""
 
     round: int = 0
     rows: list[Row] = field(default_factory=list)
     """A row for each regular evaluation."""
     closing: Row | None = None
-    """The row of a last round between regular evaluations. A further round discards it."""
+    """The row of a final round that is not a multiple of ``eval_every``.
+
+    A further round drops it.
+    """
     recent: dict[str, tuple[float, int]] = field(default_factory=dict)
     """The sum and count of each per-round measurement since the last regular row."""
     totals: Row = field(default_factory=lambda: dict.fromkeys(CUMULATIVE, 0))
     """The cumulative costs, and the share of the clients that is still alive."""
     headline: str = Classification.headline
-    """The objective's score."""
+    """The name of the objective's main score."""
     earlier: Row | None = None
     """The `totals` before the last round, which tell whether a cost was reached sooner."""
 
@@ -63,11 +66,11 @@ class History:
 
     @property
     def means(self) -> Row:
-        """Of each per-round measurement since the last regular row."""
+        """The mean of each per-round measurement since the last regular row."""
         return {name: total / count for name, (total, count) in self.recent.items()}
 
     def next_row(self, evaluated: Row) -> Row:
-        """The row of the present round, given its evaluation."""
+        """Build the row of the present round from the scores in ``evaluated``."""
         row = {"round": self.round, **evaluated, **self.means, **self.totals}
         if self._validation in row:
             best = self._best_with(row)
@@ -85,7 +88,7 @@ class History:
 
     @property
     def latest(self) -> Row:
-        """The last row; empty before the first."""
+        """The last row, which is empty before the first evaluation."""
         return self.closing or (self.rows[-1] if self.rows else {})
 
     @property
@@ -95,22 +98,29 @@ class History:
 
     @property
     def selected_round(self) -> int | None:
-        """The first round with the best validation score; None without validation data."""
+        """The first round with the best validation score, or None without validation data."""
         return int(self._best_with(self.latest)["round"]) if self._best else None
 
     def setbacks(self, *, drops_only: bool) -> int:
-        """Regular evaluations since the best, or just those that fell below the one before."""
+        """Count the regular evaluations since the best one, for ``patience``.
+
+        With ``drops_only``, count only those that were worse than the one before.
+        """
         return self._drops if drops_only else self._since_best
 
     def table(self) -> pd.DataFrame:
-        """The rows, with the standard columns first and always present."""
+        """Return the rows as a table, with the standard columns first and always present."""
         frame = pd.DataFrame([*self.rows, self.closing] if self.closing else self.rows)
         leading = "round", self.headline, f"{self.headline}_unadapted", *STANDARD
         found = sorted(frame.columns, key=self._lateness)
         return frame.reindex(columns=list(dict.fromkeys([*leading, *found])))
 
     def _lateness(self, column: str) -> int:
-        """Those who took part come late, then the further scores, then those of new clients."""
+        """Return a column's sort rank.
+
+        Participation comes after the ordinary columns, then the further scores, and last the scores
+        of new clients.
+        """
         if column.endswith(NEW):
             return 3
         if column in (TEST_LOSS, *(self.headline + end for end in SUMMARIES)):
@@ -121,7 +131,7 @@ class History:
         return merit(self.headline, self._validation_score(row))
 
     def _validation_score(self, row: Row) -> float:
-        """The mean over clients, or else the pooled score; NaN without validation data."""
+        """Return the mean score over clients, or else the pooled one, or NaN without validation."""
         return row.get(self._validation, row.get(f"{self._validation}_pooled", math.nan))
 
     def _best_with(self, row: Row) -> Row:

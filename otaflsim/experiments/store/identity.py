@@ -1,4 +1,4 @@
-"""What makes two runs the same experiment: a flat table of settings and checksums."""
+"""Computes a run's identity: the settings and checksums that make two runs the same experiment."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _WORD, _BARE = re.compile(r'="([a-z][\w-]*)"$'), r"=\1"
 
 
 def is_incidental(key: str) -> bool:
-    """Whether a dotted key is one of `INCIDENTAL`, or lies in such a table."""
+    """Return whether a dotted key is one of `INCIDENTAL`, or lies in such a table."""
     return key in INCIDENTAL or key.partition(".")[0] in INCIDENTAL
 
 
@@ -52,9 +52,10 @@ def identify(
     data: str | None = None,
     model: torch.nn.Module | None = None,
 ) -> Table:
-    """What decides the results of ``config``, whose resolved ``table`` lacks what was replaced.
+    """Return the identity of ``config``, which holds everything that decides its results.
 
-    ``data`` is the checksum of the samples, and ``model`` a module that was given from Python.
+    ``table`` is the resolved config, without the tables that Python arguments replaced. ``data`` is
+    the checksum of the samples, and ``model`` is a module that was given from Python.
     """
     flat = {key: value for key, value in flatten(table).items() if not is_incidental(key)}
     identity = {key: _by_content(key, v) for key, v in flat.items() if not _is_unset(v)}
@@ -71,26 +72,29 @@ def identify(
 
 
 def digest(identity: Table) -> str:
-    """A short name for ``identity``."""
+    """Return a short hash of ``identity``, which can name a folder."""
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def differences(stored: Table, wanted: Table) -> list[str]:
-    """The entries in which two identities differ."""
+    """Return the keys at which two identities differ."""
     pairs = ((key, stored.get(key), wanted.get(key)) for key in sorted(stored | wanted))
     return [key for key, old, new in pairs if old != new and VARIES not in (old, new)]
 
 
 def changed_files(planned: Table, now: Table) -> bool:
-    """Whether a file differs. Live objects may, as they are used and sent between processes."""
+    """Return whether a file has changed between two identities.
+
+    Python objects are ignored, because they may change as they are used or sent between processes.
+    """
     keys = [key for key in differences(planned, now) if key in planned and key in now]
     return any(not key.endswith(CONTENT) or now[key].startswith("file") for key in keys)
 
 
 def edited_keys(stored: Table, flat: Table) -> list[str]:
-    """The keys of a folder's ``flat`` config that, or whose files, are not as its run had them.
+    """Return the keys of a folder's ``flat`` config whose values or files changed since the run.
 
-    Nothing is imported. The data counts by its checksum.
+    Nothing is imported. The data is not compared here, because it has its own checksum.
     """
     now = {key: _by_content(key, value) for key, value in flat.items() if key != "data.loader"}
     comparable = (k for k, v in now.items() if k in stored and not _is_stand_in(v, flat[k]))
@@ -98,7 +102,7 @@ def edited_keys(stored: Table, flat: Table) -> list[str]:
 
 
 def _is_stand_in(content: object, value: object) -> bool:
-    """Whether ``value`` names an object or a module that this process does not have."""
+    """Return whether ``value`` names an object or a module that this process does not have."""
     return isinstance(value, str) and content == value and (":" in value or value[:1] == "<")
 
 
@@ -117,7 +121,10 @@ def refuse_other(folder: Path, stored: Table, wanted: Table) -> None:
 
 
 def _assignments(keys: list[str], stored: Table) -> str:
-    """The options that give ``keys`` their ``stored`` values; empty if there are no such."""
+    """Return the ``--set`` options that restore ``keys`` to their ``stored`` values.
+
+    The result is empty if no such options exist.
+    """
     if noise_keys({key: stored[key] for key in keys if key in stored}):
         keys = [key for key in keys if key in stored or not noise_keys({key: True})]
     values = {key: stored.get(key) for key in keys}
@@ -129,14 +136,14 @@ def _assignments(keys: list[str], stored: Table) -> str:
 
 
 def _contents(settings: Settings, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """What the text of a config does not show: its objects, and the code that plug-ins use."""
+    """Yield hashes of what a config's text does not show: its objects and its plug-ins' code."""
     kind = type(settings.table_holders()[-1])
     if kind.__module__ in modules.SCRIPTS or "<locals>" in kind.__qualname__:
         key = prefix + ("scheme" if isinstance(settings, Link) else "name")
         yield key, _content("code", kind)
     for name, value, *_ in entries_of(settings):
         key = prefix + name.lower()
-        if key == "data":  # it counts by its samples, however they were loaded
+        if key == "data":  # the data is identified by its samples, however they were loaded
             continue
         if isinstance(value, Settings):
             yield from _contents(value, f"{key}.")
@@ -154,7 +161,7 @@ def _contents(settings: Settings, prefix: str = "") -> Iterator[tuple[str, str]]
 
 
 class _Reader(CodeReader):
-    """A scheme within a user's object also counts by the link's keys that it was given."""
+    """Also reads the link keys that were given to a scheme inside a user's object."""
 
     def _parts(self, value: object) -> list[object]:
         given = [vars(value).get(GIVEN_KEYS)] if isinstance(value, Scheme) else []
@@ -165,7 +172,7 @@ def _content(noun: str, value: object, *, weights: bool = True) -> str:
     try:
         return f"{noun} {fingerprint(value, weights=weights, reader=_Reader)}"
     except Opaque as error:
-        # It equals no other, so no folder is ever taken to hold this object's run.
+        # The random part equals no other identity, so no folder is ever reused for this object.
         return f"{_UNREADABLE}{error}, {uuid.uuid4().hex[:8]}"
 
 
@@ -178,7 +185,7 @@ def _imported(reference: str) -> dict[str, str]:
 
 
 def _is_text(value: object) -> bool:
-    """Whether a config's text says all there is to say of ``value``."""
+    """Return whether a config's text describes ``value`` completely."""
     if isinstance(value, list | tuple | dict):
         return all(map(_is_text, value.values() if isinstance(value, dict) else value))
     is_number = isinstance(value, int | float) or type(value).__module__ == "numpy"
@@ -196,7 +203,7 @@ def model_checksum(model: torch.nn.Module) -> str:
 
 
 def _code_checksum(owners: Iterable[object]) -> str:
-    """A short hash of users' own functions, and of the methods of their own classes."""
+    """Return a short hash of users' own functions, and of the methods of their own classes."""
     functions = set()
     for owner in owners:
         members = [m for base in getattr(owner, "__mro__", ()) for m in vars(base).values()]
@@ -216,7 +223,7 @@ def _source(function: FunctionType) -> str:
 
 
 def _drawn_checksum(link: Link, population: int) -> str:
-    """Tell a user's Sionna objects apart by what they draw, as their settings are out of sight."""
+    """Identify a user's Sionna object by the channels that it draws, as its settings are hidden."""
     clients = range(min(population, _MOST_DRAWN))
     gains = link.channel.draw(Key(0), clients, link.grid(0, population)).gains.abs()
     weights = torch.from_numpy(Key(0).child("identity").numpy().random(gains.shape))

@@ -1,4 +1,4 @@
-"""The part of a run's state that its clock and its protocol add, as tensors with names."""
+"""Converts the state of a run's clock and protocol to named tensors, and back."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,10 @@ from otaflsim.protocols.state import Broadcast, Job, RunState
 
 
 def as_tensors(state: RunState) -> State:
-    """Name the time, the batteries, the protocol's tensors, the jobs and their models."""
+    """Return the time, the batteries, the protocol's state and the pending jobs as named tensors.
+
+    The models that those jobs started from are included.
+    """
     groups = {"batteries": state.batteries, "memory": state.protocol}
     for (step, cell), version in state.versions.items():
         groups |= {f"server {step} {cell}": version.server, f"record {step} {cell}": version.record}

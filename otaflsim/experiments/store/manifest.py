@@ -1,4 +1,4 @@
-"""The one reader of a folder's manifest. Figures use it too, so it imports no torch."""
+"""Reads a folder's manifest. Figures use this module too, so it does not import torch."""
 
 import hashlib
 import json
@@ -20,7 +20,10 @@ class Damaged(InputError):
 
 
 def read_manifest(folder: Path) -> Table | None:
-    """The manifest in today's form; None where there is none. A later release's is refused."""
+    """Return the manifest in the current format, or None if the folder has none.
+
+    A manifest from a later release raises `InputError`.
+    """
     if not (folder / MANIFEST).is_file():
         return None
     try:
@@ -36,12 +39,12 @@ def read_manifest(folder: Path) -> Table | None:
 
 
 def metrics_checksum(table: bytes) -> str:
-    """A manifest's ``metrics_sha256``: the same for either line ending, which git may change."""
+    """Return a manifest's ``metrics_sha256``. It ignores line endings, which git may change."""
     return hashlib.sha256(table.replace(b"\r\n", b"\n")).hexdigest()
 
 
 def vouches_for(manifest: Table, folder: Path, metrics: bytes) -> bool:
-    """Whether ``metrics``, which were read after the folder's ``manifest``, pass its checksum."""
+    """Return whether ``metrics`` match the checksum in ``manifest``, which was read before them."""
     # A manifest that has changed meanwhile means that another process is extending the run.
     recorded = manifest.get("metrics_sha256")
     return recorded in (None, metrics_checksum(metrics)) or read_manifest(folder) != manifest

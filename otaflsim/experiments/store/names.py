@@ -1,4 +1,4 @@
-"""Which folder a run gets: one that holds its experiment already, or else a new one."""
+"""Chooses a run's folder: one that already holds its experiment, or else a new one."""
 
 import itertools
 import tomllib
@@ -25,14 +25,17 @@ class Claim:
     identity: Table
     config: Settings
     found: Sequence[Path]
-    """The folders that hold sound work on its experiment."""
+    """The folders that already hold valid work on the same experiment."""
 
 
 class Store:
     """A folder of runs, which are found by their settings, whatever their names."""
 
     def __init__(self, path: Path, *, is_ours: bool = True) -> None:
-        """Unless it ``is_ours``, folders that a user named, or that cannot be read, are ignored."""
+        """Index the runs below ``path``.
+
+        If ``is_ours`` is false, folders that a user named or that cannot be read are ignored.
+        """
         self._path = path
         self.manifests: dict[Path, Table] = {}
         self._index: dict[str, list[Path]] = defaultdict(list)
@@ -44,7 +47,7 @@ class Store:
                 self._index[digest(entries)].append(file.parent)
 
     def alike(self, identity: Table, experiment: errata.Prepared | None) -> dict[Path, list[str]]:
-        """The folders that may hold this experiment, with the entries in which each differs."""
+        """Return the folders that may hold this experiment, with the keys at which each differs."""
         names = digest(identity), digest(manifests.recorded_by_all(identity))
         paths = (path for name in names for path in self._index.get(name, ()))
         stored = {
@@ -58,7 +61,7 @@ class Store:
         return Claim(identity, config, [path for path in same if not wrong[path]])
 
     def folders(self, claims: Sequence[Claim]) -> list[Path]:
-        """A folder for each claim.
+        """Return a folder for each claim.
 
         Runs of one experiment need a folder each if they differ in length or in how they compute.
         """
@@ -66,7 +69,7 @@ class Store:
         for claim in claims:
             experiments[digest(claim.identity)][variant_of(claim.config)] = claim
         firsts = {name: next(iter(variants.values())) for name, variants in experiments.items()}
-        # A folder that could be of several experiments is not known to be any one's.
+        # A folder that matches several experiments is given to none of them.
         claimants = Counter(path for claim in firsts.values() for path in claim.found)
         folders = {}
         for name, variants in experiments.items():
@@ -96,7 +99,7 @@ class Store:
     def _fitting(
         self, variants: dict[str, Claim], found: list[Path]
     ) -> Iterator[tuple[tuple[int, ...], str, Path]]:
-        """Each variant with each folder in which it could go on, behind the rank of that pair."""
+        """Yield (rank, variant, folder) for each folder in which a variant could continue."""
         wanted = {variant: _incidentals(claim.config) for variant, claim in variants.items()}
         varied = {key for key in INCIDENTAL if len({repr(own[key]) for own in wanted.values()}) > 1}
         for path in found:
@@ -121,5 +124,5 @@ def _incidentals(config: Settings) -> Table:
 
 
 def variant_of(config: Settings) -> str:
-    """A text that is equal for configs of the same length that compute in the same way."""
+    """Return a string that is equal for configs of one length that compute in the same way."""
     return repr(list(_incidentals(config).values()))

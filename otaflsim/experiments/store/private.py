@@ -1,4 +1,4 @@
-"""Clients' private state, on disk, so that memory does not grow with their number."""
+"""Keeps the clients' private state on disk, so that memory does not grow with their number."""
 
 import shutil
 import tempfile
@@ -15,14 +15,17 @@ from otaflsim.protocols.state import Visits
 
 
 class PrivateStore:
-    """A file for each visit of a client, never rewritten with other content.
+    """Stores one file for each round in which a client took part, and never changes a file.
 
-    The run's state names the files in force, so a checkpoint of it fixes the private state too,
-    wherever the run is killed.
+    The run's state names the files that are current. So a checkpoint also fixes the private state,
+    at whatever moment the run is killed.
     """
 
     def __init__(self, folder: Path | None, prefix: str = "") -> None:
-        """Without a ``folder``, the files are temporary. Stores in one differ in ``prefix``."""
+        """Store the files in ``folder``, or else in a temporary one.
+
+        Stores that share a folder must have different values of ``prefix``.
+        """
         if folder is None:
             folder = Path(tempfile.mkdtemp(prefix="otaflsim-"))
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
@@ -37,7 +40,10 @@ class PrivateStore:
         ]
 
     def save(self, clients: Sequence[int], rows: State, round: int) -> None:
-        """Write a row [n, ...] of each tensor for each client. The next state puts it in force."""
+        """Write each client's row of the tensors [n, ...].
+
+        The next state makes the files current.
+        """
         rows = {name: values.cpu() for name, values in rows.items()}
         for index, client in enumerate(clients):
             own = {name: values[index] for name, values in rows.items()}

@@ -1,1 +1,1 @@
-"""Many runs from one config: their points, their execution and their joint results."""
+"""Expands one config into many runs, executes them, and joins their results."""

@@ -1,4 +1,4 @@
-"""The axes and the cases of a ``[sweep]`` table, as changes to its base config."""
+"""Reads the axes and the cases of a ``[sweep]`` table, as changes to its base config."""
 
 import itertools
 from collections.abc import Mapping
@@ -10,13 +10,13 @@ from otaflsim.experiments.sweeps.grids import grids_of, without_tune
 
 
 def swept_keys(flat: Table) -> set[str]:
-    """The keys that an axis or a case sets."""
+    """Return the keys that an axis or a case sets."""
     settings = [*itertools.chain(*axes_of(flat)), *(case for _, case in cases_of(flat))]
     return {key for setting in settings for key in setting}
 
 
 def apply_assignments(flat: Table, changes: Table) -> Table:
-    """`overrides.assign` for a sweep, refusing a change that every point would override."""
+    """Apply ``--set`` changes to a sweep, and refuse one that every point would override."""
     result = overrides.assign(flat, changes)
     on_axes = {key: v for axis in axes_of(result) for value in axis for key, v in value.items()}
     cases = [case for _, case in cases_of(result)]
@@ -26,7 +26,10 @@ def apply_assignments(flat: Table, changes: Table) -> Table:
     tuned = [{grid.key for grid in grids_of(result, case)} for case in cases]
     for key in changes.keys() & set.union(*tuned):
         if all(key in own or key in case for own, case in zip(tuned, cases, strict=True)):
-            raise InputError(f"{key}: is tuned; change its grid, as in --set tune.{key}=[1,2]")
+            raise InputError(
+                f"{key}: this key is tuned, so a single value would be ignored; change its grid, "
+                f"as in --set tune.{key}=[1,2]"
+            )
     return result
 
 

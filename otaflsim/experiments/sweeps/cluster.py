@@ -1,6 +1,7 @@
 """Executes jobs on a Dask cluster whose workers share no disk with this machine.
 
-A team of jobs travels with its data, its plug-in files and its folders, which then come back.
+A team of jobs is sent with its data, its plug-in files and its folders. The folders are then copied
+back.
 """
 
 import io
@@ -52,7 +53,8 @@ def on_cluster(jobs: list[Job], monitor: Monitor, address: str) -> None:
         while waiting or busy:
             if not busy:
                 client.wait_for_workers(1)
-            # Dask itself would fill one worker's threads with points, which then take turns.
+            # Jobs are assigned here, because Dask would fill one worker's threads with points that
+            # then wait for each other.
             ranks, before = _ranked(client.nthreads(), ranks), len(ranks)
             if len(ranks) > before:  # smaller teams leave work for the newcomers
                 waiting = deque(teams([job for team in waiting for job in team], len(ranks)))
@@ -101,7 +103,9 @@ def _connect(address: str) -> "Client":
     try:
         from distributed import Client
     except ImportError:
-        raise InputError('scheduler: needs Dask; pip install ".[cluster]"') from None
+        raise InputError(
+            'scheduler: running on a cluster needs Dask; install it with pip install ".[cluster]"'
+        ) from None
     try:
         return Client(address)
     except (OSError, ValueError) as error:
@@ -128,7 +132,7 @@ class _Courier:
         return self._submit(worker, _work, *arguments, rank)
 
     def _submit(self, worker: str, *call: Any) -> "Future":
-        # Bound strictly, a task whose worker has died would wait for it for ever.
+        # A task that is bound strictly to a worker would wait for ever if that worker died.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             return self._client.submit(
@@ -141,13 +145,14 @@ class _Courier:
             work = job.point.work
             if work.given.clients is not None or (federation := work.read_data()) is None:
                 return None
-            # As a task, the data outlives any worker. Scattered, it would die with its holders.
+            # Dask can rebuild the result of a task after a worker dies. Scattered data would be
+            # lost with the workers that hold it.
             self._sent = {name: self._submit(worker, bytes, _packed(federation))}
         return self._sent[name]
 
 
 def _packed(federation: data.Federation) -> bytes:
-    """One buffer, in which clients that are views of one tensor share it, as pickle's would not."""
+    """Serialise the data with torch, which keeps views of one tensor shared, unlike pickle."""
     buffer = io.BytesIO()
     torch.save(federation, buffer)
     return buffer.getvalue()
@@ -189,7 +194,8 @@ def _pack(folder: Folder) -> Files:
 
 
 def _unpack(files: Mapping[str, bytes], folder: Folder) -> None:
-    # The checkpoint names the private files, and the manifest vouches for all the rest.
+    # The checkpoint names the private files, and the manifest describes all the rest. So those two
+    # are written last.
     for name in sorted(files, key=lambda name: (name == MANIFEST, name == CHECKPOINT)):
         with replacing(folder.path / name) as scratch:
             scratch.write_bytes(files[name])

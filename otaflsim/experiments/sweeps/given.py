@@ -1,4 +1,4 @@
-"""The model and the clients that a sweep is given from Python, for all its points."""
+"""Holds the model and the clients that a sweep is given from Python, for all its points."""
 
 import io
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from otaflsim.core.errors import InputError
 from otaflsim.experiments.experiment import Clients
 from otaflsim.learning.engine.copies import has_gradient_hooks
 
-_REMEDY = "define the model's class in a module that they can import, or use workers=1"
+_REMEDY = "define the model's class in a module that the workers can import, or use workers=1"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,10 @@ class Given:
 
     @cached_property
     def packed(self) -> bytes:
-        """One buffer, in which views of one tensor share it, as pickle's would not."""
+        """The model and the clients as bytes.
+
+        Views of one tensor stay shared, unlike with pickle.
+        """
         if not self.names:
             return b""
         if self.model is not None and has_gradient_hooks(self.model):
@@ -41,7 +44,10 @@ class Given:
 
     @classmethod
     def unpack(cls, packed: bytes) -> "Given":
-        """Only for what `packed` gave in the process that started this work."""
+        """Rebuild the arguments from `packed`.
+
+        This unpickles them, so use it only on bytes from the process that started this work.
+        """
         if not packed:
             return cls()
         try:

@@ -1,4 +1,4 @@
-"""The grids of a ``[tune]`` table, and the values that lie beyond their edges."""
+"""Reads the grids of a ``[tune]`` table, and extends them beyond their edges."""
 
 import math
 from collections.abc import Iterator
@@ -30,16 +30,18 @@ class Grid:
         return len(self.values) > 1 and all(type(value) in (int, float) for value in self.values)
 
     def setting(self, value: object) -> Table:
-        """The changes that give the key ``value``, which may be a whole table."""
+        """Return the changes that give the key ``value``, which may be a whole table."""
         return tables.flatten({self.key: value})
 
     def beyond(self, edge: float, side: int, step: int, *, is_whole: bool) -> Iterator[float]:
         """Yield the value of the ``step``-th extension, and then values ever nearer to ``edge``.
 
         ``side`` is 1 above the grid and -1 below it, and ``edge`` is the last value tried there.
-        The nearer values are for a key that does not take the first, as a momentum ends at 1.
+        The nearer values are fallbacks for a key whose range excludes the first, as a momentum must
+        stay below 1.
         """
-        # Zero often switches a thing off, as it does learning if it is the step size.
+        # A positive grid stays positive, because zero often switches a feature off. A step size of
+        # zero would stop the learning.
         floor = 0 if min(self.values) > 0 and not self._is_in_decibels else -math.inf
         target = self._continued(side, step)
         target = target if target > floor else edge / 2
@@ -55,7 +57,11 @@ class Grid:
         return self.key.endswith(("_db", "_dbm"))
 
     def _continued(self, side: int, step: int) -> float:
-        """Even grids, decibels and values up to zero go on by a difference, others by a ratio."""
+        """Return the value that lies ``step`` steps beyond the grid on this ``side``.
+
+        The steps are arithmetic for an evenly spaced grid, for decibels, and if one of the two
+        outermost values is not positive. Otherwise they are geometric.
+        """
         values = sorted(self.values)[::side]
         inner, edge = values[-2:]
         gaps = [after - before for before, after in pairwise(values)]
@@ -68,7 +74,7 @@ class Grid:
 
 
 def _shortest(value: float, within: float) -> float:
-    """The number of fewest digits that lies ``within`` that distance of ``value``."""
+    """Return the number with the fewest digits that is at most ``within`` from ``value``."""
     rounded = (float(f"{value:.{digits}g}") for digits in range(1, 18))
     return next(short for short in rounded if abs(short - value) <= within)
 
@@ -82,7 +88,10 @@ def without_tune(flat: Table) -> Table:
 
 
 def grids_of(flat: Table, case: Table) -> tuple[Grid, ...]:
-    """The grids of one case: the sweep's, but for those that it replaces, fixes or switches off."""
+    """Return the grids of one case.
+
+    They are its own grids, and those of the sweep that it does not replace, fix or switch off.
+    """
     shared = {} if case.get("tune") is False else _entries(flat)
     inherited = {k: v for k, v in shared.items() if not fixes(case, k)}
     entries = inherited | _entries(case)
@@ -93,17 +102,20 @@ def refuse_unused_grids(flat: Table, cases: list[Table]) -> None:
     used = [grid for case in cases for grid in grids_of(flat, case)]
     for key, values in _entries(flat).items():
         if values is not False and Grid(key, tuple(values)) not in used:
-            raise InputError(f"tune.{key}: every case sets it or has its own grid; remove it")
+            raise InputError(
+                f"tune.{key}: every case sets this key or has its own grid for it, so this grid "
+                "is unused; remove it"
+            )
 
 
 def fixes(changes: Table, key: str) -> bool:
-    """Whether ``changes`` give ``key`` a value, or switch off the table in which it lies."""
+    """Return whether ``changes`` give ``key`` a value, or switch off the table that holds it."""
     off = tuple(f"{name}." for name, value in changes.items() if value is False or value is None)
     return key in changes or tables.other_spelling(key) in changes or key.startswith(off)
 
 
 def _entries(flat: Table) -> Table:
-    """The ``[tune]`` table of ``flat``, by the keys that it tunes."""
+    """Return the ``[tune]`` table of ``flat``, keyed by the config keys that it tunes."""
     if flat.get("tune", False) is not False:
         raise InputError(f"tune: should be a table of keys and their values, {_EXAMPLE}")
     entries = {k.removeprefix("tune."): v for k, v in flat.items() if k.startswith("tune.")}
@@ -123,7 +135,7 @@ def _why_not_tuned(key: str) -> str:
     if table in ("rounds", "stop_at"):
         return "methods are compared at one length; to choose the best round, set patience"
     if key == "seed":
-        return "the luckiest seed is no method; average over seeds with [sweep] seed = [0, 1, 2]"
+        return "the best seed is only luck; average over seeds with [sweep] seed = [0, 1, 2]"
     if (table in ("data", "novel") and key != "data.scaling") or key == "objective.name":
         return "its candidates' validation scores would not be comparable; make it an axis"
     return "it does not change what a run computes; remove it" if is_incidental(key) else ""

@@ -1,4 +1,4 @@
-"""A point with its folder: checked, executed, and read back."""
+"""Plans and executes the jobs of a sweep. A job is a point with its folder."""
 
 import math
 import warnings
@@ -37,7 +37,7 @@ class Job:
         return self.point.config.rounds
 
     def status(self) -> str:
-        """``done``, ``diverged``, ``failed`` or ``pending``, for the length now wanted."""
+        """Return ``done``, ``diverged``, ``failed`` or ``pending``, for the length now wanted."""
         manifest = self.folder.manifest()
         is_current = (
             has_entries(manifest, self.point.work.length) and manifest["status"] != "running"
@@ -49,7 +49,7 @@ class Job:
         return self.folder.manifest().get("round", 0)
 
     def record(self, status: str, message: str = "", **entries: object) -> None:
-        """Write the manifest, where no training session does."""
+        """Write the job's status to its manifest, in the cases where no training run does."""
         done = self.rounds if status == "done" else self.rounds_done()
         progress = {"round": done} | self.point.work.length
         self.folder.write_manifest(
@@ -58,14 +58,14 @@ class Job:
 
 
 class Monitor(Protocol):
-    """What an executor tells as it works."""
+    """Receives an executor's reports of progress."""
 
     def advanced(self, job: Job, rounds: int) -> None: ...
     def finished(self, job: Job, warned: Iterable[str]) -> None: ...
 
 
 def data_of(point: Point) -> str:
-    """A text that is equal for points which train on the same partition."""
+    """Return a string that is equal for points that train on the same data partition."""
     return f"{point.config.seed:20} {point.work.data}"
 
 
@@ -79,10 +79,10 @@ class Unfit(InputError):
 def plan(
     points: list[Point], store: Store, inspect: Inspector, variants: Sequence[Settings] = ()
 ) -> list[Job]:
-    """The job of each point, in their order. ``inspect`` sees each while its data is loaded.
+    """Check each point, and return their jobs in the same order.
 
-    Each experiment also keeps a folder for the length of each config in ``variants``, as a later
-    plan may ask for it.
+    ``inspect`` is called for each point while its data is loaded. Each experiment also reserves a
+    folder for the length of each config in ``variants``, because a later plan may ask for it.
     """
     claims, kinships = {}, {}
     for _, group in groupby(sorted(points, key=data_of), key=data_of):
@@ -112,7 +112,7 @@ def plan(
 
 
 def teams(jobs: Sequence[Job], workers: int = 1) -> list[list[Job]]:
-    """Gather the jobs that train in lockstep, in teams that leave work for all the ``workers``."""
+    """Group the jobs that can train in lockstep, in enough teams to occupy all ``workers``."""
     kin: dict[object, list[Job]] = {}
     for job in jobs:
         kin.setdefault(job.kinship or job.folder.path, []).append(job)
@@ -121,7 +121,7 @@ def teams(jobs: Sequence[Job], workers: int = 1) -> list[list[Job]]:
         most = own[0].kinship.most if own[0].kinship else 1
         count = max(math.ceil(len(own) / most), math.ceil(workers * len(own) / len(jobs)))
         found += [own[first::count] for first in range(min(count, len(own)))]
-    # Processes that lock their folders in one order cannot wait for each other.
+    # Processes that lock their folders in the same order cannot deadlock.
     return [sorted(team, key=lambda job: job.folder.path) for team in found]
 
 

@@ -1,4 +1,4 @@
-"""Which points of a sweep train in lockstep."""
+"""Decides which points of a sweep can train in lockstep."""
 
 from typing import NamedTuple
 
@@ -19,14 +19,14 @@ _FREE |= {f"algorithm.{key}" for key in ("alpha", "beta", "schedule", "optimizer
 
 
 class Kinship(NamedTuple):
-    """Points that have the same one can train together, up to ``most`` at a time."""
+    """Points with equal values of this can train together, up to ``most`` at a time."""
 
     shared: str
     most: int
 
 
 def kinship(experiment: Experiment) -> Kinship | None:
-    """Return what a point's companions must share with it, or None if it trains alone."""
+    """Return the settings that a point must share with its team, or None if it trains alone."""
     config, (data, task, server) = experiment.config, experiment.on_cpu
     link, work = config.link, dense_work(config.algorithm, config.link, task, data)
     # A plug-in's module may keep a cache, which another point would seem to change between rounds.

@@ -50,7 +50,7 @@ def in_this_process(jobs: list[Job], monitor: Monitor) -> None:
 
 
 def in_processes(jobs: list[Job], monitor: Monitor, workers: int) -> None:
-    """Each worker has its share of the cores, and the GPUs are dealt to them in turn."""
+    """Execute ``jobs`` in processes that share the cores and take the GPUs in turn."""
     everyone = [_Worker(place(rank, cores() // workers)) for rank in range(min(workers, len(jobs)))]
     idle, waiting = list(everyone), deque(teams(jobs, workers))
     busy: dict[Future[list[list[str]]], tuple[_Worker, list[Job]]] = {}
@@ -108,7 +108,7 @@ class _Worker:
 
 @contextmanager
 def _ctrl_c_held() -> Iterator[None]:
-    """Put off Ctrl-C. A process started within never gets it, not even while it imports."""
+    """Defer Ctrl-C. A process started in this context never receives it, even while it imports."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return

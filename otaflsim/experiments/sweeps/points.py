@@ -1,4 +1,4 @@
-"""The points of a ``[sweep]`` table: every axis crossed with every case and every grid."""
+"""Expands a ``[sweep]`` table into points: every combination of its axes, cases and grids."""
 
 import itertools
 import math
@@ -31,15 +31,15 @@ MAX_POINTS = 100_000
 @dataclass(frozen=True)
 class Point:
     label: str
-    """The case's label; empty without cases."""
+    """The label of the point's case. It is empty if the sweep has no cases."""
     changes: Table
-    """What the case, the axes and the grids set, by dotted key."""
+    """The values that the case, the axes and the grids set, by dotted key."""
     work: Work
     description: str = ""
     """The label and the values of the axes and grids, for messages."""
     crossing: "Crossing | None" = None
     choice: tuple[object, ...] = ()
-    """Its value of each of the crossing's grids."""
+    """The value that the point takes from each grid of its crossing."""
 
     @property
     def config(self) -> Config | LinkStudy:
@@ -51,14 +51,17 @@ class Point:
 
 @dataclass(frozen=True, eq=False)
 class Crossing:
-    """One case at one value of every axis. With ``grids``, it has many points to choose from."""
+    """One case at one value of every axis.
+
+    It has a single point, or one candidate point for each combination of the values of ``grids``.
+    """
 
     label: str
     case: Table
     on_axes: Table
     grids: tuple[Grid, ...]
     parse: Callable[[Table], Work]
-    """Makes the work of the base config with some changes."""
+    """Applies changes to the base config, and returns the resulting work."""
 
     def points(self, values: Sequence[Sequence[object]]) -> Iterator[Point]:
         """Yield a point for each combination of ``values``, which has a list for each grid."""
@@ -80,7 +83,7 @@ class Crossing:
         return Point(self.label, changes | tuned, work, description, self, choice)
 
     def _with_remedy(self, error: InputError) -> InputError:
-        """A sweep's grid reaches every case, also one whose parts lack its key."""
+        """Add a remedy to the error if the sweep's grid tunes a key that this case lacks."""
         key, _, problem = str(error).partition(": ")
         if self.label and "key" in problem and key in (grid.key for grid in self.grids):
             return InputError(f'{error}; or give this case tune = {{ "{key}" = false }}')
@@ -94,7 +97,7 @@ class Crossing:
 
 
 def expand(flat: Table, given: Given = Work.given) -> list[Point]:
-    """The validated points of a flat config. With an ``[updates]`` table they do not train."""
+    """Return the validated points of a flat config. With ``[updates]``, they do not train."""
     base = {k: v for k, v in without_tune(flat).items() if k.partition(".")[0] != "sweep"}
     points: dict[str, Point] = {}
     for crossing in _crossings(flat, base, given):
@@ -131,19 +134,19 @@ def _crossings(flat: Table, base: Table, given: Given) -> Iterator[Crossing]:
     for (label, case), values in itertools.product(cases, itertools.product(*axes)):
         fixed, on_axes = without_tune(case), Table()
         for value in values:
-            problem = "set by an axis and by a case or another axis; keep one"
+            problem = "this key is set by an axis and by a case or another axis; keep one"
             refuse_clash(value, fixed | on_axes, problem)
             on_axes |= value
         yield Crossing(label, fixed, on_axes, grids[label], with_changes)
 
 
 def at_point(error: InputError, point: object) -> InputError:
-    """``error``, saying which point it concerns."""
+    """Return ``error`` with the point that it concerns added to its message."""
     return InputError(f"{error} (at the point {point})") if str(point) else error
 
 
 def _numbers(changes: Table) -> list[float]:
-    """The swept numbers, which tell apart ideal links that differ only in unused radio keys."""
+    """Return the swept numbers, which tell apart ideal links that differ only in unused keys."""
     radio = (value for key, value in changes.items() if not key.startswith(tables.BARE_NAMES))
     return [float(value) for value in radio if isinstance(value, int | float)]
 
@@ -162,7 +165,10 @@ def _refuse_dropped_keys(base: Table, points: list[Point]) -> None:
 
 
 def _refuse_unpaired_reference(points: list[Point]) -> None:
-    """An ideal link ranks the channels as a radio does only if it has as many antennas."""
+    """Refuse an ideal reference link whose scheduler would pick other clients than the radios'.
+
+    An ideal link ranks the channels as a radio does only if it has as many antennas.
+    """
     links = [p.config.link for p in points if p.config.link.chosen_scheduler.reads_channels]
     ideal = {link.grid().antennas for link in links if link.scheme == "ideal"}
     radios = {link.grid().antennas for link in links if link.scheme != "ideal"}

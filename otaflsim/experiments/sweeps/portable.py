@@ -1,4 +1,4 @@
-"""A team of jobs as plain data, for a process that has imported none of the sweep's plug-ins."""
+"""Packs a team of jobs as plain data, for a process that has not imported the sweep's plug-ins."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a sweep tells its user: the progress of its jobs, and warnings of their outcomes."""
+"""Reports the progress of a sweep's jobs, and warns about their outcomes."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,9 +10,10 @@ from otaflsim.experiments.sweeps.tuning import Search, shortfall
 
 
 class BarMonitor:
-    """One bar over the rounds of all jobs. It calls ``between`` after each job but the last.
+    """Shows one bar over the rounds of all jobs, and calls ``between`` after each but the last.
 
-    The warnings of a candidate go into ``held``, by its folder, as they matter only if it wins.
+    The warnings of a tuning candidate are kept in ``held``, by its folder, because they matter only
+    if it wins.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The tables of a sweep: its runs' metrics, and its candidates' validation scores."""
+"""Builds the tables of a sweep: its runs' metrics, and its candidates' validation scores."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,10 @@ from otaflsim.experiments.sweeps.tuning import Search, headline_of, shortfall
 
 
 def results(searches: Sequence[Search]) -> pd.DataFrame:
-    """Each chosen run's rows, behind its folder's name, label, seed, swept values and status."""
+    """Build ``results.csv`` from the metrics of each chosen run.
+
+    Each row starts with the run's folder name, label, seed, swept values and status.
+    """
     keys, is_tuned = _keys(searches), any(search.is_tuned for search in searches)
     rows, shown = [], []
     for search in searches:
@@ -28,14 +31,14 @@ def results(searches: Sequence[Search]) -> pd.DataFrame:
         metrics = chosen.folder.metrics().to_dict("records") if chosen else []
         rows += [head | row for row in metrics or [{}]]
     table = pd.DataFrame(rows)
-    # `plot` reads from these what a point's energy means, which no column need show.
+    # These attributes tell `plot` what a point's energy means, even if no column shows it.
     for name, key in (("fixed_sigma_g", "link.sigma_g"), ("true_power", "link.power.tx_dbm")):
         table.attrs[name] = [job.folder.path.name for job in shown if key in job.identity]
     return table
 
 
 def candidates(searches: Sequence[Search]) -> pd.DataFrame:
-    """A row for each candidate of a tuned crossing, with its validation score and no test score."""
+    """Build ``tuning.csv``, with each candidate's validation score and no test score."""
     keys, rows = _keys(searches), []
     for search in (search for search in searches if search.is_tuned):
         winner, following = search.chosen(), _following(search, keys)
@@ -62,7 +65,10 @@ def _column(key: str, keys: list[str]) -> str:
 
 
 def _following(search: Search, keys: list[str]) -> list[str]:
-    """List the keys that vary with the choice. A value there would split the seeds' series."""
+    """List the keys that change along with the tuned values.
+
+    Their cells are left empty, because different values would split the seeds into several series.
+    """
     first, *others = (_cells(job, keys) for job in search.given) if search.is_tuned else [{}]
     return [key for key in first if any(other[key] != first[key] for other in others)]
 
@@ -86,7 +92,7 @@ def _cell(value: object) -> object:
 
 
 def _choice(value: object) -> object:
-    """One value of a grid. A table becomes text, such as ``(name = sgd, momentum = 0.9)``."""
+    """Return a grid's value for a cell. A table becomes text: ``(name = sgd, momentum = 0.9)``."""
     if not isinstance(value, Mapping):
         return value
     return f"({', '.join(f'{key} = {own}' for key, own in value.items()) or 'defaults'})"

@@ -1,4 +1,4 @@
-"""A sweep from its config to ``results.csv``."""
+"""Runs a sweep, from its config to ``results.csv``."""
 
 import os
 import time
@@ -30,7 +30,8 @@ from otaflsim.experiments.sweeps.reporting import BarMonitor, warn_of_outcome
 from otaflsim.experiments.sweeps.tuning import Search
 from otaflsim.figures.cells import write_cells
 
-# Writing results.csv reads every point. This spaces the writes out, so a sweep stays linear.
+# Writing results.csv reads every point. This factor spaces the writes out, so that a sweep's time
+# stays linear in its points.
 _WORK_PER_WRITE = 20
 
 
@@ -48,21 +49,23 @@ def sweep(
 ) -> pd.DataFrame:
     """Run every point of a config's ``[sweep]`` table, and return the rows of ``results.csv``.
 
-    Every point is checked before the first runs, and finished work in ``out`` is reused. A point
-    that fails or diverges is recorded in ``status``, with a warning, and the others go on. With a
-    ``[tune]`` table, the rows are those of the runs that each seed chose on its validation data.
+    Every point is checked before the first one runs, and finished work in ``out`` is reused. If a
+    point fails or diverges, the column ``status`` says so, a warning is given, and the other points
+    go on. With a ``[tune]`` table, each seed chooses its best candidate on validation data, and the
+    rows are those of the chosen runs.
 
     Args:
         config: the path of a TOML file, or a dict of the same tables.
-        out: the sweep folder.
-        model: as for `run`. Every point starts from its present weights, whatever its seed.
-        clients: as for `run`.
-        workers: processes on this machine. A script that asks for more than one needs the usual
-            ``if __name__ == "__main__":`` guard.
-        scheduler: the address of a Dask scheduler to run on instead.
-        shard: ``(i, n)`` runs only the i-th of n shares, counted from 0.
-        dry_run: check the points and return their present rows, writing nothing.
-        progress: show a progress bar.
+        out: the folder for the sweep's results.
+        model: a network to use in place of ``[model]``, as for `run`. Every point starts from its
+            present weights, whatever the point's seed.
+        clients: data to use in place of ``[data]``, as for `run`.
+        workers: the number of processes on this machine. A script that asks for more than one needs
+            the usual ``if __name__ == "__main__":`` guard.
+        scheduler: the address of a Dask scheduler, to run on a cluster instead.
+        shard: ``(i, n)`` splits the points into n shares, and runs only share i, counted from 0.
+        dry_run: whether only to check the points and return their present rows. Nothing is written.
+        progress: whether to show a progress bar.
 
     ```python
     axes = {"seed": [0, 1, 2], "link.snr_db": [0, 10]}
@@ -112,7 +115,7 @@ class Sweep:
 
     @property
     def jobs(self) -> list[Job]:
-        """Those of every point, and of all the candidates that are known so far."""
+        """The jobs of every point, including all the tuning candidates that are known so far."""
         return [job for search in self._searches for job in search.jobs]
 
     def check_placement(
@@ -126,7 +129,7 @@ class Sweep:
             local.check_machine(self.jobs, workers)
 
     def share(self, shard: tuple[int, int] | None) -> list[Job]:
-        """A shard's jobs, one for each folder, with those on the same data together."""
+        """Return a shard's jobs, one for each folder, grouped by the data that they use."""
         dealt, own = self._dealt(shard)
         added = [job for search in own for job in search.jobs[len(search.given) :]]
         distinct = {job.folder.path: job for job in dealt + added}.values()
@@ -149,7 +152,7 @@ class Sweep:
         return dealt, [s for s in self._searches if any(j.folder.path in paths for j in s.given)]
 
     def has_failures(self, shard: tuple[int, int] | None) -> bool:
-        """Whether work of the shard is undone, or one of its points failed or diverged."""
+        """Return whether the shard has unfinished work, or a point that failed or diverged."""
         is_undone = any(job.status() in ("pending", "failed") for job in self.share(shard))
         return is_undone or any(search.status() == "diverged" for search in self._dealt(shard)[1])
 
@@ -161,7 +164,7 @@ class Sweep:
         shard: tuple[int, int] | None = None,
         progress: bool = False,
     ) -> None:
-        """Execute the unfinished jobs. The results are written however that ends."""
+        """Execute the unfinished jobs, and write the results even after an error or Ctrl-C."""
         self.check_placement(workers, scheduler, shard)
         self.write()
         for job in self.share(shard):
@@ -213,23 +216,26 @@ class Sweep:
             self._folder.write_manifest(self._identity, points=statuses, tuned=tuned)
 
     def _write_if_due(self) -> None:
-        """Keep the table close to the finished points, as a kill leaves no time to write it."""
+        """Write the results from time to time, because a killed process has no chance to do so."""
         if (started := time.monotonic()) >= self._write_due:
             self.write()
             self._write_due = started + _WORK_PER_WRITE * (time.monotonic() - started)
 
     def results(self) -> pd.DataFrame:
-        """The rows of ``results.csv``, as the points' folders stand."""
+        """Return the rows of ``results.csv``, from the present state of the points' folders."""
         self._extend()
         return results.results(self._searches)
 
     def candidates(self) -> pd.DataFrame:
-        """The rows of ``tuning.csv``. A sweep that tunes nothing has none."""
+        """Return the rows of ``tuning.csv``. A sweep that tunes nothing has none."""
         return results.candidates(self._searches)
 
 
 def _common_identity(jobs: list[Job]) -> Table:
-    """What all points share. Anything else may change from one start of a sweep to the next."""
+    """Return the identity that all points share.
+
+    Anything else may change from one start of a sweep to the next.
+    """
     first = jobs[0].identity
     varying = {"seed", "rounds"}
     for job in jobs:

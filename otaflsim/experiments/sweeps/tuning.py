@@ -1,4 +1,4 @@
-"""The choice among a crossing's candidates, by their validation scores alone."""
+"""Chooses the best of a crossing's candidates, by their validation scores alone."""
 
 import math
 import warnings
@@ -23,10 +23,10 @@ Planner = Callable[[list[Point]], list[Job]]
 
 
 class Search:
-    """The candidates of one crossing. One that tunes nothing has a single candidate.
+    """The search among the candidates of one crossing. Without tuning, there is one candidate.
 
-    It stores nothing: the choice follows from the candidates' folders, so a sweep that is resumed,
-    or another shard, comes to the same one.
+    A search stores nothing on disk. Its choice follows from the candidates' folders, so a resumed
+    sweep or another shard makes the same choice.
     """
 
     def __init__(self, crossing: Crossing, jobs: list[Job]) -> None:
@@ -34,7 +34,7 @@ class Search:
         self.given = tuple(jobs)
         """The candidates of the grids as the user gave them."""
         self.jobs = list(jobs)
-        """Those, and then the ones that were added beyond the edges."""
+        """The given candidates, followed by those that were added beyond the grids' edges."""
         self._values = [list(grid.values) for grid in crossing.grids]
         self._closed: set[tuple[int, int]] = set()
         self._scores: dict[Path, float] = {}
@@ -44,24 +44,27 @@ class Search:
         return bool(self.crossing.grids)
 
     def status(self) -> str:
-        """The crossing's status. A candidate that failed might have won, so it fails too."""
+        """Return the crossing's status.
+
+        It fails if any candidate failed, as that might have won.
+        """
         statuses = {job.status() for job in self.jobs}
         return next(s for s in ("pending", "failed", "done", "diverged") if s in statuses)
 
     def chosen(self) -> Job | None:
-        """The run that stands for the crossing, if there is one yet. Of equals, the first wins."""
+        """Return the winning job, or None if there is none yet. In a tie, the first wins."""
         if not self.is_tuned:
             return self.jobs[0]
         return max(self.jobs, key=self._merit) if self.status() == "done" else None
 
     def score(self, job: Job) -> float:
-        """The validation score of a candidate, or NaN unless it is done."""
+        """Return the validation score of a candidate, or NaN unless it is done."""
         if job.folder.path not in self._scores and job.status() == "done":
             self._scores[job.folder.path] = validation_score(job)
         return self._scores.get(job.folder.path, math.nan)
 
     def tried(self) -> dict[str, list[object]]:
-        """The values of each grid, with those that were added."""
+        """Return the values of each grid, including those that were added."""
         pairs = zip(self.crossing.grids, self._values, strict=True)
         return {grid.key: sorted(values) if grid.has_edges else values for grid, values in pairs}
 
@@ -72,7 +75,7 @@ class Search:
                 self._extend(index, side, plan)
 
     def left_at_edge(self) -> Table:
-        """The best values that are still at an edge, although their keys would go further."""
+        """Return the best values that lie at an edge, although their keys allow more."""
         grids, values = self.crossing.grids, self._values
         edges = self._edges_of_best()
         return {grids[index].key: _edge(values[index], side) for index, side in edges}
@@ -82,7 +85,7 @@ class Search:
         return -math.inf if math.isnan(score) else merit(headline_of(job), score)
 
     def _edges_of_best(self) -> Iterator[tuple[int, int]]:
-        """Yield the index of each grid, with the side, at whose open edge the best value lies."""
+        """Yield (grid index, side) for each extendable edge at which the best value lies."""
         if not self.is_tuned or not (best := self.chosen()):
             return
         for index, grid in enumerate(self.crossing.grids):
@@ -109,7 +112,7 @@ class Search:
         self._closed.add((index, side))
 
     def _planned(self, values: list[list[Any]], plan: Planner) -> list[Job]:
-        """The jobs of these values, or none if the config does not take them."""
+        """Return the jobs of these values, or an empty list if the config refuses them."""
         try:
             points = list(self.crossing.points(values))
         except InputError:
@@ -130,10 +133,11 @@ def headline_of(job: Job) -> str:
 
 
 def validation_score(job: Job) -> float:
-    """The validation score of a finished run, taken where its test score is reported.
+    """Return the validation score of a finished run, at the point where its test score is read.
 
-    That is the last round; the best round under ``patience``; or the cost of ``stop_at``, which
-    the last round has passed, so that a dearer round buys no lead.
+    That is the last round, or the best round if ``patience`` is set. With ``stop_at``, the score is
+    interpolated to the cost limit. The last round overshoots that limit, and a method with more
+    expensive rounds would otherwise gain from it.
     """
     config, rows, headline = job.point.config, job.folder.metrics(), headline_of(job)
     assert isinstance(config, Config)
@@ -141,7 +145,7 @@ def validation_score(job: Job) -> float:
     if config.patience:
         return float(max(scores, key=lambda score: merit(headline, score)))
     limits = config.stop_at.to_table() if config.stop_at else {}
-    # How far from the last evaluation but one to the last each cost was reached.
+    # Each limit was reached at this fraction of the way between the last two evaluations.
     shares = [np.interp(limit, rows[cost].iloc[-2:], [0, 1]) for cost, limit in limits.items()]
     return float(np.interp(min(shares, default=1), [0, 1], scores[-2:]))
 

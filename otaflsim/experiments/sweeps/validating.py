@@ -1,4 +1,4 @@
-"""The validation data on which a tuned sweep chooses."""
+"""Provides the validation data on which a tuned sweep chooses its candidates."""
 
 from functools import cache
 
@@ -14,7 +14,7 @@ _FRACTION = 0.2
 class Validating:
     """Parses the points of a tuned sweep, and holds out validation data where they have none.
 
-    Cases that tune nothing give up the same samples, so that their seeds stay paired.
+    Cases that tune nothing hold out the same samples, so that all cases stay paired by seed.
     """
 
     def __init__(self, given: Given) -> None:

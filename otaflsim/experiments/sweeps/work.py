@@ -1,4 +1,4 @@
-"""The two kinds of work that a point can be: training, or measuring a link alone."""
+"""Defines the two kinds of work that a point can be: training, or measuring a link alone."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -29,7 +29,7 @@ from otaflsim.experiments.timetable import Timetable
 
 @dataclass(frozen=True)
 class Site:
-    """Where a point is executed."""
+    """Everything that a point needs from the place where it is executed."""
 
     folder: Folder
     identity: Table
@@ -38,13 +38,13 @@ class Site:
     federation: Federation | None
     """The point's data."""
     advanced: Callable[[int], None]
-    """Told the number of rounds done."""
+    """A function that is called with the number of rounds done."""
     record: Callable[..., None]
     """Writes a status, a message and further entries to the manifest."""
 
 
 class Work(ABC):
-    """What a sweep needs to know of a point. The defaults are those of work without data."""
+    """The interface through which a sweep runs a point. The defaults suit work without data."""
 
     config: Config | LinkStudy
     given = Given()
@@ -55,11 +55,11 @@ class Work(ABC):
 
     @abstractmethod
     def check(self, federation: Federation | None) -> tuple[Table, Experiment | None]:
-        """The identity and any experiment, once nothing is found that would stop the work."""
+        """Check that the work can run, and return its identity and any experiment."""
 
     @abstractmethod
     def execute(self, site: Site) -> Turns:
-        """Work to the end, and record that in the folder. Training pauses between its rounds."""
+        """Do the work, and record its outcome in the folder. Training yields between its rounds."""
 
     def read_data(self) -> Federation | None:
         return None
@@ -89,11 +89,14 @@ class Work(ABC):
 
     @property
     def threads(self) -> int:
-        """The fewest that it needs."""
+        """The smallest number of threads that the work needs."""
         return 1
 
     def check_machine(self) -> None:  # noqa: B027
-        """Refuse what `check` left open because the point might have run on another machine."""
+        """Check that this machine can do the work.
+
+        `check` cannot, as another machine may run it.
+        """
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ class Training(Work):
             placed, self.given.model, self.given.clients, site.federation
         )
         if changed_files(site.identity, experiment.identity):
-            raise InputError("a file of this point changed during the sweep; run it again")
+            raise InputError("a file that this point reads changed during the sweep; run it again")
         yield from training(
             experiment,
             site.folder.path,

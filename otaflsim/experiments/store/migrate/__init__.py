@@ -1,6 +1,8 @@
-"""The only code that knows an earlier format. It gives today's form in memory, and writes nothing.
+"""Converts earlier formats to the current one in memory, and writes nothing.
 
-| Module | Turns into today's form |
+This is the only code that knows an earlier format.
+
+| Module | What it converts |
 |---|---|
 | `keys` | A config, by the table of the values that keys had in effect. |
 | `manifests` | A manifest and its identity. |

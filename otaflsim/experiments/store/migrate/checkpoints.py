@@ -1,4 +1,4 @@
-"""The checkpoints of formats 1 and 2."""
+"""Reads the checkpoints of formats 1 and 2."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +16,7 @@ from otaflsim.learning.cohort import State, Task
 
 
 def checkpoint(path: Path, manifest: Table, device: torch.device) -> Checkpoint:
-    """The checkpoint of the run that has this manifest."""
+    """Load the checkpoint at ``path``, in the format that ``manifest`` states."""
     if manifest.get("format", FORMAT) == FORMAT:
         return Checkpoint.load(path, device)
     if text := _history_in_header(path):
@@ -30,7 +30,7 @@ def checkpoint(path: Path, manifest: Table, device: torch.device) -> Checkpoint:
 
 
 def with_all_buffers(server: State, manifest: Table, algorithm: Algorithm, task: Task) -> State:
-    """``server``, with the first values of the state that its model was not known to keep."""
+    """Return ``server``, with initial values for any buffers that an old format did not store."""
     if manifest["format"] == FORMAT:
         return server
     now, then = algorithm.start(task)["buffers"], server["buffers"]
@@ -43,7 +43,10 @@ def with_all_buffers(server: State, manifest: Table, algorithm: Algorithm, task:
 
 
 def _history_in_header(path: Path) -> str:
-    """Format 1 kept it there, under the file's checksum. Loading names a damaged file."""
+    """Return the history that format 1 kept in the file's header, under its checksum.
+
+    A damaged file gives an empty string here, and is reported when it is loaded.
+    """
     with suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(path, "pt") as file:
         return str((file.metadata() or {}).get("history", ""))
     return ""

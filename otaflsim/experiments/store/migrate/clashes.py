@@ -1,8 +1,8 @@
-"""Plug-ins with a field whose name has become a key, which formats 1 and 2 let them keep."""
+"""Finds plug-ins of formats 1 and 2 that have a field whose name is now a key of otaflsim."""
 
 from otaflsim.experiments.store.migrate.old import Old
 
-# A resolved config spells each of ours out as a table, so a plain value is a plug-in's own.
+# A resolved config writes each of these keys as a table, so a plain value belongs to a plug-in.
 _TABLES = (
     *("link.power", "link.cell", "link.compressor", "link.attack", "link.groups", "link.pilots"),
     *("link.transmitter", "link.receiver", "link.ris", "link.neighbours", "algorithm.schedule"),
@@ -11,7 +11,7 @@ _CHOICES = {"link.scaling": ("largest", "first-round"), "link.packing": ("comple
 
 
 def clashing_keys(old: Old) -> list[str]:
-    """The keys of a run's identity whose values show that they were a plug-in's own fields."""
+    """Return the keys of a run's identity whose values show that they were a plug-in's fields."""
     keys = [key for key in _TABLES if old.get(key) is not None]
     for key, choices in _CHOICES.items():
         keys += [key] if isinstance(value := old.get(key), str) and value not in choices else []

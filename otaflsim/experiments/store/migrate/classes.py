@@ -1,4 +1,4 @@
-"""The content of a scheme that a script or a notebook defines, as format 2 recorded it."""
+"""Hashes a scheme that a script or a notebook defines, in the way that format 2 did."""
 
 from collections.abc import Iterable
 from itertools import takewhile

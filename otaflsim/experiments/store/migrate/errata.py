@@ -1,4 +1,4 @@
-"""The runs of formats 1 and 2 whose results were wrong, and which are therefore not extended."""
+"""Identifies the runs of formats 1 and 2 whose results were wrong, so that none is extended."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +23,7 @@ from otaflsim.links import AirLink
 
 
 class Prepared(Protocol):
-    """An experiment of today, with its data loaded and its model built."""
+    """An experiment of the current release, with its data loaded and its model built."""
 
     @property
     def config(self) -> Config: ...
@@ -43,7 +43,7 @@ def _engine(experiment: Prepared) -> Engine:
 
 
 def _top_layers(config: Config) -> int:
-    """How many layers of a user's model the algorithm treats apart from the rest."""
+    """Return how many layers of a user's model the algorithm treats apart from the rest."""
     count = max(int(getattr(config.algorithm, key, None) or 0) for key in _TOP_LAYERS)
     return count if config.has_own_model else 0
 
@@ -92,7 +92,7 @@ def _plug_in_raised_the_step(old: Old, experiment: Prepared) -> bool:
 
 
 def _clipped_its_padding(old: Old, experiment: Prepared) -> bool:
-    """Whether the padding lowered the clipping level by a decibel or more."""
+    """Return whether the padding lowered the clipping level by a decibel or more."""
     link = experiment.config.link
     if not (isinstance(link, AirLink) and old.has("link.impairments.clip_db")):
         return False
@@ -102,7 +102,7 @@ def _clipped_its_padding(old: Old, experiment: Prepared) -> bool:
 
 
 WRONG_SETTINGS: dict[str, Callable[[Old], object]] = dict(WRONG_LINKS)
-"""Each reason, with the condition on a run's settings under which it holds."""
+"""Maps each reason to the condition on a run's settings under which it holds."""
 
 WRONG_MODELS: dict[str, Callable[[Old, Prepared], object]] = {
     "only the real parts of its complex weights were trained": lambda old, experiment: (
@@ -126,13 +126,13 @@ WRONG_MODELS: dict[str, Callable[[Old, Prepared], object]] = {
     "its scheduler raised the step size": _plug_in_raised_the_step,
     "its clipping level counted the padding": _clipped_its_padding,
 }
-"""The same for conditions that need the model or the data."""
+"""Maps further reasons to conditions that need the model or the data."""
 
 
 def why_wrong(manifest: Table, experiment: Prepared | None = None) -> str:
-    """The reasons that a run's results were wrong; empty if they were sound.
+    """Return the reasons why a run's results were wrong, or an empty string if they were sound.
 
-    ``manifest`` is in today's form, and ``experiment`` is the run's own, if it is at hand.
+    ``manifest`` is in the current format. ``experiment`` is the run's own, if it is available.
     """
     if manifest.get("format", FORMAT) == FORMAT or manifest["kind"] != "run":
         return ""

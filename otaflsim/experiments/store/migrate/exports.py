@@ -1,4 +1,4 @@
-"""The exports of formats 1 and 2. Those of format 1 lack the receiver's plan."""
+"""Reads the exports of formats 1 and 2. Those of format 1 lack the receiver's plan."""
 
 import warnings
 from collections.abc import Sequence
@@ -45,16 +45,18 @@ def as_it_was_sent(plan: ReceiverPlan) -> ReceiverPlan:
 
 
 def replanned(table: Table, taps: Path, first_lag: int) -> tuple[Link, list[str]]:
-    """The link of an old export, planning from its ``taps`` as if they were known exactly.
+    """Build the link of an old export, which plans from its ``taps`` as if it knew them exactly.
 
-    Once that link has sent the round, the list holds the reasons why its plan may differ from the
-    export's. The interleaver and the compressors still draw from the seed as they did then.
+    A list is returned with the link. Once the link has sent the round, the list holds the reasons
+    why its plan may differ from the export's. The interleaver and the compressors still draw from
+    the seed as they did then.
     """
     old, stored = Old(tables.flatten({"link": table}), _FOLDER_FORMAT), _read(taps)[None]
     flat = spelt_out(_block(old, first_lag, stored.shape[-1]) | old.flat, _FOLDER_FORMAT)
     if flat.get("link.budget") == "average" and old.has("link.power"):
         del flat["link.budget"]  # refused today, and the default where the power is no maximum
-    with warnings.catch_warnings(action="ignore"):  # the round is past advice
+    # It is too late for advice on a round that was already sent.
+    with warnings.catch_warnings(action="ignore"):
         link = make_link(tables.nest(flat)["link"])
     doubts = []
     if old.has("link.pilots") or old.get("link.impairments.csi_error"):
@@ -62,7 +64,7 @@ def replanned(table: Table, taps: Path, first_lag: int) -> tuple[Link, list[str]
 
     class Replanned(AirLink):
         def check_clock(self, has_clock: bool) -> None:
-            """One round is the same under any ``correlation``."""
+            """Accept any clock, because a single round is the same under any ``correlation``."""
 
         def radio(self, slot: Slot) -> Radio:
             radio = self._direct_radio(slot)
@@ -134,7 +136,7 @@ class _OldReflection(Reflection):
 
 
 def _block(old: Old, first_lag: int, taps: int) -> Table:
-    """The default block of that time, for the export's own taps."""
+    """Return the default block length of that release, for the export's own taps."""
     block = default_block(old, max(0, -first_lag) + max(0, first_lag + taps - 1))
     return {} if old.part("link.waveform") == "nr" else {"link.waveform.block": block}
 

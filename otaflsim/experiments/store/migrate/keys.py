@@ -1,4 +1,4 @@
-"""The value that each key had in effect where a config of format 1 or 2 leaves it out."""
+"""Lists the value that each key had in effect where a config of format 1 or 2 leaves it out."""
 
 import math
 from collections.abc import Callable
@@ -15,10 +15,12 @@ DEFAULTS_OF = "defaults_of_format"
 
 @dataclass(frozen=True)
 class Was:
-    """An old run without ``key`` had ``value``, which may be a function of its `Old` settings.
+    """The ``value`` that ``key`` had in an old run that did not set it.
 
-    The key is written into the run's settings ``where`` today's code takes it and would otherwise
-    do something else, or spells it out. Giving it elsewhere at this value changes no experiment.
+    The value may be a function of the run's `Old` settings. The key is written into those settings
+    if ``where`` holds. That is wherever the current code takes the key, and either would act
+    differently without it or spells it out. Giving the key this value elsewhere changes no
+    experiment.
     """
 
     key: str
@@ -80,7 +82,10 @@ def _may_drift(old: Old) -> bool:
 
 
 def default_block(old: Old, span: int | None = None) -> int | str:
-    """The block of that time, which never shrank, for taps that ``span`` so many samples."""
+    """Return the old default block length, for taps that span ``span`` samples.
+
+    That default never shrank to fit a short upload.
+    """
     if VARIES in map(old.get, _DECIDE_THE_BLOCK):
         return VARIES
     span = old.get("link.channel.taps", 1) - 1 if span is None else span
@@ -172,7 +177,7 @@ KEYS = (
 
 
 def spelt_out(flat: Table, format: int, versions: Table | None = None) -> Table:
-    """The settings of one run of this format, with each of the `KEYS` that applies to it."""
+    """Return the settings of one run of ``format``, with each of the `KEYS` that applies added."""
     if format == FORMAT:
         return flat
     old = Old(flat, format, versions or {})
@@ -181,7 +186,7 @@ def spelt_out(flat: Table, format: int, versions: Table | None = None) -> Table:
 
 
 def config(flat: Table, manifest: Table) -> Table:
-    """The flat ``config.toml`` of the folder that has this manifest.
+    """Migrate the flat ``config.toml`` of the folder that has this manifest.
 
     A sweep's config is not resolved, so its points get their keys one by one.
     """

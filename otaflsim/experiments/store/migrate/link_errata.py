@@ -1,4 +1,4 @@
-"""The settings under which the link of formats 1 and 2 gave wrong results."""
+"""Lists the settings under which the link of formats 1 and 2 gave wrong results."""
 
 from collections.abc import Callable
 
@@ -41,7 +41,7 @@ def _had_dependent_rounds(old: Old) -> bool:
 
 
 def lost_size_weights(old: Old) -> bool:
-    """Whether the link lost the weights of clients that differed in size."""
+    """Return whether the link lost the weights of clients with different amounts of data."""
     is_bounded = old.has("link.privacy") or old.get("link.scaling", "largest") != "largest"
     is_robust = old.has("link.groups") and old.get("link.groups.rule.name") != "mean"
     has_outage = old.is_digital and (old.has("link.rate") or old.get("link.coding") == "nr")

@@ -1,4 +1,4 @@
-"""The manifests of formats 1 and 2, and the identities in them."""
+"""Reads the manifests of formats 1 and 2, and the identities in them."""
 
 from typing import Any
 
@@ -8,14 +8,14 @@ from otaflsim.experiments.store.migrate import classes
 from otaflsim.experiments.store.migrate.keys import KEYS, spelt_out
 from otaflsim.experiments.store.migrate.old import Old
 
-# Format 2 marked the runs that it trained rightly, and format 1 had not.
+# Format 2 added these marks to the runs that it trained correctly and format 1 did not.
 _MARKS = ("complex weights", "head")
 _SCHEME = f"link.scheme{CONTENT}"
 _UNRECORDED = ("file ", "code ", "module ")
 
 
 def manifest(stored: Table) -> Table:
-    """A manifest in today's form. Its ``format`` still tells how to read the folder's files."""
+    """Convert a manifest to the current form. Its ``format`` still says how to read the files."""
     format, identity = stored.get("format", FORMAT), stored.get("identity")
     if format not in range(1, FORMAT) or not isinstance(identity, dict):
         return stored
@@ -29,13 +29,14 @@ def manifest(stored: Table) -> Table:
 
 
 def identity_beside(manifest: Table, wanted: Table, experiment: Any = None) -> Table:
-    """The identity in ``manifest``, with the entries of ``wanted`` that its format left out.
+    """Return the identity in ``manifest``, with the entries of ``wanted`` that its format omitted.
 
     Format 1 did not record the files that a plug-in imports, or what its code and a model hold
     besides their source and weights. Those are taken to be unchanged. Of any other object it kept
     only the type, which identifies nothing.
 
-    ``experiment`` is the one that is ``wanted``; a sweep and a link-only point have none.
+    ``experiment`` is the experiment whose identity is ``wanted``. A sweep and a link-only point
+    have none.
     """
     identity, format = manifest["identity"], manifest["format"]
     if format == FORMAT:
@@ -63,6 +64,6 @@ def identity_beside(manifest: Table, wanted: Table, experiment: Any = None) -> T
 
 
 def recorded_by_all(identity: Table) -> Table:
-    """The entries that every format records alike, by which old folders are looked up."""
+    """Return the entries that every format records alike, by which old folders are looked up."""
     varying = {row.key for row in KEYS}
     return {k: v for k, v in identity.items() if k not in varying and not k.endswith(CONTENT)}

@@ -1,4 +1,4 @@
-"""An old run's settings, as the conditions of the migration's tables read them."""
+"""Wraps an old run's settings, for the conditions in the migration's tables."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,26 +22,27 @@ _UNNAMED_PARTS = {"link.compressor": "rand-k", "link.attack": "sign-flip"}
 
 @dataclass(frozen=True)
 class Old:
-    """A resolved config, an identity, or a point of a sweep, which leaves its defaults out.
+    """The settings of an old run: a resolved config, an identity, or a point of a sweep.
 
-    Today's code may refuse these settings, so nothing here parses them or imports a plug-in.
+    A point leaves its defaults out. The current code may refuse these settings, so nothing here
+    parses them or imports a plug-in.
     """
 
     flat: Table
     format: int
     versions: Table = field(default_factory=dict)
-    """Of the packages that ran it, as far as they are known."""
+    """The versions of the packages that ran it, as far as they are known."""
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.flat.get(key, default)
 
     def has(self, key: str) -> bool:
-        """Whether a key is set, or a table is switched on."""
+        """Return whether a key is set, or a table is switched on."""
         entries = (value for name, value in self.flat.items() if f"{name}.".startswith(f"{key}."))
         return any(value is not None and value is not False for value in entries)
 
     def part(self, table: str) -> str:
-        """The name that a table chooses, such as ``link.channel``; empty if it is switched off."""
+        """Return the name that a table such as ``link.channel`` chooses, or "" if it is off."""
         name = self.get("link.scheme" if table == "link" else f"{table}.name") or self.get(table)
         unnamed = _UNNAMED_PARTS.get(table, "") if self.has(table) else ""
         return str(name or _USUAL_PARTS.get(table, unnamed)).lower()
@@ -55,7 +56,7 @@ class Old:
 
     @property
     def algorithm(self) -> str:
-        """Empty in a link-only sweep."""
+        """The algorithm's name, which is empty in a link-only sweep."""
         return self.part("algorithm") if self.trains else ""
 
     @property
@@ -64,7 +65,7 @@ class Old:
 
     @property
     def population(self) -> int | str | None:
-        """The clients that train; None where the data decides that."""
+        """The number of clients that train, or None if the data decides it."""
         is_open = self.has("updates.path") or self.get("data.partition") == "natural"
         usual = None if is_open or "clients" in self.get("from_python", ()) else _USUAL_CLIENTS
         clients = self.get("data.clients" if self.trains else "updates.clients", usual)
@@ -89,6 +90,6 @@ class Old:
 
     @property
     def lacks_path_loss(self) -> bool:
-        """Whether true powers met a channel of unit gain."""
+        """Whether transmit powers in dBm were used with a channel of unit gain."""
         is_bare = self.part("link.channel") in _STATISTICAL and not self.has("link.cell")
         return is_bare and self.has("link.power")

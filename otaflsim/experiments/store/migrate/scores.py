@@ -1,4 +1,4 @@
-"""The scores of formats 1 and 2, in which MetaVers and the baselines pooled their accuracies.
+"""Migrates the scores of formats 1 and 2, in which MetaVers and the baselines pooled accuracies.
 
 Today an accuracy is the mean over clients, unless its name ends in ``_pooled``. A pooled score
 moves to that name, and the mean takes its place where the run recorded one.
@@ -20,7 +20,7 @@ _TOOK_MEANS = ("fomaml", "maml", "fedsgd")
 
 
 def rows(stored: list[Table], manifest: Table) -> list[Table]:
-    """The rows of the run that has this manifest. Migrating them again changes nothing."""
+    """Migrate the rows of the run that has this manifest. Migrating them again changes nothing."""
     format = manifest.get("format", FORMAT)
     if format == FORMAT:
         return stored
@@ -37,7 +37,7 @@ def rows(stored: list[Table], manifest: Table) -> list[Table]:
 
 
 def table(stored: pd.DataFrame, manifest: Table) -> pd.DataFrame:
-    """A run's ``metrics.csv``, as numbers or as cells of text."""
+    """Migrate a run's ``metrics.csv``, whose cells may be numbers or text."""
     if manifest.get("format", FORMAT) == FORMAT:
         return stored
     migrated = pd.DataFrame(rows(stored.to_dict("records"), manifest), stored.index)
@@ -47,7 +47,10 @@ def table(stored: pd.DataFrame, manifest: Table) -> pd.DataFrame:
 def results(
     stored: pd.DataFrame, manifest: Table, identity_of: Callable[[str], Table]
 ) -> pd.DataFrame:
-    """A sweep's ``results.csv``. ``identity_of`` a point is empty if its folder is gone."""
+    """Migrate a sweep's ``results.csv``.
+
+    ``identity_of`` returns a point's identity, which is empty if its folder is gone.
+    """
     if manifest.get("format", FORMAT) == FORMAT or not {"point", "accuracy"} <= set(stored):
         return stored
     points = []

@@ -1,4 +1,4 @@
-"""The points of a sweep of format 1 or 2, whose config leaves the defaults of its time out."""
+"""Migrates the points of a sweep of format 1 or 2, whose config omits the defaults of its time."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -33,7 +33,7 @@ class Runs(Protocol):
 
 
 def point(base: Table, changes: Table) -> Table:
-    """`override`, as in the format that the ``base`` of a sweep names, if it names one."""
+    """Apply ``changes`` to a sweep's ``base``, with the defaults of any format that it names."""
     flat = override(base, changes)
     format = flat.pop(DEFAULTS_OF, FORMAT)
     if type(format) is not int or format not in range(1, FORMAT + 1):
@@ -45,7 +45,7 @@ def point(base: Table, changes: Table) -> Table:
 
 
 def _dropped(base: Table, changes: Table, flat: Table, format: int) -> set[str]:
-    """The keys of a point's ``flat`` settings that it did not inherit from ``base`` then."""
+    """Return the keys of a point's ``flat`` settings that it did not then inherit from ``base``."""
     before, after = (Old(_marked(each), format) for each in (base, flat))
     new = (keys for chose, keys in _NOT_INHERITED.items() if chose(after) and not chose(before))
     tables = tuple(f"{key}." for keys in new for key in keys)
@@ -68,7 +68,10 @@ class OldSweep:
         self._format, self._runs, self._flat = manifest.get("format", FORMAT), runs, flat
 
     def refuse_wrong_settings(self) -> None:
-        """Call it before the points are parsed, as today's code may refuse such settings."""
+        """Refuse a sweep whose stored runs gave wrong results.
+
+        Call it before the points are parsed, because the current code may refuse their settings.
+        """
         for path, manifest in self._runs.manifests.items() if self._format != FORMAT else ():
             refuse_wrong(path, manifest, remedy=_REUSE)
 
