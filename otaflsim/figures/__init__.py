@@ -1,4 +1,4 @@
-"""Result tables in, plots out. matplotlib and pandas load when a function is first asked for."""
+"""Draws figures and tables from results. matplotlib and pandas are imported on first use."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""Horizontal bars: one mean to a category."""
+"""Draws horizontal bar charts, with one mean for each category."""
 
 from collections.abc import Mapping
 
@@ -29,7 +29,8 @@ def draw_bars(ax: Axes, panel: Panel, looks: Mapping[str, int]) -> style.Entries
     means, limits = view.rows["mean"], chart.display.xlim
     if view.is_log:
         scales.set_log(ax, "x", means)
-    # A bar's length means nothing on a logarithmic axis, or on one that is cut short of zero.
+    # A bar's length means nothing on a logarithmic axis, or on one that excludes zero. Dots are
+    # drawn there instead.
     low, high = limits or (None, None)
     is_dots = bool(view.is_log or view.unit.decibels or (low or 0) > 0 or (high or 0) < 0)
     categories = view.values(chart.x) if chart.x else []
@@ -78,7 +79,7 @@ def draw_bars(ax: Axes, panel: Panel, looks: Mapping[str, int]) -> style.Entries
 
 
 def _draw_error(ax: Axes, row: pd.Series, at: float) -> None:
-    """The interval and the closed form of one bar."""
+    """Draw the error bar and the closed-form value of one bar."""
     if np.isfinite(mean := row["mean"]):
         reach = np.clip([[mean - row["low"]], [row["high"] - mean]], 0, None)
         ax.errorbar(mean, at, xerr=reach, fmt="none", ecolor="black", elinewidth=0.6, capsize=2)
@@ -96,7 +97,7 @@ def _write_number(ax: Axes, view: View, row: pd.Series, at: float) -> None:
     if np.isnan(mean):
         ax.annotate(marks, (0, at), (4, 0), xycoords=ax.get_yaxis_transform(), **text)
         return
-    # Right of a bar that points left, the number stands clear of it.
+    # The number goes to the right of a bar that points left, so that it does not cover the bar.
     base = 0 if ax.patches and mean < 0 else np.nan
     end = np.clip(np.nanmax([mean, row["high"], row["predicted"], base]), *ax.get_xlim())
     number = style.signed(labels.amount(mean, row["sem"], view.decimals))

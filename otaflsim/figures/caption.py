@@ -1,4 +1,4 @@
-"""What the means, bands and marks stand for: a figure's caption, and a table's note."""
+"""Writes a figure's caption and a table's notes, which explain the means, bands and marks."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _BANDS = {
 
 
 def caption(views: Sequence[View], *, is_offset: bool) -> str:
-    """The text beside an image. ``is_offset`` says whether series were moved sideways."""
+    """Return the caption of an image. ``is_offset`` says whether series were moved sideways."""
     rows = pd.concat([view.means for view in views])
     headings = dict.fromkeys(view.heading for view in views)
     notes = [_subject(views[0]) if len(views) == 1 else "; ".join(headings) + "."]
@@ -59,7 +59,10 @@ def _control_notes(view: View) -> list[str]:
 
 
 def spread_over(rows: pd.DataFrame) -> str:
-    """What the errors of these rows were measured over. One link-only seed has many trials."""
+    """Say whether these rows' errors were measured over seeds or over trials.
+
+    A link-only point with a single seed has an error over its many trials.
+    """
     is_lone = rows["averaged"] == 1
     if is_lone.any() and not is_lone.all():
         return "seeds, or over trials where there is one seed"
@@ -67,7 +70,7 @@ def spread_over(rows: pd.DataFrame) -> str:
 
 
 def method_notes(view: View) -> list[str]:
-    """Sentences on how the numbers were derived from the runs."""
+    """Return sentences on how the numbers were derived from the runs."""
     notes = []
     if view.chart.at is not None:
         notes.append(interpolation_note(view, view.chart.at[0]))
@@ -82,19 +85,19 @@ def method_notes(view: View) -> list[str]:
 
 
 def interpolation_note(view: View, cost: str) -> str:
-    """How a seed's metric was read at an amount of this cost."""
+    """Return a sentence on how a seed's metric was read at a given amount of ``cost``."""
     return f"Each seed is interpolated linearly in {view.cost_name(cost)} between two evaluations."
 
 
 def seed_count(rows: pd.DataFrame) -> str:
-    """How many seeds stand behind these rows, such as ``"3 seeds"`` or ``"2 to 5 seeds"``."""
+    """Return the number of seeds in these rows as text: ``"3 seeds"`` or ``"2 to 5 seeds"``."""
     counts = rows.loc[rows["seeds"] > 0, "seeds"]
     least, most = int(counts.min()), int(counts.max())
     return f"{least} to {most} seeds" if least < most else f"{most} seed{'s' * (most > 1)}"
 
 
 def letters(rows: pd.DataFrame, chart: Chart | None = None) -> list[str]:
-    """Each letter that marks one of the rows, with its meaning in the ``chart`` that has them."""
+    """List each letter that marks one of the rows, with its meaning in ``chart``."""
     meanings = chart.flag_words if chart else {}
     return [
         f"{letter}: {meanings.get(name, words)}"
@@ -106,7 +109,7 @@ def letters(rows: pd.DataFrame, chart: Chart | None = None) -> list[str]:
 def flag_notes(
     rows: pd.DataFrame, chart: Chart | None = None, *, lettered: bool = True
 ) -> list[str]:
-    """Sentences that explain the letters in use, and say which seeds are in the means."""
+    """Return sentences that explain the letters in use, and say which seeds are in the means."""
     used = letters(rows, chart)
     notes = [f"Seeds marked {'; '.join(used)}."] if used and lettered else []
     miss = "Where a seed missed the target, the mean cost is unknown."

@@ -1,4 +1,4 @@
-"""Files and DataFrames as tables of cells, and those cells as numbers or settings."""
+"""Reads files and DataFrames as tables of cells, and converts the cells to numbers or settings."""
 
 import math
 import re
@@ -17,21 +17,24 @@ Source: TypeAlias = str | Path | pd.DataFrame
 
 _FREE_TEXT = ("source", "experiment", "label", "note")
 _TEXT_COLUMNS = ("point", "row", "column", "tuned", *_FREE_TEXT)
-_SPACE = r"[^\S\n\r\v\f\x1c-\x1e\x85\u2028\u2029]"  # but no line break
+_SPACE = r"[^\S\n\r\v\f\x1c-\x1e\x85\u2028\u2029]"  # any white space except a line break
 _PADDING = re.compile(rf"\A{_SPACE}+|{_SPACE}+\Z")
 _QUOTED_OR_ROW_END = re.compile(r'("[^"]*")|\r(\n)')
-# A spreadsheet takes these for formulas, unless an apostrophe stands before them.
+# A spreadsheet reads these as formulas, unless they start with an apostrophe.
 _FORMULA = re.compile(r"'*\s*[-+=@]")
 _APOSTROPHE = re.compile(rf"\A'(?={_FORMULA.pattern})")
-# A negative number as accountants write it, or a formula's error.
+# This matches a negative number as accountants write it, or the error value of a formula.
 _SPREADSHEET_NUMBER = r"\(\d+([.,]\d+)?\)|\d+([.,]\d+)?-|#N/A|#[A-Z/0]+[!?]"
 
 
 def read_cells(source: Source, names: Collection[str]) -> pd.DataFrame:
-    """Cells of text, empty where missing; but a DataFrame's columns of numbers stay as they are.
+    """Read a table as cells of text, which are empty where a value is missing.
 
-    The index names each row's place, for errors. ``names`` are columns, in lower case, by which
-    the header is known. If it has one only in another case, all columns are put in lower case.
+    A DataFrame's numeric columns stay numeric. The index names each row's place, for error
+    messages.
+
+    ``names`` are lower-case column names by which the header is recognised. If the header has one
+    of them only in another letter case, all its columns are put in lower case.
     """
     if isinstance(source, pd.DataFrame):
         name = "the DataFrame"
@@ -52,7 +55,7 @@ def read_cells(source: Source, names: Collection[str]) -> pd.DataFrame:
 
 
 def write_cells(table: pd.DataFrame, path: Path) -> None:
-    """Write ``table`` atomically, as a CSV in which no text is a formula to a spreadsheet."""
+    """Write ``table`` atomically as a CSV, escaping text that looks like a formula."""
     text = table.select_dtypes(exclude="number")
     table = table.assign(**{name: text[name].astype(object).map(_quoted) for name in text})
     table = table.rename(columns=_quoted)
@@ -62,7 +65,7 @@ def write_cells(table: pd.DataFrame, path: Path) -> None:
 
 
 def has_column(source: Source, name: str) -> bool:
-    """Whether a table has a column of this lower-case name, in any letter case."""
+    """Return whether a table has a column with this lower-case name, in any letter case."""
     if isinstance(source, pd.DataFrame):
         return name in [str(column).lower() for column in source.columns]
     with reading(Path(source)):
@@ -70,7 +73,11 @@ def has_column(source: Source, name: str) -> bool:
 
 
 def _trimmed(column: pd.Series) -> pd.Series:
-    """A label or a key's value keeps a line break at its end, as a non-raw "\\rho" has one."""
+    """Strip the white space around a column's text.
+
+    A label or a key's value keeps a line break at either end, because a non-raw "\\rho" starts with
+    one.
+    """
     if is_any_real_numeric_dtype(column):
         return column
     if column.name in _FREE_TEXT or "." in column.name:
@@ -104,7 +111,7 @@ def _read_file(path: Path, names: Collection[str]) -> pd.DataFrame:
 
 
 def numbers(column: pd.Series) -> pd.Series:
-    """A column of cells as floats."""
+    """Convert a column of cells to floats, and raise `InputError` for a cell that is no number."""
     if not is_any_real_numeric_dtype(column):
         for place, cell in column[[number(cell) is None for cell in column]].items():
             raise InputError(
@@ -116,7 +123,7 @@ def numbers(column: pd.Series) -> pd.Series:
 
 
 def setting(value: object) -> str:
-    """One spelling for each setting, so that 1e-3 matches 0.001, 1.0 matches 1 and True true."""
+    """Return a setting's standard spelling, so that 1e-3 matches 0.001 and 1.0 matches 1."""
     text = str(value)
     parsed = number(text)
     if text.lower() in ("true", "false"):
@@ -135,13 +142,13 @@ def check_settings(cells: pd.Series) -> None:
 
 
 def is_numeric(column: pd.Series) -> bool:
-    """Whether a column of settings holds finite numbers, and otherwise only empty cells."""
+    """Return whether a column of settings holds finite numbers, and otherwise only empty cells."""
     values = [number(cell) for cell in column.unique() if cell]
     return bool(values) and all(value is not None and math.isfinite(value) for value in values)
 
 
 def ordered(column: pd.Series) -> list[str]:
-    """The distinct settings: numbers ascending, then text as it first appears, then the empty."""
+    """Sort the distinct settings: numbers ascending, then text as it appears, then ""."""
 
     def rank(text: str) -> tuple[int, float]:
         value = number(text)

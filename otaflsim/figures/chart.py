@@ -1,4 +1,4 @@
-"""A chart: the numbers of one plot and how to show them. A figure's CSV holds its charts."""
+"""Defines a chart: the numbers of one plot, and how to show them. A figure's CSV stores charts."""
 
 import json
 import math
@@ -31,7 +31,10 @@ FLAGS = {
     "unreached": ("N", "missed the target"),
     "runaway": ("R", "ran away"),
 }
-"""What can befall a seed: the column that counts it, its letter and its words."""
+"""Maps each thing that can go wrong with a seed to its letter and its words.
+
+The keys are also the columns that count such seeds.
+"""
 COUNTS = ("seeds", "averaged", *FLAGS)
 COLUMNS = (*ESTIMATES, *COUNTS, "lone_seed")
 _OPTIONS = ("kind", "value", "x", "y", "by", "goal", "target", "log")
@@ -44,7 +47,10 @@ class Chart:
     """The numbers of one metric, and how they are shown."""
 
     kind: str
-    """``progress`` (along each run), ``curves`` (along a swept key), ``heatmap`` or ``bars``."""
+    """The kind of plot: ``progress``, ``curves``, ``heatmap`` or ``bars``.
+
+    ``progress`` follows each run over rounds or a cost, and ``curves`` follows a swept key.
+    """
     value: str
     """The metric shown."""
     x: str = ""
@@ -55,12 +61,13 @@ class Chart:
     target: float | None = None
     log: str = "auto"
     rows: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
-    """The `places` as text, then `COLUMNS`. ``low`` and ``high`` bound the 95% interval.
+    """The numbers to draw. The columns are the `places` as text, and then `COLUMNS`.
 
-    A row with a ``lone_seed`` is a point on the curve of one seed that is in no mean.
+    ``low`` and ``high`` bound the 95% confidence interval. A row with a ``lone_seed`` is a point on
+    the curve of one seed that is left out of the means.
     """
     rises: bool = False
-    """Whether ``goal`` reaches ``target`` from below. Only making the rows needs it."""
+    """Whether ``goal`` reaches ``target`` from below. It is needed only to compute the rows."""
     versus: tuple[Name, ...] = ()
     """If set, the rows are paired differences from the runs that have these values."""
     display: Display = field(default_factory=Display)
@@ -69,7 +76,7 @@ class Chart:
     energy_unit: str = ""
     """``J``, if the runs' energy is known to be in joules."""
     tuned: tuple[tuning.Tuning, ...] = ()
-    """What the runs tuned."""
+    """The keys that the runs tuned, with their grids."""
     own: pd.DataFrame | None = field(default=None, compare=False)
     """The `rows` without ``versus``, which a table shows beside the differences."""
 
@@ -99,7 +106,7 @@ class Chart:
         return "energy" in (self.x, self.value, self.at and self.at[0])
 
     def unit_of(self, metric: str) -> str:
-        """The unit of a metric's numbers; empty if they have none, or none that is known."""
+        """Return the unit of a metric, or an empty string if it has none or the unit is unknown."""
         return self.energy_unit if metric == "energy" else labels.unit_of(metric, is_key=False)
 
     @property
@@ -110,19 +117,22 @@ class Chart:
 
 
 def without_partial_costs(rows: pd.DataFrame) -> pd.DataFrame:
-    """Blank the mean wherever a seed missed the target or the cost: the others would bias it."""
+    """Blank the mean wherever a seed missed the target or the cost.
+
+    A mean over only the other seeds would be biased.
+    """
     missed = rows["unreached"] > 0
     blanks = {name: rows[name].mask(missed) for name in ESTIMATES}
     return rows.assign(**blanks, averaged=rows["averaged"].mask(missed, 0))
 
 
 def flags(row: pd.Series) -> str:
-    """What befell a row's seeds: ``"1D 2R"`` is one diverged and two runaway."""
+    """Return the marks of a row's seeds: ``"1D 2R"`` means that one diverged and two ran away."""
     return " ".join(f"{row[name]:.0f}{letter}" for name, (letter, _) in FLAGS.items() if row[name])
 
 
 def to_table(charts: Sequence[Chart], width: str | None) -> pd.DataFrame:
-    """A figure's CSV: its numbers, then the ``plot_*`` columns that say how to draw them."""
+    """Build a figure's CSV: its numbers, and the ``plot_*`` columns that say how to draw them."""
     tables = []
     for panel, chart in enumerate(charts):
         options = {name: getattr(chart, name) for name in _OPTIONS} | {"by": "|".join(chart.by)}
@@ -132,7 +142,7 @@ def to_table(charts: Sequence[Chart], width: str | None) -> pd.DataFrame:
         options |= {"at": chart.at and f"{chart.at[0]}={setting(chart.at[1])}"}
         options |= {"energy_unit": chart.energy_unit, "tuned": tuning.to_cell(chart.tuned)}
         stated = {f"plot_{name}": v for name, v in options.items() if v not in ("", None)}
-        # Own means have columns of their own, so that none is taken for a difference.
+        # The series' own means get separate columns, so that none is mistaken for a difference.
         own = [] if chart.own is None else [chart.own.rename(columns=_OWN)]
         tables.append(pd.concat([chart.rows, *own]).assign(**stated))
     table = pd.concat(tables, ignore_index=True)
@@ -143,7 +153,7 @@ def to_table(charts: Sequence[Chart], width: str | None) -> pd.DataFrame:
 
 
 def from_table(source: Source) -> tuple[list[Chart], str | None]:
-    """The charts and the width that `to_table` stored."""
+    """Read the charts and the width that `to_table` stored."""
     options = [f"plot_{name}" for name in (*_OPTIONS, *_EXTRAS)]
     cells = read_cells(source, [*options, *COLUMNS])
     cells = cells.assign(
@@ -188,7 +198,7 @@ def from_table(source: Source) -> tuple[list[Chart], str | None]:
 
 
 def _stored(cells: pd.DataFrame, places: list[str]) -> pd.DataFrame:
-    """A chart's rows, from their cells."""
+    """Convert the cells of a figure's CSV to a chart's rows."""
     rows = cells[[*places, *COLUMNS]]
     for key in set(places) - {"label", "source"}:
         check_settings(rows[key])

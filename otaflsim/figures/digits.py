@@ -1,4 +1,4 @@
-"""A measured number as text, with no more digits than its error supports."""
+"""Formats a measured number with no more digits than its error supports."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,12 @@ from decimal import Decimal
 def written(
     mean: float, error: float, beside: Sequence[float] = (), decimals: int | None = None
 ) -> tuple[list[str], int]:
-    """``mean`` and the numbers ``beside`` it, rounded alike, and the power of ten that they share.
+    """Return ``mean`` and the numbers ``beside`` it as text, and the power of ten that they share.
 
-    The mean has ``decimals``, or else three significant digits, unless ``error`` supports fewer:
-    it ends at the error's first digit, or at its second if the first is 1. Up to two more digits
-    keep an error that stands beside it from reading as zero.
+    All are rounded to the same place. The mean gets ``decimals`` decimals, or else three
+    significant digits, unless ``error`` supports fewer. It then ends at the error's first digit, or
+    at the second if the first is 1. Up to two more digits are added, so that an error printed
+    beside the mean does not read as zero.
     """
     if not math.isfinite(mean):
         return [str(number) for number in (mean, *beside)], 0
@@ -31,7 +32,7 @@ def written(
 
 
 def _exponent(number: float, significant: int) -> int:
-    """Of the first digit, once the number is rounded."""
+    """Return the power of ten of the first digit, after rounding to ``significant`` digits."""
     return int(f"{number:.{significant - 1}e}".partition("e")[2])
 
 

@@ -1,17 +1,17 @@
-"""How a chart's numbers are shown. None of these settings changes the numbers in its CSV."""
+"""Defines how a chart's numbers are shown. These settings do not change the numbers in its CSV."""
 
 import json
 from dataclasses import asdict, dataclass
 
 Limits = tuple[float | None, float | None]
-"""An axis's ends, in the unit shown. One that is None follows the data."""
+"""The two ends of an axis, in the unit shown. An end that is None follows the data."""
 Name = tuple[str, str]
 """A key, and one of its values."""
 
 
 @dataclass(frozen=True)
 class Display:
-    """`plot`'s options of the same names, checked. None is the default of the kind of chart."""
+    """Holds the checked display options of `plot`. None means the default for the kind of chart."""
 
     row: str | None = None
     column: str | None = None
@@ -25,22 +25,22 @@ class Display:
     ylim: Limits | None = None
     clim: Limits | None = None
     rename: tuple[tuple[str, str, str], ...] = ()
-    """A key, its value, and the text that stands for them."""
+    """Each entry has a key, one of its values, and the text to show for them."""
     order: tuple[Name, ...] = ()
 
     @property
     def renamed(self) -> dict[Name, str]:
-        """`rename`, for look-up."""
+        """The entries of `rename`, as a dict from (key, value) to the text."""
         return {(key, value): text for key, value, text in self.rename}
 
     def to_cell(self) -> str:
-        """The settings that were made, as JSON; empty if there are none."""
+        """Return the settings that were made as JSON, or an empty string if there are none."""
         made = {name: value for name, value in asdict(self).items() if value not in (None, ())}
         return json.dumps(made, ensure_ascii=False) if made else ""
 
     @classmethod
     def from_cell(cls, cell: str) -> "Display":
-        """The reverse of `to_cell`. Raises ValueError or TypeError if the cell is damaged."""
+        """Parse the output of `to_cell`. A damaged cell raises ValueError or TypeError."""
         stored = dict(json.loads(cell or "{}"))
         for name, value in stored.items():
             if name.endswith("lim"):
@@ -54,7 +54,7 @@ class Display:
 
 
 def texts_of(entries: list[list[object]], length: int) -> tuple[tuple[str, ...], ...]:
-    """JSON's lists as tuples of ``length`` texts, or a ValueError."""
+    """Convert JSON lists to tuples of ``length`` strings. Another length raises ValueError."""
     if any(len(entry) != length for entry in entries):
         raise ValueError(entries)
     return tuple(tuple(map(str, entry)) for entry in entries)

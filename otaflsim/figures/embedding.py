@@ -1,4 +1,4 @@
-"""Embeddings projected on a plane, a panel to a model."""
+"""Draws embeddings that were projected on a plane, with one panel for each model."""
 
 from pathlib import Path
 

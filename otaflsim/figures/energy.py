@@ -1,4 +1,4 @@
-"""What runs record of their energy: whether it is in joules, and whether it means little."""
+"""Finds out whether runs measure their energy in joules, and whether it is meaningful."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,18 +12,24 @@ from otaflsim.figures.folders import read_identity
 from otaflsim.figures.results import POINT_NAME, Results
 
 _NOISE, _POWER = "link.sigma_g", "link.power.tx_dbm"
-# By a key: the entry of a DataFrame's ``attrs`` that lists the points which have it.
+# Maps a config key to the entry of a DataFrame's ``attrs`` that lists the points which set it.
 _ATTRS = {_NOISE: "fixed_sigma_g", _POWER: "true_power"}
 
 
 def unit_of_energy(results: Results) -> str:
-    """``J`` if every run that spends energy has ``link.power``. Otherwise power has no scale."""
+    """Return ``J`` if every run that spends energy sets ``link.power``, or else an empty string.
+
+    Without that table, the transmit power has no physical scale.
+    """
     has_power = _spenders_with(_POWER, results)
     return "J" if has_power and all(has_power) else ""
 
 
 def warn_of_fixed_noise(charts: Sequence[Chart], results: Results | None = None) -> None:
-    """``results`` are the runs that the charts show, unless those are redrawn from their CSV."""
+    """Warn if a chart shows the energy of runs with a fixed ``link.sigma_g``.
+
+    ``results`` are the runs that the charts show. They are None for charts redrawn from a CSV.
+    """
     charts = [chart for chart in charts if chart.shows_energy]
     if not charts:
         return
@@ -39,8 +45,8 @@ def warn_of_fixed_noise(charts: Sequence[Chart], results: Results | None = None)
 
 
 def _spenders_with(key: str, results: Results) -> list[bool]:
-    """For each run that spends energy, whether it has the key."""
-    # What sends nothing, as the ideal link, may carry the key without using it.
+    """Return, for each run that spends energy, whether it sets ``key``."""
+    # A run that spends no energy, as over the ideal link, may have the key without using it.
     runs = results.rows[results.rows["energy"] > 0].drop_duplicates("point")
     return [
         has_key
@@ -54,13 +60,13 @@ def _stated(key: str, runs: pd.DataFrame) -> list[bool]:
 
 
 def _recorded(key: str, source: Source, runs: pd.DataFrame) -> Iterator[bool]:
-    """For each run of one source, whether it has the key, by the best record that it has."""
+    """Yield whether each run of one source sets ``key``, using the best record available."""
     if isinstance(source, pd.DataFrame):
         named = source.attrs.get(_ATTRS[key])
         yield from _stated(key, runs) if named is None else runs[POINT_NAME].isin(map(str, named))
         return
     path = Path(source)
-    # Any other file may merely lie in a folder.
+    # Only these two files belong to their folder. Any other file may just happen to lie there.
     folder = path.parent if path.name in ("results.csv", "metrics.csv") else path
     shared = read_identity(folder).get(key) not in (None, "None", "(varies)")
     points = {point.name: point for point in folder.glob("points/*")}

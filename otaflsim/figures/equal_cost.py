@@ -1,4 +1,4 @@
-"""``--at``: each run's metric at one cost, interpolated and never extrapolated."""
+"""Implements ``--at``, which interpolates each run's metric at one cost and never extrapolates."""
 
 import math
 from collections.abc import Mapping
@@ -13,11 +13,11 @@ from otaflsim.figures.labels import COSTS, METRICS
 from otaflsim.figures.results import Results
 
 ROUNDING = 1e-9
-"""Two costs that differ by this share are one, since a sum of floats is not exact."""
+"""Costs within this relative difference count as equal, because a sum of floats is not exact."""
 
 
 def parse(given: str | Mapping[str, float], results: Results) -> tuple[str, float]:
-    """The cost that ``--at`` names, and how much of it."""
+    """Parse ``--at`` into the name of a cost and its amount."""
     if isinstance(given, Mapping):
         given = ",".join(f"{name}={amount}" for name, amount in given.items())
     name, _, text = (part.strip() for part in str(given).partition("="))
@@ -28,7 +28,9 @@ def parse(given: str | Mapping[str, float], results: Results) -> tuple[str, floa
             "unit, as in energy=0.5"
         )
     if "round" not in results.metrics:
-        raise InputError(f"{option}: needs runs with rounds, and these have none; leave it out")
+        raise InputError(
+            f"{option}: this option needs runs with rounds, and these have none; leave it out"
+        )
     rows = results.rows
     logged = [metric for metric in results.metrics if rows[metric].notna().any()]
     # A metric of the user's own may be a cost too.
@@ -36,19 +38,22 @@ def parse(given: str | Mapping[str, float], results: Results) -> tuple[str, floa
     cost = next((metric for metric in allowed if metric.lower() == name.lower()), None)
     if cost is None:
         remedy = suggest(name, [metric for metric in logged if metric in COSTS] or ["round"])
-        raise InputError(f"{option}: not a cost that these runs log; {remedy}")
+        raise InputError(f"{option}: this is not a cost that these runs log; {remedy}")
     if (rows.dropna(subset=cost).groupby("point")[cost].diff() < 0).any():
         raise InputError(f"{option}: {cost} does not accumulate; use round or a cost")
     if (most := rows[cost].max()) < amount * (1 - ROUNDING):
-        warn(f"{option}: no run gets that far, as the most is {most:.6g}; give less, or run longer")
+        warn(
+            f"{option}: no run gets that far, as the most that one spends is {most:.6g}; give a "
+            "smaller value, or run longer"
+        )
     return cost, amount
 
 
 def read_at(run: pd.DataFrame, metric: str, cost: str, amount: float) -> tuple[float, int | None]:
-    """One run's metric when it has first spent ``amount``, and the position of the row by then.
+    """Return a run's metric at the moment when it has spent ``amount`` of ``cost``.
 
-    The position is None if the run was not evaluated that late. The metric is NaN if there is no
-    evaluation on one side.
+    Also return the position of the first evaluation at or after that moment, or None if there is
+    none. The metric is NaN unless it was evaluated at that moment, or both before and after it.
     """
     spent, values = run[cost].to_numpy(), run[metric].to_numpy()
     is_scored = ~np.isnan(values) & np.isfinite(spent)
@@ -67,7 +72,7 @@ def read_at(run: pd.DataFrame, metric: str, cost: str, amount: float) -> tuple[f
 
 
 def end_together(runs: pd.DataFrame) -> bool:
-    """Whether the runs' last rows are their first past one amount of a cost, as by ``stop_at``."""
+    """Return whether all runs end on first passing the same cost, as they do under ``stop_at``."""
     costs = [cost for cost in COSTS if cost in runs and cost != "round"]
     is_last = ~runs["point"].duplicated(keep="last")
     return bool((runs.loc[~is_last, costs].max() < runs.loc[is_last, costs].min()).any())

@@ -1,4 +1,4 @@
-"""From runs to a chart's rows: means over seeds, their intervals, and what befell each seed."""
+"""Computes a chart's rows: the means over seeds, their intervals, and each seed's outcome."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ HARMED = "harmed by a runaway"
 
 
 def estimate(values: Sequence[float] | np.ndarray) -> Row:
-    """The mean, its standard error and Student's 95% interval; NaN where values are too few."""
+    """Return the mean, its standard error and Student's 95% interval, or NaN for too few values."""
     count = len(values)
     # Dividing by a power of two is exact, and keeps sums and squares from overflowing.
     scale = 2.0 ** (math.frexp(np.abs(values).max(initial=0))[1] - 1)
@@ -35,19 +35,19 @@ def estimate(values: Sequence[float] | np.ndarray) -> Row:
 
 
 def fates_of(status: pd.Series, used: pd.Series, runaway: pd.Series) -> pd.DataFrame:
-    """For each run, whether it is ``averaged``, as ``used`` says, and each of the `FLAGS`."""
+    """Return for each run whether it is ``averaged`` (from ``used``), and each of the `FLAGS`."""
     fate = status.mask((status == "done") & ~used, "missing")
     flags = {name: fate == name for name in FLAGS}
     return pd.DataFrame(flags | {"averaged": used, "runaway": runaway}).astype(bool)
 
 
 def count(fates: pd.DataFrame) -> Row:
-    """The `COUNTS` of runs with these fates."""
+    """Count the runs in ``fates``, for each of the `COUNTS`."""
     return {name: int(fates[name].sum()) for name in fates} | {"seeds": len(fates)}
 
 
 def fill(chart: Chart, results: Results) -> Chart:
-    """The chart with its rows."""
+    """Return the chart with its rows computed from ``results``."""
     rows = []
     for place, runs in groups(chart, results):
         found = _progress(chart, runs) if chart.is_progress else [_outcome(chart, runs)]
@@ -56,7 +56,7 @@ def fill(chart: Chart, results: Results) -> Chart:
 
 
 def groups(chart: Chart, results: Results) -> Iterator[tuple[dict[str, str], pd.DataFrame]]:
-    """Each place in the chart, with the runs there, which differ only in their seed."""
+    """Yield each place in the chart with its runs, which differ only in their seed."""
     places = list(chart.by) if chart.is_progress else chart.places
     table = results.rows.assign(**{HARMED: harmful(results.rows)})
     extras = ["round", f"{chart.value}_sem", f"{chart.value}_predicted"]
@@ -74,7 +74,7 @@ def groups(chart: Chart, results: Results) -> Iterator[tuple[dict[str, str], pd.
 
 
 def with_rows(chart: Chart, rows: list[Row]) -> Chart:
-    """The chart with these rows, in which a count that is absent is zero."""
+    """Return the chart with these rows. A count that is absent becomes zero."""
     filled = pd.DataFrame(rows).reindex(columns=[*chart.places, *COLUMNS])
     filled[list(COUNTS)] = filled[list(COUNTS)].fillna(0)
     filled["lone_seed"] = [row.get("lone_seed", "") for row in rows]
@@ -82,7 +82,10 @@ def with_rows(chart: Chart, rows: list[Row]) -> Chart:
 
 
 def outcomes(chart: Chart, runs: pd.DataFrame) -> tuple[pd.Series, pd.DataFrame]:
-    """By seed, each run's last value, value at a cost or cost to the target, and its fate."""
+    """Return one value for each seed, and the seed's flags.
+
+    The value is the last value of the metric, its value at a cost, or the cost to reach the target.
+    """
     last = runs.drop_duplicates("seed", keep="last").set_index("seed")
     status = last["status"]
     if chart.at is not None:
@@ -118,7 +121,10 @@ def outcomes(chart: Chart, runs: pd.DataFrame) -> tuple[pd.Series, pd.DataFrame]
 def _at_cost(
     metric: str, cost: str, amount: float, runs: pd.DataFrame, last: pd.DataFrame
 ) -> tuple[pd.Series, pd.DataFrame]:
-    """A run that got as far as the cost is taken as it stood then, whatever befell it later."""
+    """Read each seed's metric at ``amount`` of ``cost``, and return it with the seed's flags.
+
+    A run that reached the cost counts as it stood then, whatever happened to it later.
+    """
     values, status = pd.Series(np.nan, last.index), last["status"].copy()
     harmed, unreached = last[HARMED].copy(), pd.Series(False, last.index)
     for seed, run in runs.groupby("seed"):
@@ -134,7 +140,7 @@ def _at_cost(
 
 
 def _cost(chart: Chart, run: pd.DataFrame) -> float | None:
-    """Where the line between two evaluations first meets the target; None if it never does."""
+    """Interpolate the cost at which a run first meets the target. Return None if it never does."""
     assert chart.target is not None
     scored = run[run[chart.goal].notna()]
     costs, goals = scored[chart.value].tolist(), scored[chart.goal].tolist()
@@ -162,14 +168,17 @@ def _outcome(chart: Chart, runs: pd.DataFrame) -> Row:
 
 
 def is_free(chart: Chart, runs: pd.DataFrame) -> bool:
-    """Whether the runs spend none of the cost on the x axis."""
+    """Return whether the runs spend none of the cost on the x axis."""
     return chart.x != "round" and not (runs[chart.x] > 0).any()
 
 
 def courses(chart: Chart, runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The rows that can be drawn, and by seed each run's fate."""
+    """Return the rows that can be drawn as curves, and each seed's flags."""
     if (runs.groupby("seed")[chart.x].diff() < 0).any():
-        raise InputError(f"--x {chart.x}: it does not accumulate; use a swept key, round or a cost")
+        raise InputError(
+            f"--x {chart.x}: this metric does not accumulate, so it cannot be an axis; use a "
+            "swept key, round or a cost"
+        )
     last = runs.drop_duplicates("seed", keep="last").set_index("seed")
     valid = runs[np.isfinite(runs[chart.x]) & np.isfinite(runs[chart.value])]
     used = (last["status"] == "done") & last.index.isin(valid["seed"])
@@ -179,11 +188,11 @@ def courses(chart: Chart, runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFram
 
 
 def _progress(chart: Chart, runs: pd.DataFrame) -> list[Row]:
-    """The mean curve of the finished seeds, then the curve of each other seed."""
+    """Return the mean curve of the finished seeds, followed by the curve of each other seed."""
     x, value = chart.x, chart.value
     valid, fates = courses(chart, runs)
     if is_free(chart, runs):
-        # What costs nothing, as the ideal link, is a level to compare with.
+        # A series that costs nothing, such as the ideal link, is drawn as a horizontal line.
         return [{x: ""} | _outcome(chart, runs)]
     counts, onsets = count(fates), runs[runs[HARMED]].groupby("seed")[x].min()
     finished = valid[valid["seed"].isin(fates.index[fates["averaged"]])]
@@ -200,10 +209,11 @@ def _progress(chart: Chart, runs: pd.DataFrame) -> list[Row]:
 
 
 def align(runs: pd.DataFrame, x: str, value: str) -> list[tuple[float, np.ndarray]]:
-    """Points (x, each seed's value), over the range of x that every seed covers.
+    """Return the points (x, each seed's value), over the range of x that every seed covers.
 
-    Where seeds spend differently, each is interpolated at the mean that they had spent by a round.
-    Past the rounds that they share, the points are those of the seed with the most evaluations.
+    If the seeds spend at different rates, each is interpolated at the mean cost that they had spent
+    by each round. Beyond the rounds that they share, the points are those of the seed with the most
+    evaluations.
     """
     if runs.empty:
         return []
@@ -222,7 +232,10 @@ def align(runs: pd.DataFrame, x: str, value: str) -> list[tuple[float, np.ndarra
     seeds = [(run[x].to_numpy(), run[value].to_numpy()) for _, run in runs.groupby("point")]
     start, stop = max(own[0] for own, _ in seeds), min(own[-1] for own, _ in seeds)
     if start > stop:
-        raise InputError(f"--x {x}: the seeds share no range of it; draw each, with --by seed")
+        raise InputError(
+            f"--x {x}: the seeds share no range of it, so they have no mean; draw each with --by "
+            "seed"
+        )
     grid = spent.mean(axis=1)
     if is_ragged:
         longest = max((own for own, _ in seeds), key=len)

@@ -1,4 +1,4 @@
-"""Run folders that are different experiments, although their configs do not show it."""
+"""Tells apart run folders that are different experiments, although their configs look alike."""
 
 import re
 from collections import defaultdict
@@ -9,10 +9,11 @@ from itertools import combinations
 from otaflsim.core.errors import warn
 
 KEY = "experiment"
-"""The key that parts such runs. Its value is the name of the first folder of each kind."""
+"""The key that separates such runs. Its value is the name of the first folder of each kind."""
 
 _WEIGHTS, _MODEL = "model checksum", "model content"
-# These deal the samples out after their checksum is taken, so they explain no change in it.
+# These keys partition the samples after their checksum is taken, so they cannot explain a change in
+# it.
 _DEALING = {
     f"data.{key}"
     for key in (
@@ -35,24 +36,24 @@ class Run:
 
 
 def kinds(runs: Sequence[Run]) -> list[str]:
-    """Each run's value of `KEY`, which is empty if no other run is unlike it."""
+    """Return each run's value of `KEY`. It is empty for a run without hidden differences."""
     unlike: dict[str, set[str]] = {run.name: set() for run in runs}
     for one, other in _differences(runs):
         unlike[one].add(other)
         unlike[other].add(one)
-    # Runs that are unlike the same others cannot be unlike each other.
+    # Two runs that differ from the same set of others cannot differ from each other.
     first = {frozenset[str](): ""}
     return [first.setdefault(frozenset(unlike[run.name]), run.name) for run in runs]
 
 
 def names_content(key: str, runs: Sequence[Run]) -> bool:
-    """Whether the key's values stand for data or code, between which no line can be drawn."""
+    """Return whether the key's values stand for data or code, so that no line may join them."""
     is_code = any(_CODE.search(run.identity.get(key, "")) for run in runs)
     return is_code or key in (KEY, "data.name", "data.path", "data.loader", "model.name")
 
 
 def warn_of_differences(runs: Sequence[Run], shown: set[str]) -> None:
-    """Say what parts the runs that are ``shown``."""
+    """Warn about the hidden differences between the runs that are ``shown``."""
     examples: dict[str, tuple[str, str]] = {}
     for pair, entries in _differences(runs).items():
         if shown.issuperset(pair):
@@ -66,7 +67,7 @@ def warn_of_differences(runs: Sequence[Run], shown: set[str]) -> None:
 
 
 def _differences(runs: Sequence[Run]) -> dict[tuple[str, str], list[str]]:
-    """For each pair of unlike runs, the entries in which they differ unseen."""
+    """Return, for each pair of runs, the differences in identity that no config key explains."""
     unseeded, found = _unseeded_models(runs), {}
     for one, other in combinations(runs, 2):
         # An entry that only one has follows from a key, which their configs show.
@@ -84,7 +85,7 @@ def _differences(runs: Sequence[Run]) -> dict[tuple[str, str], list[str]]:
 
 
 def _unseeded_models(runs: Sequence[Run]) -> set[str]:
-    """The models whose initial weights do not pair off with the seeds."""
+    """Return the models whose initial weights do not correspond one to one with the seeds."""
     starts = defaultdict(set)
     for run in runs:
         if _MODEL in run.identity and _WEIGHTS in run.identity:
@@ -97,7 +98,7 @@ def _unseeded_models(runs: Sequence[Run]) -> set[str]:
 
 
 def _shows(key: str, entry: str, one: Run, other: Run) -> bool:
-    """Whether a difference in the config's ``key`` accounts for one in the identity's ``entry``."""
+    """Return whether a change in the config's ``key`` explains one in the identity's ``entry``."""
     if entry == "data checksum":
         if key == "data.partition":  # the natural one also reads who owns each sample
             return "natural" in (one.config.get(key), other.config.get(key))

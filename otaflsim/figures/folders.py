@@ -1,4 +1,4 @@
-"""What run and sweep folders record about themselves, in their manifest and their config."""
+"""Reads what run and sweep folders record about themselves, in their manifest and their config."""
 
 import tomllib
 from collections.abc import Mapping
@@ -18,13 +18,13 @@ _ALIASES = {"link.scheduling.name": "link.scheduling"}
 
 
 def read_identity(folder: Path) -> dict[str, str]:
-    """The entries that decide a folder's numbers, spelt as `read_config` spells them."""
+    """Return the entries that decide a folder's numbers, spelt as `read_config` spells them."""
     identity = (read_manifest(folder) or {}).get("identity")
     return _settings(identity) if isinstance(identity, dict) else {}
 
 
 def read_config(source: Source) -> dict[str, str]:
-    """A run folder's settings by dotted key; empty for any other source."""
+    """Return a run folder's settings by dotted key. For any other source, the result is empty."""
     if isinstance(source, pd.DataFrame) or (Path(source) / "results.csv").exists():
         return {}
     path = Path(source) / CONFIG
@@ -37,7 +37,7 @@ def read_config(source: Source) -> dict[str, str]:
 
 
 def in_todays_form(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """The ``cells`` of the file at ``path``, which may be the table of a run or sweep folder."""
+    """Migrate the ``cells`` of the file at ``path``, if an older release wrote its folder."""
     if path.name not in ("metrics.csv", "results.csv"):
         return cells
     manifest = read_manifest(path.parent) or {}
@@ -53,7 +53,7 @@ def _of_point(sweep: Path, name: str) -> dict[str, Any]:
 
 
 def read_status(folder: Path) -> object:
-    """A run's status. A finished one's ``metrics.csv`` is held to the checksum in its manifest."""
+    """Return a run's status. A finished run's ``metrics.csv`` must match its recorded checksum."""
     manifest, metrics = read_manifest(folder) or {}, folder / "metrics.csv"
     if manifest.get("status") == "done" and not vouches_for(manifest, folder, metrics.read_bytes()):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Heat maps: one mean to a cell, and one colour scale for all the panels."""
+"""Draws heat maps, with one mean in each cell and one colour scale for all panels."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -46,7 +46,9 @@ def _norm(view: View) -> Normalize:
             end if asked is None else asked for end, asked in zip((low, high), limits, strict=True)
         )
         if low >= high:
-            raise InputError("--clim: leaves the colours no range; give both LOW and HIGH")
+            raise InputError(
+                "--clim: this limit leaves no range for the colours; give both LOW and HIGH"
+            )
     return (LogNorm if is_log else Normalize)(low, high)
 
 
@@ -73,7 +75,7 @@ def _draw_cells(ax: Axes, panel: Panel, norm: Normalize) -> QuadMesh:
 
 
 def write_numbers(placed: Sequence[tuple[Axes, Panel]]) -> None:
-    """Give each cell its marks, and its numbers if those of every cell fit."""
+    """Write each cell's marks, and also its numbers if they fit in every cell."""
     view = placed[0][1].view
     xs, ys = view.values(view.chart.x), view.values(view.chart.y)
     placed[0][0].figure.figure.draw_without_rendering()
@@ -111,7 +113,7 @@ def write_numbers(placed: Sequence[tuple[Axes, Panel]]) -> None:
 
 
 def _part_ticks(ax: Axes) -> None:
-    """Turn the numbers under narrow cells, which would run into each other."""
+    """Rotate the tick labels under narrow cells, which would otherwise overlap."""
     boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
     if any(left.x1 + 2 > right.x0 for left, right in pairwise(boxes)):
         ax.tick_params(axis="x", labelrotation=90)
@@ -125,7 +127,8 @@ def _lines(view: View, row: pd.Series) -> list[str]:
         second = f"[{', '.join(rest)}]" if view.unit.decibels else f"±{rest[0]}"
         lines = [labels.scaled(text, power) for text in (first, second)]
     elif np.isfinite(mean):
-        # A few seeds' error may be small by luck, and ragged digits are hard to compare.
+        # The error of a few seeds may be small by luck, and cells with different numbers of digits
+        # are hard to compare. So the median error also limits the digits.
         errors = scales.finite(view.rows["sem"])
         usual = np.sort(errors)[len(errors) // 2] if len(errors) and not view.is_log else np.nan
         lines = [labels.amount(mean, np.maximum(row["sem"], np.nan_to_num(usual)), view.decimals)]

@@ -1,4 +1,4 @@
-"""Names for keys and metrics. Mathematics is written so that matplotlib and LaTeX both read it."""
+"""Names keys and metrics for axes and legends, in mathematics that matplotlib and LaTeX read."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,10 +8,10 @@ from otaflsim.figures import digits, units
 from otaflsim.figures.cells import number
 
 Escape = Callable[[object], str]
-"""Makes a user's text safe for one medium."""
+"""A function that makes a user's text safe for one medium, such as LaTeX."""
 
 SCORES = {"accuracy": "accuracy", "test_nmse": "NMSE", "test_loss": "loss"}
-"""A run's headline score is the first of these that it has. Each has its word in a label."""
+"""Maps each score to its word in a label. A run's main score is the first of these that it has."""
 _VARIANTS = {
     "": "Test {}",
     "_unadapted": "Test {} before adaptation",
@@ -57,9 +57,10 @@ OPTIONAL_COSTS = {
 """The costs that only some runs log, each with what a run needs for it."""
 COSTS = ("round", "channel_uses", "airtime_seconds", "energy", "train_seconds", *OPTIONAL_COSTS)
 TUNED = "tuned"
-"""The value of a key for which each seed made its own choice, and the column of the grids."""
+"""The value shown for a key that each seed tuned. It also names the column with the grids."""
 
-# By a key's ending: its name on an axis, its symbol in a legend, and its unit. The first counts.
+# Maps a key's ending to its name on an axis, its symbol in a legend, and its unit. The first match
+# is used.
 _KEYS = {
     "downlink.snr_db": ("Downlink SNR", "Downlink SNR", "dB"),
     "downlink.tx_dbm": ("Server's transmit power", "Server's power", "dBm"),
@@ -113,7 +114,7 @@ _KEYS = {
     "speed_mps": ("Speed", "Speed", "m/s"),
     "access_points": ("Access points", "Access points", ""),
 }
-# Keys whose values speak for themselves.
+# A legend shows the values of these keys without the key's name.
 _NAMING = {
     "label": "Case",
     "source": "Source",
@@ -142,7 +143,7 @@ def _spelt(words: str) -> dict[str, str]:
     return {word.lower(): word for word in words.split()}
 
 
-# By a key's ending: its built-in values as papers write them.
+# Maps a key's ending to its built-in values, spelt as papers write them.
 _PROPER = {
     "algorithm.name": _spelt(
         "FOMAML MAML FedSGD MetaVers Local FedAvg LG-FedAvg pFedMe FedProto Per-FedAvg pFedHN "
@@ -168,22 +169,22 @@ _PROPER = {
 
 
 def is_accuracy(metric: str) -> bool:
-    """Whether the metric is a fraction from 0 to 1, of which more is better."""
+    """Return whether the metric is a fraction from 0 to 1, of which more is better."""
     return metric.startswith("accuracy")
 
 
 def is_share(metric: str) -> bool:
-    """Whether the metric is a fraction from 0 to 1."""
+    """Return whether the metric is a fraction from 0 to 1."""
     return is_accuracy(metric) or metric in ("late", "alive")
 
 
 def score_of(metric: str) -> str | None:
-    """The one of the `SCORES` of which the metric is a variant, if any."""
+    """Return the entry of `SCORES` of which the metric is a variant, or None."""
     return next((s for s in SCORES if metric in METRICS and metric.startswith(s)), None)
 
 
 def metric_title(name: str, escape: Escape) -> str:
-    """As `title`, but a user's own metric is never taken for the key of the same name."""
+    """Return a metric's title. Unlike `title`, it never mistakes a user's metric for a key."""
     own = name.removesuffix("_new")
     return METRICS.get(name) or escape(own) + " of new clients" * (own != name)
 
@@ -193,7 +194,7 @@ def _ending(key: str, endings: Sequence[str]) -> str | None:
 
 
 def title(name: str, escape: Escape) -> str:
-    """The heading of an axis or column that shows a key or metric."""
+    """Return the heading of an axis or column that shows a key or metric."""
     if ending := _ending(name, list(_KEYS)):
         words, _, unit = _KEYS[ending]
         return f"{words} ({unit})" if unit else words
@@ -203,13 +204,13 @@ def title(name: str, escape: Escape) -> str:
 
 
 def symbol(key: str, escape: Escape) -> str:
-    """What stands before the equals sign, with no unit."""
+    """Return the symbol of a key, which stands before the equals sign in a legend."""
     ending = _ending(key, list(_KEYS))
     return _KEYS[ending][1] if ending else escape(key)
 
 
 def unit_of(name: str, *, is_key: bool) -> str:
-    """The unit of a key's or a metric's numbers; empty if they have none, or none that is known."""
+    """Return the unit of a key or metric, or an empty string if it has none that is known."""
     suffixed = next((unit for end, unit in _SUFFIX_UNITS.items() if name.endswith(end)), "")
     if name.lower().endswith(("(db)", "(dbm)")):
         return "dBm" if name.lower().endswith("m)") else "dB"
@@ -217,33 +218,33 @@ def unit_of(name: str, *, is_key: bool) -> str:
 
 
 def is_name(key: str) -> bool:
-    """Whether the key chooses a part, and so speaks for the keys that only that part takes."""
+    """Return whether the key chooses a part, and so implies the keys that only that part takes."""
     return _ending(key, [*_NAMING, "name", "partition", "experiment"]) is not None
 
 
 def is_amplitude(name: str) -> bool:
-    """Whether it is the square of this key or metric that is a power."""
+    """Return whether the key or metric is an amplitude, whose square is a power."""
     return _ending(name, _AMPLITUDES) is not None
 
 
 def with_unit(words: str, own: str, unit: str) -> str:
-    """A title, with ``unit`` in place of its ``own``."""
+    """Return the title ``words``, with ``unit`` in place of its ``own`` unit."""
     return words if unit == own else f"{words.removesuffix(f' ({own})')} ({unit})"
 
 
 def lower_first(words: str) -> str:
-    """A title of ours, for the middle of a sentence."""
+    """Lower the first letter of a built-in title, for use in the middle of a sentence."""
     return words[:1].lower() + words[1:] if words[1:2].islower() else words
 
 
 def proper_name(key: str, value: str) -> str:
-    """A built-in method's name as papers write it; any other value as it is."""
+    """Return a built-in method's name as papers write it. Any other value is unchanged."""
     ending = _ending(key, list(_PROPER))
     return _PROPER[ending].get(value, value) if ending else value
 
 
 def value_text(key: str, value: str, escape: Escape) -> str:
-    """A key's value, with very small and very large numbers as powers of ten."""
+    """Format a key's value, writing very small and very large numbers as powers of ten."""
     parsed = None if key in ("label", "source", "experiment", "seed") else number(value)
     if not value:
         return "not set"
@@ -260,7 +261,7 @@ def value_text(key: str, value: str, escape: Escape) -> str:
 
 
 def _clock_range(key: str, value: str) -> list[str]:
-    """The two ends of a ``clock_hz = [low, high]``; or else the value alone."""
+    """Return the two ends of ``clock_hz = [low, high]``, or else a list with the value alone."""
     is_range = key.endswith("clock_hz") and value.startswith("[")
     return [end.strip() for end in value.strip("[]").split(",")] if is_range else [value]
 
@@ -270,13 +271,13 @@ def _power(factor: str, exponent: str) -> str:
 
 
 def amount(mean: float, error: float = math.nan, decimals: int | None = None) -> str:
-    """A measured number, to the digits that `digits.written` gives it."""
+    """Format a measured number, with the digits that `digits.written` gives it."""
     (text,), power = digits.written(mean, error, decimals=decimals)
     return scaled(text, power)
 
 
 def scaled(factor: str, power: int) -> str:
-    """Digits times a power of ten."""
+    """Format ``factor`` times ten to the ``power``."""
     return f"{factor}{_power('', str(power))}" if power else factor
 
 
@@ -286,7 +287,7 @@ def series_text(
     escape: Escape,
     renamed: Mapping[tuple[str, str], str] | None = None,
 ) -> str:
-    """The legend entry of the runs that have these values of these keys."""
+    """Return the legend entry of the runs that have these values of these keys."""
     parts = []
     for key, value in zip(keys, values, strict=True):
         shown = value_text(key, value, escape)

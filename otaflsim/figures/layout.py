@@ -1,4 +1,4 @@
-"""Panels on a figure: its size, the titles, the axes' labels and the legend."""
+"""Lays panels out on a figure: its size, the titles, the axis labels and the legend."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -20,7 +20,7 @@ Placed = list[tuple[Axes, Panel]]
 
 
 def compose(page: Page) -> Figure:
-    """A new figure with the page's panels."""
+    """Draw the page's panels on a new figure."""
     total, shape = len(page.panels), {"rows": page.down, "columns": page.across}
     with style.canvas(page.width, height=_height(page), **shape) as (figure, grid):
         axes = list(np.ravel(grid))
@@ -58,7 +58,7 @@ def _by_chart(placed: Placed) -> list[Placed]:
 
 
 def _height(page: Page) -> float:
-    """In inches, without the legend."""
+    """Return the figure's height in inches, without the legend."""
     first, width = page.panels[0], style.inches(page.width) / page.across
     if len(page.panels) == 1 and first.view.chart.kind == "bars":
         count = max(len(first.rows), 3)
@@ -88,14 +88,14 @@ def _draw(charts: Sequence[Placed]) -> style.Entries:
 
 
 def _finish(charts: Sequence[Placed]) -> None:
-    """What depends on the panels' final size."""
+    """Draw the parts that depend on the panels' final size."""
     for placed in charts:
         if placed[0][1].view.chart.kind == "heatmap":
             write_numbers(placed)
 
 
 def _letters(page: Page) -> style.Entries:
-    """The legend's key to the letters, so that an image without its caption still says them."""
+    """Return legend entries for the letters, so that the image is clear without its caption."""
     marked = [panel for panel in page.panels if not panel.view.chart.is_progress]
     rows = [panel.rows for panel in marked]
     meanings = caption.letters(pd.concat(rows), marked[0].view.chart) if marked else []
@@ -105,7 +105,7 @@ def _letters(page: Page) -> style.Entries:
 
 
 def _room(figure: Figure, page: Page) -> tuple[float, float]:
-    """About the width and the height of a panel, in inches."""
+    """Estimate the width and the height of a panel, in inches."""
     return (figure.get_figwidth() - 0.5) / page.across, (figure.get_figheight() - 0.3) / page.down
 
 
@@ -122,7 +122,7 @@ def _entitle(figure: Figure, page: Page, axes: Sequence[Axes]) -> None:
 
 
 def _label(figure: Figure, page: Page, charts: Sequence[Placed]) -> None:
-    """Say once what the panels share, and break the labels that are too long."""
+    """Write the labels that the panels share only once, and wrap the labels that are too long."""
     axes, (width, height) = [ax for chart in charts for ax, _ in chart], _room(figure, page)
     if len(charts) == 1:
         _label_once(figure, axes, page)
@@ -137,7 +137,7 @@ def _label(figure: Figure, page: Page, charts: Sequence[Placed]) -> None:
 
 
 def _label_once(figure: Figure, axes: Sequence[Axes], page: Page) -> None:
-    """Of panels that share both axes, the outer ones alone have numbers."""
+    """Label a grid of panels that share both axes. Only the outer panels get tick labels."""
     xlabel, ylabel = axes[0].get_xlabel(), axes[0].get_ylabel()
     for index, ax in enumerate(axes):
         is_left, is_lowest = index % page.across == 0, index + page.across >= len(axes)
@@ -160,7 +160,7 @@ def _share_ordinate(axes: Sequence[Axes], across: int) -> None:
 
 
 def _put_above(figure: Figure, entries: style.Entries) -> None:
-    """Put the legend above the panels, in as many columns as fit, which matplotlib cannot tell."""
+    """Put the legend above the panels, trying fewer columns until it fits the figure's width."""
     for columns in range(min(len(entries), 6), 0, -1):
         options: style.Look = {"loc": "outside upper center", "ncols": columns, "frameon": False}
         legend = style.legend(figure, entries, borderpad=0, **options)
@@ -172,10 +172,16 @@ def _put_above(figure: Figure, entries: style.Entries) -> None:
 
 
 def _fit_page(figure: Figure, page: Page) -> None:
-    """Panels shrink to fit. Bars cannot, since each has a line of text."""
+    """Shrink a figure of several panels to the height of a page.
+
+    A bar chart cannot shrink, because each bar needs a line of text. It gets a warning instead.
+    """
     height = round(figure.get_figheight(), 2)
     if len(page.panels) > 1:
         height = min(height, style.PAGE_HEIGHT)
     elif height > style.PAGE_HEIGHT:
-        warn(f"the figure is {height:g} in tall, over a page; choose fewer runs with --where")
+        warn(
+            f"the figure is {height:g} in tall, which is over a page; choose fewer runs with "
+            "--where"
+        )
     figure.set_figheight(height)

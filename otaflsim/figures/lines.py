@@ -1,4 +1,4 @@
-"""Curves: against a round or a cost, with bands; against a swept key, with error bars."""
+"""Draws curves: with bands against a round or a cost, and with error bars against a swept key."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ _LINE = 8  # the height of a mark, in points
 _STEP, _SPREAD = 2.5, 11  # between series that are offset, and at most over all, in points
 
 Series = list[tuple[str, int, pd.DataFrame]]
-"""Each one's name, the index of its look, and its rows, with their positions in ``at``."""
+"""For each series: its name, the index of its style, and its rows with their positions ``at``."""
 
 
 def draw_curves(placed: Sequence[tuple[Axes, Panel]], looks: Mapping[str, int]) -> style.Entries:
@@ -51,7 +51,7 @@ def draw_curves(placed: Sequence[tuple[Axes, Panel]], looks: Mapping[str, int]) 
         (ax, [(name, looks[name], rows.assign(at=at)) for name, rows in panel.series()])
         for ax, panel in placed
     ]
-    # One legend serves many panels, so each says for itself what befell its seeds.
+    # Several panels share one legend, so each panel reports the problems of its own seeds.
     is_alone = len(placed) == 1
     entries = [e for ax, series in drawn for e in _draw_series(ax, view, series, is_alone)]
     for ax, series in drawn:
@@ -78,7 +78,7 @@ def draw_curves(placed: Sequence[tuple[Axes, Panel]], looks: Mapping[str, int]) 
 
 
 def is_offset(figure: Figure) -> bool:
-    """Whether some series were moved sideways."""
+    """Return whether some series were moved sideways."""
     return any(line.get_label() == _OFFSET for ax in figure.axes for line in ax.lines)
 
 
@@ -173,7 +173,7 @@ def _draw_band(ax: Axes, points: pd.DataFrame, look: style.Look) -> Line2D:
 
 
 def _draw_points(ax: Axes, points: pd.DataFrame, look: style.Look) -> tuple[Line2D, list[Artist]]:
-    """The means, and their error bars and closed form."""
+    """Draw the means, with their error bars and any closed form."""
     at, mean, colour = points["at"], points["mean"], look["color"]
     look, parts = look | {"markevery": None}, []
     if points["predicted"].notna().any():
@@ -187,7 +187,10 @@ def _draw_points(ax: Axes, points: pd.DataFrame, look: style.Look) -> tuple[Line
 
 
 def _draw_level(ax: Axes, level: pd.Series, look: style.Look) -> Line2D:
-    """A series that has no x, as the ideal link has no SNR, is a horizontal line."""
+    """Draw a series without an x value as a horizontal line.
+
+    The ideal link, for one, has no SNR.
+    """
     pen: style.Look = {"color": look["color"], "linestyle": look["linestyle"]}
     if np.isnan(level["mean"]):
         return Line2D([], [], **pen)
@@ -198,7 +201,7 @@ def _draw_level(ax: Axes, level: pd.Series, look: style.Look) -> Line2D:
 
 
 def _fates(view: View, row: pd.Series) -> str:
-    """What befell a series' seeds, in words; or their number, if other series have more."""
+    """Describe what went wrong with a series' seeds, or give their number if others have more."""
     meanings = view.chart.flag_words
     befell = [f"{row[flag]:.0f} {words}" for flag, words in meanings.items() if row[flag]]
     if befell:
@@ -207,7 +210,7 @@ def _fates(view: View, row: pd.Series) -> str:
 
 
 def _list_fates(ax: Axes, view: View, series: Series) -> None:
-    """A panel's own legend, of those lines without error bars whose seeds are not all well."""
+    """Give a panel its own legend, for lines without error bars that have a flagged seed."""
     entries: style.Entries = []
     for _, index, rows in series:
         means = rows[(rows["lone_seed"] == "") & (view.chart.is_progress | rows["at"].isna())]
@@ -229,7 +232,7 @@ def _set_limits(ax: Axes, view: View, at: pd.Series) -> None:
 
 
 def _within(ax: Axes, value: float) -> float:
-    """A mark stays in sight, at the edge, when its value is beyond the limits."""
+    """Clip ``value`` to fixed y limits, so that its mark stays visible at the edge."""
     return value if ax.get_autoscaley_on() else float(np.clip(value, *ax.get_ylim()))
 
 
@@ -247,7 +250,7 @@ def _mark_seeds(ax: Axes, series: Series) -> None:
 
 
 def _mark_points(ax: Axes, view: View, series: Series) -> int:
-    """Mark the means whose seeds are not all well. Returns the lines taken above the frame."""
+    """Mark the means that have a flagged seed, and return the text lines used above the frame."""
     marked = [
         (row["at"], row["mean"], view.marks(row), style.line(index)["color"])
         for _, index, rows in series
@@ -276,7 +279,7 @@ def _mark_points(ax: Axes, view: View, series: Series) -> int:
 
 
 def _keys(view: View) -> style.Entries:
-    """Legend entries for the marks that all series share."""
+    """Return the legend entries for the marks that all series share."""
     grey: style.Look = {"color": style.GREY}
     keys: style.Entries = []
     if view.rows["predicted"].notna().any():

@@ -1,4 +1,4 @@
-"""The key, or the value of a key, that a user means by a name."""
+"""Resolves a name that a user gives to a key, or to a value of a key."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -9,7 +9,7 @@ from otaflsim.figures.labels import proper_name
 
 
 def find_key(name: str, keys: Iterable[str]) -> str | None:
-    """The key that ``name`` gives in full or by its ending, as ``mu_h`` does."""
+    """Return the key that ``name`` gives in full or by its ending, such as ``mu_h``, or None."""
     known = dict.fromkeys(keys)
     exact = [key for key in known if key.lower() == name.lower()]
     found = exact or [key for key in known if key.lower().endswith(f".{name.lower()}")]
@@ -21,9 +21,10 @@ def find_key(name: str, keys: Iterable[str]) -> str | None:
 def matches(
     name: str, values: Mapping[str, Sequence[str]], renamed: Mapping[Name, str] | None = None
 ) -> list[Name]:
-    """What ``VALUE`` or ``KEY=VALUE`` may mean among each key's ``values``.
+    """Return the (key, value) pairs that ``VALUE`` or ``KEY=VALUE`` may mean among ``values``.
 
-    A value also goes by the name that a figure shows. The closest spellings alone are returned.
+    A value also matches the name that a figure shows for it. Only the closest spellings are
+    returned.
     """
     prefix, equals, rest = (part.strip() for part in name.partition("="))
     every = [(key, value) for key in values for value in values[key]]
@@ -38,7 +39,7 @@ def matches(
     for text, pairs in asked:
         exact = [pair for pair in pairs if pair[1] == text]
         if found := exact or [pair for pair in pairs if setting(text).lower() in spellings(pair)]:
-            # A case's label speaks for its keys.
+            # A case's label takes precedence over the keys that the case sets.
             return [pair for pair in found if pair[0] == "label"] or found
     return []
 
@@ -49,13 +50,17 @@ def find_value(
     option: str,
     renamed: Mapping[Name, str] | None = None,
 ) -> Name:
-    """The one of `matches`; or an error that blames ``option``."""
+    """Return the single result of `matches`, or raise an `InputError` that names ``option``."""
     found = matches(name, values, renamed)
     if len(found) > 1:
         choices = " or ".join(f"{key}={value}" for key, value in found)
         raise InputError(f"{option} {name}: could be {choices}; write one of those")
     if not found:
         known = [f"{key}={value}" for key in values for value in values[key] if value]
-        remedy = f"choose from {', '.join(known[:20])}" if known else "there is one, so omit it"
+        remedy = (
+            f"choose from {', '.join(known[:20])}"
+            if known
+            else "there is only one series, so omit it"
+        )
         raise InputError(f"{option} {name}: no series has that name; {remedy}")
     return found[0]

@@ -1,4 +1,4 @@
-"""From a user's options to a chart's `Display`: each is understood and applies, or is refused."""
+"""Converts a user's options to a chart's `Display`, and refuses any option that does not apply."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,25 +19,29 @@ _NO_COLOURS = dict.fromkeys(
     ["clabel", "clim"], "only a heat map has a colour bar; use --{axis}{end}"
 )
 _OF_IMAGES = ("row", "column", "xlabel", "ylabel", "clabel", "xlim", "ylim", "clim")
-# By the kind of chart: the options that it lacks, each with the reason and the remedy.
+# Maps each kind of chart to the options that it refuses, each with the reason and the remedy.
 _REFUSED = {
     "progress": _NO_COLOURS,
     "curves": _NO_COLOURS,
     "heatmap": dict.fromkeys(
-        ["xlim", "ylim"], "a heat map has cells; choose them with --where, or use --clim"
+        ["xlim", "ylim"],
+        "the axes of a heat map are cells, which have no limits; choose the cells with "
+        "--where, or limit the colours with --clim",
     ),
     "bars": _NO_COLOURS
-    | dict.fromkeys(["row", "column"], "bars have one panel; group them with --x KEY")
+    | dict.fromkeys(
+        ["row", "column"], "a bar chart has only one panel; group its bars with --x KEY"
+    )
     | {
-        "ylim": "bars lie along x; use --xlim",
-        "xunit": "it converts the --x of curves and heat maps; use --unit",
+        "ylim": "the bars are horizontal; use --xlim",
+        "xunit": "this option converts the --x of curves and heat maps; for bars, use --unit",
     },
     "table": dict.fromkeys(_OF_IMAGES, "a table has no panels or axes; leave it out"),
 }
 
 
 def listed(given: object) -> list[str]:
-    """An option that may be repeated, as a list."""
+    """Return an option that may be repeated as a list of strings."""
     if isinstance(given, str) or not isinstance(given, Iterable):
         return [] if given is None else [str(given)]
     return [str(one) for one in given]
@@ -51,9 +55,9 @@ def refuse_unfit(options: Mapping[str, Any], kind: str, axis: str = "") -> None:
 
 
 def with_display(chart: Chart, options: Mapping[str, Any], beside: Sequence[Chart] = ()) -> Chart:
-    """The chart with these fields of `Display`, as a user writes them, over those that it has.
+    """Return the chart with the user's ``options`` applied on top of its `Display`.
 
-    A name may be that of a series in the figure's other charts, ``beside``.
+    An option may also name a series of the figure's other charts, which are ``beside``.
     """
     for name in options.keys() - {field.name for field in fields(Display)}:
         raise TypeError(f"{name} is not an option of plot")
@@ -77,7 +81,7 @@ def with_display(chart: Chart, options: Mapping[str, Any], beside: Sequence[Char
 
 
 def _check(chart: Chart, display: Display) -> None:
-    """These settings may also come from an edited CSV."""
+    """Check the display settings, which may also come from an edited CSV."""
     for name, choices in _CHOICES.items():
         if getattr(display, name) not in (None, *choices):
             raise InputError(f"--{name} {getattr(display, name)}: choose from {', '.join(choices)}")
@@ -88,13 +92,16 @@ def _check(chart: Chart, display: Display) -> None:
 
 
 def _outdated(chart: Chart, given: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored label or limit was written for the stored unit, and would be wrong in another."""
+    """Drop stored labels and limits when the unit changes, because they would then be wrong."""
     dropped: dict[str, Any] = {}
     for unit, axis in (("unit", chart.value_axis), ("xunit", "x")):
         if unit in given and given[unit] != (getattr(chart.display, unit) or "plain"):
             for name in (f"{axis}label", f"{axis}lim"):
                 if getattr(chart.display, name) and name not in given:
-                    warn(f"--{unit} {given[unit]} drops the stored --{name}; give that anew")
+                    warn(
+                        f"--{unit} {given[unit]} drops the stored --{name}, which was written for "
+                        "the old unit; give it again"
+                    )
                     dropped[name] = None
     return dropped
 
@@ -124,7 +131,7 @@ def _panel_key(chart: Chart, name: str, option: str) -> str | None:
 
 
 def _values(charts: Sequence[Chart]) -> dict[str, list[str]]:
-    """The values that a figure shows by name, and not by their position on an axis."""
+    """Return the values that a figure shows by name, and not by their position on an axis."""
     values: dict[str, dict[str, None]] = {}
     for chart in charts:
         keys = chart.places if chart.kind in ("bars", "heatmap") else chart.by
@@ -154,7 +161,7 @@ def _renamed(
 
 
 def _split(text: str, values: Mapping[str, list[str]], display: Display) -> tuple[str, str]:
-    """OLD and NEW, either of which may hold an equals sign. OLD is the longest that is known."""
+    """Split ``OLD=NEW``, where either may hold an equals sign. OLD is the longest known name."""
     cuts = [(text[:at], text[at + 1 :]) for at, char in enumerate(text) if char == "="]
     known = [cut for cut in cuts if names.matches(cut[0], values, display.renamed)]
     return (known or cuts or [(text, "")])[-1]

@@ -1,4 +1,4 @@
-"""Differences from a baseline, seed by seed, so that what the seeds share cancels."""
+"""Computes differences from a baseline seed by seed, which cancels the variation they share."""
 
 from collections.abc import Mapping
 
@@ -16,13 +16,13 @@ from otaflsim.figures.results import Results
 Group = tuple[dict[str, str], pd.DataFrame]
 """A place in the chart, and the runs there."""
 
-# These only name runs, so a baseline's differs from the others' without making it unlike them.
+# These keys only name runs. So a baseline can be paired with runs that have other values of them.
 _NAMES = ("label", "source", "experiment")
 _OPEN = ({""}, {TUNED})
 
 
 def fill(chart: Chart, results: Results) -> Chart:
-    """The chart with a row for each place but the baseline's, which ``chart.versus`` gives."""
+    """Return the chart with its differences from the baseline that ``chart.versus`` names."""
     named = dict(chart.versus)
     series: dict[tuple[str, ...], list[Group]] = {}
     for place, runs in estimates.groups(chart, results):
@@ -31,7 +31,7 @@ def fill(chart: Chart, results: Results) -> Chart:
     baseline = series.pop(tuple(named.values()), [])
     if not baseline or not series:
         lacking = "another series to compare with it" if baseline else "a run with all of these"
-        raise InputError(f"{option}: needs {lacking}; check it and --where")
+        raise InputError(f"{option}: a comparison needs {lacking}; check this option and --where")
     rows, is_paired = [], False
     for groups in series.values():
         for place, own, base in _partners(groups, baseline, named):
@@ -53,10 +53,10 @@ def fill(chart: Chart, results: Results) -> Chart:
 def _partners(
     groups: list[Group], baseline: list[Group], named: Mapping[str, str]
 ) -> list[tuple[dict[str, str], pd.DataFrame, pd.DataFrame]]:
-    """Each group of one series with the baseline's runs at the same place, which may be none.
+    """Pair each group of one series with the baseline's runs at the same place, which may be none.
 
-    A key that one side never has, as the ideal link has no SNR, matches any value on the other.
-    So does a key that one side tunes.
+    A key that one side never sets matches any value on the other side. For example, the ideal link
+    has no SNR. The same holds for a key that one side tunes.
     """
     ours, theirs = (
         {key: {place[key] for place, _ in side} for key in side[0][0] if key not in named}
@@ -81,7 +81,7 @@ def _partners(
 
 
 def _joined(own: pd.DataFrame, base: pd.DataFrame) -> pd.DataFrame:
-    """The fates of pairs: each has what befell either run, and is missing if it lacks one."""
+    """Return the flags of each pair: those of either run, and ``missing`` if one run is absent."""
     sides = pd.concat([own, base]).groupby(level=0, sort=False)
     fates, is_whole = sides.any(), sides.size() == 2
     return fates.assign(
@@ -97,7 +97,10 @@ def _outcome(chart: Chart, own: pd.DataFrame, base: pd.DataFrame) -> Row:
 
 
 def _curve(chart: Chart, own: pd.DataFrame, base: pd.DataFrame) -> list[Row]:
-    """The pairs in which both runs finished, at the rounds or over the costs that all cover."""
+    """Return the difference curve of the pairs in which both runs finished.
+
+    It covers the rounds or the range of cost that all those runs share.
+    """
     x, value = chart.x, chart.value
     if any((r["status"] == "done").any() and estimates.is_free(chart, r) for r in (own, base)):
         raise InputError(f"--versus: a series spends no {x}, so compare them with --x round")

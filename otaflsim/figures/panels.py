@@ -1,4 +1,4 @@
-"""Which rows go in which panel, and where on the page each panel goes."""
+"""Decides which rows go in which panel, and where each panel goes on the page."""
 
 import math
 from collections.abc import Sequence
@@ -20,15 +20,15 @@ class Panel:
 
     view: View
     rows: pd.DataFrame
-    """Those of the view's that it shows; there may be none."""
+    """The rows of the view that this panel shows. There may be none."""
     by: tuple[str, ...]
     """The keys that tell its series apart."""
     title: str = ""
     side: str = ""
-    """The title of its row, if it is the last there."""
+    """The title of the panel's row, which only the last panel in the row carries."""
 
     def series(self) -> list[tuple[str, pd.DataFrame]]:
-        """Each series' name and rows."""
+        """Return each series' name and rows."""
         return list(self.view.series(self.rows, self.by)) if len(self.rows) else []
 
 
@@ -47,7 +47,7 @@ class Page:
 
 
 def arrange(views: Sequence[View], width: str | None) -> Page:
-    """Panels for the views, on the narrowest ``width`` that suits them unless one is given."""
+    """Arrange the views in panels. Without a ``width``, use the narrowest that suits them."""
     grids = [_grid(view, _MOST_ACROSS[width or "page"]) for view in views]
     panels = [panel for found, _ in grids for panel in found]
     across = grids[0][1] if len(grids) == 1 else None
@@ -72,14 +72,14 @@ def arrange(views: Sequence[View], width: str | None) -> Page:
 
 
 def _wrapped(count: int, width: str) -> int:
-    """How many panels stand side by side, when their places mean nothing."""
+    """Return how many panels stand side by side, when their positions carry no meaning."""
     if width == "column":
         return 1 if count <= 3 else 2
     return count if count <= 3 else 3 if count in (5, 6, 9) else 4 if count <= 24 else 6
 
 
 def _grid(view: View, most_across: int) -> tuple[list[Panel], int | None]:
-    """A view's panels, and how many are in a row; None if they may wrap."""
+    """Return a view's panels, and the number in each row, which is None if they may wrap."""
     down, across = _keys(view, most_across)
     by = tuple(key for key in view.chart.by if key not in (*down, *across))
     lines, columns = _places(view, down, by), _places(view, across, by)
@@ -97,7 +97,7 @@ def _grid(view: View, most_across: int) -> tuple[list[Panel], int | None]:
 
 
 def _keys(view: View, most_across: int) -> tuple[list[str], list[str]]:
-    """The keys of the rows and of the columns. A heat map needs a panel for every series."""
+    """Return the keys of the rows and of the columns. A heat map needs a panel for every series."""
     display = view.chart.display
     down, across = ([key] if key else [] for key in (display.row, display.column))
     rest = [key for key in view.chart.by if key not in (*down, *across)]
@@ -116,7 +116,7 @@ def _keys(view: View, most_across: int) -> tuple[list[str], list[str]]:
 
 
 def _places(view: View, keys: list[str], by: Sequence[str] = ()) -> list[tuple[str, ...]]:
-    """The values of ``keys`` that get a row or a column."""
+    """Return the values of ``keys`` that get a row or a column."""
     if len(keys) == 1:
         own = set(view.rows.loc[~is_shared(view, keys[0], by), keys[0]])
         return [(value,) for value in view.values(keys[0]) if value in own]
@@ -124,7 +124,7 @@ def _places(view: View, keys: list[str], by: Sequence[str] = ()) -> list[tuple[s
 
 
 def is_shared(view: View, key: str, by: Sequence[str]) -> pd.Series:
-    """Which rows are of a series that never has ``key``: a control, which all its panels show."""
+    """Mark the rows of any series that never sets ``key``. All panels repeat such a control."""
     is_unset = view.rows[key] == ""
     if not by or is_unset.all():
         return is_unset & False

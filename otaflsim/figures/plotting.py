@@ -1,4 +1,4 @@
-"""`plot`, and a shorthand for each kind of figure."""
+"""Defines `plot`, and a shorthand for each kind of figure."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -61,49 +61,59 @@ def plot(
     out: str | Path | None = None,
     ax: Axes | None = None,
 ) -> Figure | str:
-    """Draw or tabulate results. Means are over seeds alone; any other key that varies splits them.
+    """Draw results as a figure, or format them as a table.
+
+    Means are taken only over seeds. Any other key that varies splits the runs into series.
 
     Args:
-        sources: A result of `run` or `load`, a sweep or run folder, a CSV file or a DataFrame; a
-            list of them, or a dict whose keys name them; or a figure's CSV, to redraw.
-        x: ``round``, a cumulative cost such as ``airtime_seconds``, or a swept key, against which
-            each run's last row is drawn. A key may be given by its ending, as ``mu_h``.
-        y: The metric; or a second swept key, for a heat map.
-        value: The metric: by default ``accuracy``, else ``test_nmse``, ``test_loss`` or ``mse``.
-        by: Keys that name the series, before those that are added for you.
-        where: ``KEY=VALUE`` texts that choose runs. ``round=N`` cuts every run at that round.
-        target: Show the cost of first reaching this level of the metric: airtime, or the cost in
-            ``x`` or ``value``. Accuracies rise to their target, and errors fall to it.
-        at: Show the metric at one cost, as ``"energy=0.5"`` or ``{"energy": 0.5}``. Each seed is
-            interpolated there, and none is extrapolated.
-        better: ``higher`` or ``lower``: the way in which a metric of your own nears ``target``.
-        kind: ``curves``, ``heatmap`` or ``bars``; by default it follows from the axes.
-        log: The logarithmic axes: ``x``, ``y``, ``xy``, ``none`` or, by default, ``auto``.
+        sources: The results to show: a result of `run` or `load`, a sweep or run folder, a CSV file
+            or a DataFrame. Several can be given as a list, or as a dict whose keys name them. The
+            CSV of an earlier figure redraws that figure.
+        x: The horizontal axis: ``round``, a cumulative cost such as ``airtime_seconds``, or a swept
+            key. Against a swept key, each run's last row is drawn. A key may be given by its
+            ending, such as ``mu_h``.
+        y: The metric on the vertical axis. A second swept key here gives a heat map.
+        value: The metric to show. The default is ``accuracy``, or else ``test_nmse``, ``test_loss``
+            or ``mse``.
+        by: The keys that split the runs into series. Other keys that vary are added after them.
+        where: ``KEY=VALUE`` strings that choose the runs. ``round=N`` cuts every run at that round.
+        target: Show the cost at which the metric first reaches this level. The cost is the airtime,
+            unless ``x`` or ``value`` names another. Accuracies rise to their target, and errors
+            fall to it.
+        at: Show the metric at one cost, such as ``"energy=0.5"`` or ``{"energy": 0.5}``. Each seed
+            is interpolated there, and none is extrapolated.
+        better: ``higher`` if a metric of your own rises to ``target``, or ``lower`` if it falls.
+        kind: The kind of figure: ``curves``, ``heatmap`` or ``bars``. By default, it follows from
+            the axes.
+        log: The axes that are logarithmic: ``x``, ``y``, ``xy``, ``none`` or, by default, ``auto``.
             A heat map's colours count as ``y``.
-        width: ``column`` (3.5 in) or ``page`` (7.16 in), which panels side by side default to.
-        versus: Show differences from this series, paired by seed. A series is named by a value,
-            as ``local``, or by ``KEY=VALUE``.
-        row: The key whose values get a row of panels each.
-        column: The key whose values get a column of panels each.
-        band: ``ci`` (the 95% confidence interval), ``se``, ``sd`` or ``none``. By default ``ci``
-            in an image, ``se`` in a table and ``none`` in a heat map. A table that has differences
-            beside the means gives the differences ``ci``.
-        unit: The metric's: ``percent``, ``db``, ``si`` or ``plain``.
-        xunit: The same, for ``x``.
-        xlabel: The horizontal axis's label, as text.
-        ylabel: The vertical axis's.
-        clabel: The colour bar's.
-        xlim: ``(low, high)`` or ``"LOW:HIGH"``, in the unit shown. Either may be left open.
-        ylim: The same, for the vertical axis.
-        clim: The same, for the colours.
-        rename: New names for series, as a dict or as ``OLD=NEW`` texts.
-        order: The series that come first, in their order.
-        out: A .pdf, .eps, .png, .svg, .tex or .md file. The numbers go beside it, as a .csv, and
-            an image's caption as a .caption.txt.
-        ax: Axes to draw on, in place of a new figure.
+        width: The figure's width: ``column`` (3.5 in) or ``page`` (7.16 in). The default is
+            ``page`` for panels side by side, and otherwise ``column``.
+        versus: Show the differences from this series, paired by seed. Name the series by a value,
+            such as ``local``, or by ``KEY=VALUE``.
+        row: Draw one row of panels for each value of this key.
+        column: Draw one column of panels for each value of this key.
+        band: The uncertainty to show: ``ci`` (the 95% confidence interval), ``se`` (the standard
+            error), ``sd`` (the standard deviation) or ``none``. The default is ``ci`` in an image,
+            ``se`` in a table and ``none`` in a heat map. In a table with differences beside the
+            means, the differences have ``ci`` by default.
+        unit: The unit of the metric: ``percent``, ``db``, ``si`` (with an SI prefix) or ``plain``.
+        xunit: The unit of ``x``, with the same choices.
+        xlabel: The label of the horizontal axis, as plain text.
+        ylabel: The label of the vertical axis.
+        clabel: The label of the colour bar.
+        xlim: The limits of the horizontal axis in the unit shown, as ``(low, high)`` or
+            ``"LOW:HIGH"``. Either end may be left open.
+        ylim: The limits of the vertical axis, in the same form.
+        clim: The limits of the colour scale, in the same form.
+        rename: New names for series, as a dict or as ``OLD=NEW`` strings.
+        order: The series to put first, in this order.
+        out: The file to write: an image (.pdf, .eps, .png or .svg) or a table (.tex or .md). The
+            numbers are written beside it as a .csv, and an image's caption as a .caption.txt.
+        ax: Existing matplotlib axes to draw on, instead of a new figure.
 
     Returns:
-        The figure, or the text of a table.
+        The matplotlib figure, or the text of a table.
 
     ```python
     otaflsim.plot("runs/snr", x="snr_db", value="nmse", unit="db", out="nmse.pdf")
@@ -119,7 +129,10 @@ def plot(
     if log is not None and log not in LOGS:
         raise InputError(f"--log {log}: choose from {', '.join(LOGS)}")
     if better is not None and target is None:
-        raise InputError("--better says how a metric nears --target; give that, or leave it out")
+        raise InputError(
+            "--better says whether a metric rises or falls to --target; give --target too, or "
+            "leave --better out"
+        )
 
     display: dict[str, Any] = {"row": row, "column": column, "rename": rename, "order": order}
     display |= {"band": band, "unit": unit, "xunit": xunit}
@@ -129,7 +142,8 @@ def plot(
         options.refuse_unfit(display, "table")
     if width and (markup or ax is not None):
         raise InputError(
-            f"--width {width}: does not size {'a table' if markup else 'ax'}; leave it out"
+            f"--width {width}: this option does not size {'a table' if markup else 'ax'}; leave "
+            "it out"
         )
 
     keys, conditions, baseline = map(options.listed, (by, where, versus))
@@ -146,7 +160,7 @@ def plot(
         warn_of_fixed_noise(charts)
     else:
         results = gather(listed, names).where(conditions)
-        # A table shows where the runs ended, unless it is asked for their course.
+        # A table shows the runs' final values, unless x asks for values along the way.
         kind = kind or ("bars" if markup and not x else None)
         asked: dict[str, Any] = {"x": x, "y": y, "value": value, "by": keys, "kind": kind}
         asked |= {"target": target, "at": at, "better": better, "versus": baseline}
@@ -193,14 +207,17 @@ def publish(
 
 
 def _check_band(means: pd.DataFrame, band: str) -> None:
-    # One seed has an error over its trials at most, whose deviation is not kept.
+    # A single seed has at most a standard error over its trials. Their deviation is not stored.
     has_band = means["averaged"] > 1 if band == "sd" else means["sem"].notna()
     if means["mean"].notna().any() and not has_band.any():
-        raise InputError(f"--band {band}: no mean has two seeds; sweep seed, or leave it out")
+        raise InputError(
+            f"--band {band}: no mean has two seeds, so there is no spread to show; sweep over "
+            "seed, or leave the option out"
+        )
 
 
 def _is_figure(source: Source) -> bool:
-    """Whether ``source`` holds the numbers of a figure, rather than results."""
+    """Return whether ``source`` holds the numbers of a figure, rather than results."""
     is_table = isinstance(source, pd.DataFrame) or Path(source).is_file()
     return is_table and has_column(source, "plot_kind")
 
@@ -220,22 +237,34 @@ def _checked(path: Path) -> Path:
 
 
 def curves(results: Sources, x: str | None = None, y: str | None = None, **options: Any) -> Figure:
-    """A metric against a round, a cost or a swept key. Takes `plot`'s options, such as ``ax``."""
+    """Plot the metric ``y`` against ``x``, which is the round, a cost or a swept key.
+
+    ``options`` are those of `plot`, such as ``ax``.
+    """
     return cast(Figure, plot(results, x=x, value=y, kind="curves", **options))
 
 
 def heatmap(results: Sources, x: str, y: str, value: str | None = None, **options: Any) -> Figure:
-    """A metric's last value over two swept keys. Takes `plot`'s options, such as ``ax``."""
+    """Plot a metric's final value as a heat map over the swept keys ``x`` and ``y``.
+
+    ``options`` are those of `plot`, such as ``ax``.
+    """
     return cast(Figure, plot(results, x=x, y=y, value=value, kind="heatmap", **options))
 
 
 def bars(results: Sources, value: str | None = None, **options: Any) -> Figure:
-    """A metric's last value, as a bar to a series. Takes `plot`'s options, such as ``ax``."""
+    """Plot a metric's final value as one bar for each series.
+
+    ``options`` are those of `plot`, such as ``ax``.
+    """
     return cast(Figure, plot(results, value=value, kind="bars", **options))
 
 
 def cost_to_target(
     results: Sources, target: float, cost: str = "airtime_seconds", **options: Any
 ) -> Figure:
-    """The cost of first reaching a score. Takes `plot`'s options, such as ``ax``."""
+    """Plot the ``cost`` at which the score first reaches ``target``.
+
+    ``options`` are those of `plot`, such as ``ax``.
+    """
     return cast(Figure, plot(results, x=cost, target=target, **options))

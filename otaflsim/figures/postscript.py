@@ -1,4 +1,4 @@
-"""A figure as EPS, which has no transparency."""
+"""Renders a figure as EPS, a format without transparency."""
 
 import copy
 import io
@@ -15,7 +15,7 @@ BAND = "_band"
 
 
 def render(figure: Figure) -> bytes:
-    """The file's bytes, without a date. The figure is left as it was."""
+    """Return the bytes of the EPS file, without a date. The figure is left as it was."""
     output = io.BytesIO()
     with ExitStack() as undo:
         for ax in figure.axes:
@@ -27,7 +27,10 @@ def render(figure: Figure) -> bytes:
 
 
 def _flatten(band: Collection | Patch, undo: ExitStack) -> None:
-    """Stand in an opaque tint below the grid, and an outline that shows where others cover it."""
+    """Replace a translucent band by an opaque tint below the grid, and an outline.
+
+    The outline shows the band where other bands cover it.
+    """
     assert band.axes is not None
     colour = np.ravel(band.get_facecolor())[:3]
     tint, edge = (tuple(1 - share * (1 - colour)) for share in (band.get_alpha() or 1, 0.45))

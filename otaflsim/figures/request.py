@@ -1,4 +1,4 @@
-"""From a user's options to charts: what goes on each axis, and what must be kept apart."""
+"""Turns a user's options into charts: what goes on each axis, and which runs are kept apart."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ def make_chart(
     versus: str | Sequence[str] = (),
     **display: Any,
 ) -> Chart:
-    """The chart that `plot`'s options ask for, with its rows. The rest are `Display`'s."""
+    """Build the chart that `plot`'s options ask for. ``display`` holds the fields of `Display`."""
     if kind is not None and kind not in KINDS:
         raise InputError(f"--kind {kind}: {suggest(kind, KINDS)}")
     named = [*at] if isinstance(at, Mapping) else [str(at).partition("=")[0]]
@@ -116,7 +116,7 @@ def _require_cost(name: str, results: Results) -> None:
 
 
 def _named_places(chart: Chart, results: Results) -> list[str]:
-    """The keys by which a caption may name a series: all but the numbers along an axis."""
+    """Return the keys by which a caption may name a series: all but the numbers along an axis."""
     axes = [key for key in (chart.y, chart.x) if key in results.keys]
     return [*chart.by, *(key for key in axes if not is_numeric(results.rows[key]))]
 
@@ -127,7 +127,9 @@ def _baseline(results: Results, given: list[str]) -> tuple[Name, ...]:
     varied = {key: found for key, found in values.items() if len(found) > 1}
     baseline = tuple(find_value(name, varied, "--versus") for name in given)
     if len(dict(baseline)) < len(baseline):
-        raise InputError("--versus: names one series, so give it one value of each key")
+        raise InputError(
+            "--versus: this option names one series, so give it only one value of each key"
+        )
     return baseline
 
 
@@ -146,12 +148,16 @@ def _check_range(metric: str, results: Results) -> None:
 
 
 def _with_all_changes(chart: Chart, results: Results) -> Chart:
-    """Run folders have no labels, and a legend that gives one change of several would blame it."""
+    """Add every key in which run folders differ to the keys that name the series.
+
+    Run folders have no labels. A legend that showed one of several changes would suggest that this
+    change caused the whole difference.
+    """
     shown = [key for key in chart.places if key in results.keys]
     if not results.folders or "source" in chart.places or any(map(is_name, shown)):
         return chart
     varied = (key for key in results.keys if results.rows[key].nunique() > 1)
-    # A key that is shown speaks for its own table, which some runs may lack.
+    # A key that is shown already implies the rest of its table, which some runs may lack.
     tables = tuple(f"{k.rpartition('.')[0]}." for k in shown if (results.rows[k] == "").any())
     others = [key for key in varied if key not in shown and not key.startswith(tables)]
     # Naming a key that moves in step with an axis would cut each line into its points.
@@ -163,7 +169,7 @@ def _with_all_changes(chart: Chart, results: Results) -> Chart:
 
 
 def _warn_of_gaps(metric: str, results: Results) -> None:
-    """A line would pass over a score that overflowed, with no sign of that."""
+    """Warn if a score overflowed within a run, because its curve skips that point silently."""
     ends = results.rows.drop_duplicates("point", keep="last")
     # A seed that ends in an overflow is marked in the figure itself.
     rows = results.rows[results.rows["point"].isin(ends["point"][ends[metric].abs() != math.inf])]
@@ -186,7 +192,10 @@ def _abscissa(results: Results, name: str) -> str:
 
 
 def _with_target(chart: Chart, results: Results, target: float) -> Chart:
-    """The cost is named by ``x`` or by ``value``, whichever accumulates; airtime by default."""
+    """Set the chart up to show the cost of reaching ``target``.
+
+    The cost is ``x`` or ``value``, whichever accumulates. By default, it is the airtime.
+    """
     if "round" not in results.metrics:
         raise InputError("--target needs runs with rounds; leave it out for link-only results")
     if chart.x in results.metrics:
@@ -208,7 +217,8 @@ def _with_direction(chart: Chart, better: str | None) -> Chart:
     is_known = is_accuracy(chart.goal) or (chart.goal in METRICS and chart.goal != "snr_db")
     if better is None and not is_known:
         raise InputError(
-            f"--target: {chart.goal} may rise or fall to it; give --better higher or lower"
+            f"--target: it is not known whether {chart.goal} rises or falls to the target; give "
+            "--better higher or lower"
         )
     return replace(chart, rises=better == "higher" if better else is_accuracy(chart.goal))
 
@@ -241,7 +251,7 @@ def _with_axes(chart: Chart, results: Results) -> Chart:
 
 
 def _series_keys(chart: Chart, results: Results, by: list[str]) -> tuple[str, ...]:
-    """``by``, and every further key without which unlike runs would share a mean or a line."""
+    """Return ``by``, with every further key that keeps different runs out of one mean or line."""
     runs = results.rows.drop_duplicates("point")
     axes = [axis for axis in (chart.x, chart.y) if axis and axis not in results.metrics]
 
@@ -258,7 +268,7 @@ def _series_keys(chart: Chart, results: Results, by: list[str]) -> tuple[str, ..
         # A key that merely moves in step with x does not break the line.
         return chart.kind == "curves" and varies(key, by) and varies(chart.x, [*by, key])
 
-    # A label speaks for its case's keys, and a name for the keys that only it takes.
+    # A label implies its case's keys, and a part's name implies the keys that only it takes.
     keys = [key for key in results.keys if key not in axes]
     names = [key for key in keys if key in ("source", "label")]
     shared = [key for key in keys if key not in names and (runs[key] != "").all()]

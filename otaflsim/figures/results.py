@@ -1,4 +1,4 @@
-"""Sweep folders, run folders and tables, gathered into one table of runs."""
+"""Gathers sweep folders, run folders and tables into one table of runs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,28 +34,28 @@ _LAYOUT = "lay the columns out as in results.csv: seed, the swept keys, status, 
 
 @dataclass(frozen=True)
 class Results:
-    """Evaluations of runs. Each run has its own ``point`` and its rows in order of round."""
+    """The evaluations of several runs. Each run has its own ``point``, and rows in round order."""
 
     rows: pd.DataFrame
     keys: tuple[str, ...]
-    """The columns of text across which no mean may be taken."""
+    """The columns of text that hold settings. No mean is taken across their values."""
     metrics: tuple[str, ...]
     """The columns of floats."""
     sources: Mapping[str, Source] = field(default_factory=dict)
-    """By their names in the column ``source``."""
+    """The sources, keyed by their names in the column ``source``."""
     folders: Sequence[experiments.Run] = ()
     """The sources that are run folders."""
     apart: tuple[str, ...] = ()
-    """The keys across which no line may be drawn either."""
+    """The keys whose values may not be joined by a line either."""
     is_named: bool = False
     """Whether the user named the sources, whose names are then always shown."""
 
     def find_key(self, name: str) -> str | None:
-        """The key that ``name`` gives in full or by its ending, as ``mu_h`` does."""
+        """Return the key that ``name`` gives in full or by its ending (``mu_h``), or None."""
         return find_key(name, [*self.keys, "source", "seed", "status"])
 
     def key(self, name: str, option: str) -> str:
-        """As `find_key`, but blames ``option`` when there is none."""
+        """Do as `find_key`, but raise an `InputError` that names ``option`` if there is no key."""
         found = self.find_key(name)
         if found is None:
             remedy = suggest(name, [*self.keys, "seed"])
@@ -63,7 +63,7 @@ class Results:
         return found
 
     def metric(self, name: str, option: str) -> str:
-        """The metric of that name, in any letter case; or an error that blames ``option``."""
+        """Return the metric ``name`` in any letter case, or raise an error naming ``option``."""
         alike = (metric for metric in self.metrics if metric.lower() == name.lower())
         found = name if name in self.metrics else next(alike, None)
         if found is None:
@@ -80,7 +80,7 @@ class Results:
         return [*measured, *present, "accuracy"][0]
 
     def where(self, conditions: Iterable[str]) -> "Results":
-        """The runs that meet ``KEY=VALUE`` conditions. Values of one key are alternatives."""
+        """Keep the runs that meet ``KEY=VALUE`` conditions. Values of one key are alternatives."""
         wanted: dict[str, list[str]] = {}
         for condition in conditions:
             name, equals, value = (part.strip() for part in condition.partition("="))
@@ -94,7 +94,7 @@ class Results:
         return replace(self, rows=rows if rounds is None else self._until(rows, rounds))
 
     def _until(self, rows: pd.DataFrame, rounds: list[str]) -> pd.DataFrame:
-        """The runs as they stood at one round. One that never got there stays, to be marked."""
+        """Cut the runs at one round. A run that never reached it is kept, so that it is marked."""
         if len(rounds) > 1:
             raise InputError("--where round: give one round, at which the runs are cut")
         last = float(_match(rows["round"].dropna().map(setting), rounds[0]))
@@ -117,9 +117,9 @@ def _match(column: pd.Series, value: str) -> str:
 def gather(sources: Sequence[Source], names: Sequence[str] = ()) -> Results:
     """Read and join the sources, under their ``names`` or else the endings of their paths.
 
-    Run folders alone make a sweep over the keys in which their configs differ, and over
-    ``experiment`` if their manifests differ in more. Other sources may differ in what no column
-    shows, so ``source`` becomes a key.
+    If all sources are run folders, they form a sweep over the keys in which their configs differ.
+    If their manifests differ in more than that, ``experiment`` becomes a key too. Other sources may
+    differ in ways that no column shows, so ``source`` becomes a key.
     """
     parts = [_read(source) for source in sources]
     is_named, names = bool(names), names or _names(sources)
@@ -178,7 +178,7 @@ def _read(source: Source) -> Results:
     if not (path / "metrics.csv").is_file():
         problem = "has no results.csv or metrics.csv" if path.is_dir() else "does not exist"
         raise InputError(f"{path} {problem}; give the --out folder of a run or sweep, or a CSV")
-    # The status comes first, so that a run which ends meanwhile is not taken as done too early.
+    # Read the status first, so that a run which ends meanwhile is not taken as done too early.
     status, run = read_status(path), _read(path / "metrics.csv")
     return replace(run, rows=run.rows.assign(status=status if status in STATUSES else "pending"))
 
@@ -222,7 +222,7 @@ def _check_whole(rows: pd.DataFrame, identity: list[str]) -> None:
 
 
 def statuses(cells: pd.Series) -> pd.Series:
-    """A column of cells as `STATUSES`."""
+    """Convert a column of cells to `STATUSES`, and refuse any other value."""
     unknown = cells[~cells.str.lower().isin(STATUSES)]
     if len(unknown):
         status = unknown.iloc[0]
@@ -237,7 +237,7 @@ def _is_metric(column: pd.Series) -> bool:
 
 
 def _names(sources: Sequence[Source]) -> list[str]:
-    """The shortest endings of the sources' paths that tell them apart."""
+    """Return the shortest endings of the sources' paths that tell them apart."""
     paths = [
         Path(f"table {index + 1}") if isinstance(source, pd.DataFrame) else Path(source).resolve()
         for index, source in enumerate(sources)

@@ -1,4 +1,4 @@
-"""One page about one round, drawn from its tables."""
+"""Draws the page of one inspected round from its tables."""
 
 import math
 import textwrap
@@ -51,8 +51,8 @@ _STATUSES: dict[str, Look] = {
 }
 _ON_AIR = ("sent", "silent", "outage")
 _MOST_LAYERS, _LONGEST_NAME, _MOST_IDS = 12, 28, 60
-_SPECTRUM_DB, _PARTS_DB = 45, 45  # how far down each is drawn
-_LETTERS_AT_ONE_POINT = 1160  # in a line across the page
+_SPECTRUM_DB, _PARTS_DB = 45, 45  # the range in dB that each panel shows
+_LETTERS_AT_ONE_POINT = 1160  # the letters of 1 pt size that fit in a line across the page
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class RoundPage:
     """The texts and tables of a page. The tables are those of an ``Inspection``."""
 
     heading: Sequence[str]
-    """The title, a line on the link, and any lines on what befell the run."""
+    """The title, a line on the link, and any lines on events such as a divergence."""
     verdict: str
     senders: str
     errors: pd.DataFrame
@@ -69,7 +69,7 @@ class RoundPage:
     entries: pd.DataFrame | None
     """Some entries of the ``exact`` mean and of the ``estimate``."""
     spectrum: pd.DataFrame | str
-    """The densities, or why there are none."""
+    """The power spectral densities, or a sentence that says why there are none."""
     clients: pd.DataFrame
     notes: Sequence[str]
     timeline: pd.DataFrame | None = None
@@ -77,7 +77,7 @@ class RoundPage:
 
 
 _Band = tuple[float, Callable[[Any], None]]
-"""A strip across the page: its height in inches, and what draws it on a subfigure."""
+"""A strip across the page: its height in inches, and a function that draws it on a subfigure."""
 
 
 def write_round_page(page: RoundPage, path: Path) -> None:
@@ -123,7 +123,7 @@ def _text(paragraphs: Sequence[tuple[str, Look]]) -> _Band:
 
 
 def _errors(errors: pd.DataFrame, kinds: Mapping[str, str]) -> list[_Band]:
-    """Each layer's error as shares of its parts, where there is a finite error to share."""
+    """Return the band that splits each layer's error by cause, if the error is finite and not 0."""
     total = errors.sum(skipna=False)
     parts = [name for name in errors if name in _PARTS]
     if not (parts and np.isfinite(total).all() and total["mse"]):
@@ -156,7 +156,10 @@ def _errors(errors: pd.DataFrame, kinds: Mapping[str, str]) -> list[_Band]:
 
 
 def _layers(errors: pd.DataFrame, kinds: Mapping[str, str]) -> pd.DataFrame:
-    """The whole upload, and then its layers. Of many, those with little error share a row."""
+    """Return a row for the whole upload, and one for each layer.
+
+    If there are many layers, those with the least error share a row.
+    """
     is_shown = errors["mse"].rank(ascending=False, method="first") < _MOST_LAYERS
     is_shown |= len(errors) == _MOST_LAYERS
     rows = [errors.sum().rename("All")]
@@ -169,7 +172,7 @@ def _layers(errors: pd.DataFrame, kinds: Mapping[str, str]) -> pd.DataFrame:
 
 
 def _sizes(ax: Axes, rows: pd.DataFrame, parts: list[str], places: np.ndarray) -> None:
-    """Each row's NMSE and its parts. Beyond 0 dB the error is larger than the mean itself."""
+    """Draw each row's NMSE and its parts. Above 0 dB, the error is larger than the mean itself."""
     with np.errstate(all="ignore"):
         nmse = 10 * np.log10(rows[[*parts, "mse"]].div(rows["signal"], axis=0))
     nmse = nmse.where(np.isfinite(nmse))
@@ -238,7 +241,7 @@ def _absent(ax: Axes, reason: str) -> None:
 
 
 def _clients(clients: pd.DataFrame) -> list[_Band]:
-    """A panel for each quantity that the link has, over the clients in the order of their gains."""
+    """Return the band with a panel for each per-client quantity, with clients ordered by gain."""
     by_gain = "gain_db" in clients
     table = clients.sort_values("gain_db", kind="stable") if by_gain else clients
     table = table.assign(

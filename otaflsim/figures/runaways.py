@@ -1,4 +1,4 @@
-"""Which runaways a figure marks: those that cost personalised accuracy."""
+"""Decides which runaways a figure marks: those that have lowered the personalised accuracy."""
 
 import pandas as pd
 
@@ -6,7 +6,7 @@ from otaflsim.core.runaway import has_suffered
 
 
 def harmful(rows: pd.DataFrame) -> pd.Series:
-    """Whether each row is of a runaway that has harmed its run, the ``point``, by then."""
+    """Return for each row whether a runaway has harmed its run (its ``point``) by that round."""
     rows = rows.reindex(columns=["point", "runaway", "accuracy"])
     point, accuracy = rows["point"].fillna(0), rows["accuracy"].astype(float)
     # Where a table has no accuracy, nothing shows that the runaway was harmless.

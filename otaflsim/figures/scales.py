@@ -1,4 +1,4 @@
-"""Linear or logarithmic axes, chosen from the numbers that they show, and their limits."""
+"""Chooses linear or logarithmic axes from the numbers that they show, and sets their limits."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,20 +10,20 @@ from otaflsim.figures.display import Limits
 
 
 def finite(values: ArrayLike) -> np.ndarray:
-    """The finite ones among ``values``, flattened."""
+    """Return the finite entries of ``values``, flattened."""
     array = np.asarray(values, dtype=float).ravel()
     return array[np.isfinite(array)]
 
 
 def is_wide(values: ArrayLike, ratio: float = 50) -> bool:
-    """Whether none is negative, and the positive ones span more than ``ratio``."""
+    """Return whether no value is negative, and the positive ones span more than ``ratio``."""
     array = finite(values)
     positive = array[array > 0]
     return len(positive) > 1 and array.min() >= 0 and positive.max() / ratio > positive.min()
 
 
 def is_log(log: str, axis: str, values: ArrayLike, *, automatic: bool) -> bool:
-    """Whether the ``"x"`` or ``"y"`` axis is logarithmic: as asked, or else as ``automatic``."""
+    """Return whether ``axis`` ("x" or "y") is logarithmic. ``automatic`` decides under "auto"."""
     if log == "auto":
         return automatic
     array = finite(values)
@@ -49,8 +49,8 @@ def check_limits(option: str, limits: Limits, values: ArrayLike, *, is_log: bool
         (low is not None and low > array.max()) or (high is not None and high < array.min())
     ):
         raise InputError(
-            f"{option}: leaves out all the numbers, which run from {array.min():.3g} to "
-            f"{array.max():.3g}; give limits in the unit that is shown"
+            f"{option}: these limits leave out all the numbers, which run from {array.min():.3g} "
+            f"to {array.max():.3g}; give limits in the unit that is shown"
         )
 
 
@@ -73,5 +73,5 @@ def thin_labels(ax: Axes, axis: str) -> None:
 
 
 def whole_numbers() -> MaxNLocator:
-    """Ticks for an axis that counts."""
+    """Return a tick locator that uses only whole numbers."""
     return MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)

@@ -1,4 +1,4 @@
-"""What `plot` is given, as a list of paths and tables."""
+"""Converts the sources that `plot` is given to a list of paths and tables."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,7 +25,7 @@ Sources: TypeAlias = (
 
 
 def unpack(sources: Sources) -> tuple[list[Source], list[str]]:
-    """The sources, and the names that the user gave them, if any."""
+    """Return the sources as a list, and the names that the user gave them, if any."""
     if isinstance(sources, Mapping):
         names = [str(name) for name in sources]
         if len(set(names)) < len(names):

@@ -1,7 +1,7 @@
-"""The look of every figure, and how it is saved.
+"""Defines the style of every figure, and saves figures.
 
-Draw inside ``with canvas() as (figure, axes)``, then call `save`. Neither touches pyplot, the
-backend or, once it returns, ``rcParams``.
+Draw inside ``with canvas() as (figure, axes)``, and then call `save`. Neither function uses pyplot
+or changes the backend, and both restore ``rcParams``.
 """
 
 import io
@@ -27,9 +27,9 @@ from otaflsim.figures import postscript
 from otaflsim.figures.cells import write_cells
 
 WIDTHS = {"column": 3.5, "page": 7.16}
-"""IEEE widths, in inches."""
+"""The IEEE column and page widths, in inches."""
 PAGE_HEIGHT = 8.8
-"""Of a figure that leaves room for its caption, in inches."""
+"""The largest height in inches of a figure that leaves room for its caption."""
 
 # Okabe and Ito's colours without the yellow. Seven colours, six dashes and eight markers
 # repeat as a whole only after 168 lines.
@@ -137,7 +137,7 @@ _WORD = re.compile(r"(?:\\\$|\$[^$]*\$|\([^()]{,12}\)| = |[^ ])+ *")
 
 
 class _Figure(Figure):
-    """A notebook knows how to show a plain `Figure` only once pyplot has drawn something."""
+    """A figure that a notebook can show. A plain `Figure` shows only after pyplot has been used."""
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         image = io.BytesIO()
@@ -147,12 +147,12 @@ class _Figure(Figure):
 
 
 def styled() -> AbstractContextManager[None]:
-    """A context in which matplotlib has our settings and none of the user's."""
+    """Return a context in which matplotlib has otaflsim's settings and none of the user's."""
     return matplotlib.style.context(["default", _RC])
 
 
 def inches(width: str) -> float:
-    """The size of one of the `WIDTHS`."""
+    """Return one of the `WIDTHS` in inches."""
     if width not in WIDTHS:
         raise InputError(f"--width {width}: choose {' or '.join(WIDTHS)}")
     return WIDTHS[width]
@@ -179,14 +179,14 @@ def canvas(
 
 
 def size(artist: Artist) -> tuple[float, float]:
-    """An artist's width and height, in inches."""
+    """Return an artist's width and height, in inches."""
     box, figure = artist.get_window_extent(), artist.figure
     assert figure is not None
     return box.width / figure.dpi, box.height / figure.dpi
 
 
 def line(index: int, points: int = 0) -> Look:
-    """Keywords of ``Axes.plot`` for the index-th series: its colour, dash and marker.
+    """Return the ``Axes.plot`` keywords for the colour, dash and marker of series ``index``.
 
     A line of many ``points`` gets about eight markers, staggered between series.
     """
@@ -201,32 +201,32 @@ def line(index: int, points: int = 0) -> Look:
 
 
 def printable(text: object) -> str:
-    """A user's text on one line, with accents composed and controls and breaks as spaces."""
+    """Put a user's text on one line, with accents composed and control characters as spaces."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", unicodedata.normalize("NFC", str(text)))
 
 
 def latex(text: object) -> str:
-    """A user's text, escaped so that LaTeX prints it as it is."""
+    """Escape a user's text, so that LaTeX prints it as it is."""
     # Braces keep -- and '' from becoming a dash and a quotation mark.
     return re.sub(r"([-'])(?=\1)", r"\1{}", printable(text).translate(_LATEX))
 
 
 def plain(text: object) -> str:
-    """A user's text, escaped so that matplotlib prints it as it is."""
+    """Escape a user's text, so that matplotlib prints it as it is."""
     if matplotlib.rcParams["text.usetex"]:
         return latex(text)
     return "\n".join(map(printable, str(text).split("\n"))).replace("$", r"\$")
 
 
 def signed(numbers: str) -> str:
-    """Text of our own with the minus signs that the ticks have."""
+    """Give otaflsim's own text the same minus and infinity signs as the tick labels."""
     if matplotlib.rcParams["text.usetex"]:
         return numbers
     return re.sub(r"(?<!\{)-", "−", numbers).replace("inf", "∞")
 
 
 def wrapped(text: str, inches: float) -> str:
-    """An escaped label, broken into even lines of about that width at 9 points."""
+    """Break an escaped label into even lines that are about ``inches`` wide at 9 points."""
     lines = []
     for paragraph in text.split("\n"):
         length = _length(paragraph)
@@ -242,7 +242,7 @@ def wrapped(text: str, inches: float) -> str:
 
 
 def _length(text: str) -> int:
-    """In letters as they are drawn, where a command is one."""
+    """Count the letters as they are drawn. A LaTeX command counts as one."""
     return len(re.sub(r"[${}^_]", "", re.sub(r"\\[a-zA-Z]+", "x", text)))
 
 
@@ -261,7 +261,7 @@ def save(figure: Figure, path: Path, table: pd.DataFrame | None = None) -> None:
     """
     suffix = path.suffix.lower()
     if suffix not in _METADATA:
-        raise InputError(f"{path}: a figure's name ends in {', '.join(IMAGE_SUFFIXES)}")
+        raise InputError(f"{path}: a figure's name must end in {', '.join(IMAGE_SUFFIXES)}")
     with styled(), replacing(path) as scratch:
         if suffix == ".eps":
             scratch.write_bytes(postscript.render(figure))

@@ -1,4 +1,4 @@
-"""The learning curve in each run folder."""
+"""Draws the learning curve that each run folder holds."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from otaflsim.figures import scales, style
 from otaflsim.figures.labels import SCORES
 from otaflsim.figures.runaways import harmful
 
-# By what follows the headline score in a column's name.
+# Maps the ending of a score's column name to its label.
 _CURVES = {
     "": "Personalised",
     "_unadapted": "Before adaptation",
@@ -22,17 +22,17 @@ _MARGINS = {"left": 0.2, "right": 0.96, "bottom": 0.16, "top": 0.94}
 
 
 def run_summary(metrics: pd.DataFrame, path: Path) -> None:
-    """Draw one run's headline score against the round, to an image file.
+    """Draw one run's main score against the round, and write the image to ``path``.
 
-    Absent columns are left out, and an infinite value is a gap. No CSV is written:
-    ``metrics.csv`` is this figure's.
+    ``metrics`` holds the rows of ``metrics.csv``. Absent columns are left out, and an infinite
+    value leaves a gap. No CSV is written, because ``metrics.csv`` already holds the numbers.
     """
     score = next((name for name in SCORES if name in metrics), "accuracy")
     curves = {score + ending: label for ending, label in _CURVES.items()}
     table = metrics.reindex(columns=["round", *curves, "runaway"]).astype(float)
     table = table.mask(table.abs() > 1e200, np.inf)  # an axis's margin would overflow
     with style.canvas() as (figure, ax):
-        # Every run draws this, and a fitted layout would draw it twice.
+        # Every run draws this figure, and an automatic layout would render it twice.
         figure.set_layout_engine(None)
         figure.subplots_adjust(**_MARGINS)
         ax.ticklabel_format(useMathText=False)  # parsing it takes a third of the time

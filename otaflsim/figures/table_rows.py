@@ -1,4 +1,4 @@
-"""The numbers that a table needs and an image does not: round costs, and each series' own mean."""
+"""Adds the numbers that only a table needs: values at round-number costs, and each series' mean."""
 
 import math
 from dataclasses import replace
@@ -17,7 +17,7 @@ _MOST_COSTS = 8
 
 
 def with_table_rows(chart: Chart, results: Results) -> Chart:
-    """The chart of these ``results``, as a table shows it."""
+    """Return the chart of these ``results``, with the rows that a table shows."""
     if chart.is_progress and chart.x != "round":
         return _at_round_costs(chart, results)
     if chart.versus and not chart.x:
@@ -26,7 +26,7 @@ def with_table_rows(chart: Chart, results: Results) -> Chart:
 
 
 def _at_round_costs(chart: Chart, results: Results) -> Chart:
-    """What ``--at`` gives, at round costs that every series' curve covers."""
+    """Read the metric as ``--at`` does, at round-number costs that every series' curve covers."""
     x, by, means = chart.x, list(chart.by), chart.means
     spent = numbers(means[x])
     if spent.isna().all():
@@ -44,7 +44,7 @@ def _at_round_costs(chart: Chart, results: Results) -> Chart:
         fill(replace(bars, at=(x, amount)), results).rows.assign(**{x: setting(amount)})
         for amount in amounts
     )
-    # What spends nothing, as the ideal link, keeps its one level.
+    # A series that spends nothing, such as the ideal link, keeps its single value.
     levels = means[spent.isna() & means["mean"].notna()]
     if len(levels):
         rows = rows[~rows.set_index(by).index.isin(levels.set_index(by).index)]
@@ -56,7 +56,10 @@ def _at_round_costs(chart: Chart, results: Results) -> Chart:
 
 
 def _round_values(start: float, stop: float) -> list[float]:
-    """The positive multiples in this range of the finest step of 1, 2 or 5 that gives only few."""
+    """Return at most `_MOST_COSTS` round numbers between ``start`` and ``stop``.
+
+    They are the positive multiples of the finest suitable step of 1, 2 or 5 times a power of ten.
+    """
     if stop - start <= ROUNDING * stop:
         return [stop]
     power = math.floor(math.log10((stop - start) / _MOST_COSTS))

@@ -1,4 +1,4 @@
-"""Tables of means and their errors, in LaTeX and Markdown."""
+"""Formats tables of means and their errors, in LaTeX and Markdown."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -40,7 +40,7 @@ _ERRORS = {"ci": "95% confidence interval", "se": "standard error", "sd": "stand
 
 @dataclass(frozen=True)
 class Markup:
-    """One language for tables."""
+    """The markup of one table format, such as LaTeX or Markdown."""
 
     escape: labels.Escape
     plus_minus: str
@@ -49,7 +49,7 @@ class Markup:
     raised: str
     """A format that makes a superscript."""
     render: Callable[[Grid, Sequence[str]], str]
-    """From the cells, header first, and the notes, to the text."""
+    """Builds the table's text from its cells (header first) and its notes."""
 
 
 def _escape_markdown(text: object) -> str:
@@ -101,7 +101,7 @@ def _raised(marks: str, markup: Markup) -> str:
 
 
 def _method(rows: pd.DataFrame, markup: Markup, band: str = "se") -> str:
-    """``rows`` have an ``error`` wherever one is printed."""
+    """Say how the means and errors were taken. ``rows`` have an ``error`` where one is printed."""
     banded, has_seeds = rows[rows["error"].notna()], rows["seeds"].max() > 1
     if banded.empty:
         return f"mean over {seed_count(rows)}" if has_seeds else "one seed"
@@ -110,7 +110,7 @@ def _method(rows: pd.DataFrame, markup: Markup, band: str = "se") -> str:
 
 
 def tabulate(chart: Chart, markup: Markup) -> str:
-    """The chart's numbers, with a row to a series and a column to a value of x."""
+    """Format the chart as a table, with a row for each series and a column for each value of x."""
     if chart.own is not None:
         return _with_own_means(chart, markup)
     view = for_table(chart, markup.escape)
@@ -145,7 +145,7 @@ def tabulate(chart: Chart, markup: Markup) -> str:
 
 
 def _with_own_means(chart: Chart, markup: Markup) -> str:
-    """A row to a series: its own mean, and its paired difference from the baseline."""
+    """Format a row for each series: its own mean, and its paired difference from the baseline."""
     assert chart.own is not None
     own = for_table(replace(chart, rows=chart.own, versus=()), markup.escape)
     display = replace(chart.display, band=chart.display.band or "ci")
@@ -171,14 +171,14 @@ def _with_own_means(chart: Chart, markup: Markup) -> str:
 
 
 def _place(view: View, keys: list[str], values: tuple[str, ...]) -> str:
-    """What a row's first cell says."""
+    """Return the text of a row's first cell."""
     if view.chart.is_progress and (keys, values) == ([view.chart.x], ("",)):
         return "none"
     return view.tick(keys[0], values[0]) if len(keys) == 1 else view.name(keys, values)
 
 
 def _notes(view: View, markup: Markup) -> list[str]:
-    """What the numbers in a cell are."""
+    """Return the notes that explain the numbers in a cell."""
     rows = view.means
     notes = [f"{view.heading}: {_method(rows, markup, view.band)}."]
     if view.unit.decibels and rows["error"].notna().any():
@@ -199,16 +199,18 @@ def _distinct(view: View, keys: list[str]) -> list[tuple[str, ...]]:
 
 
 def comparison_table(cells: Source, out: str | Path | None = None, *, decimals: int = 1) -> str:
-    """Our mean ± standard error beside a published figure, for each cell of a paper's table.
+    """Format a table that sets your mean ± standard error beside each of a paper's figures.
 
-    ``cells`` has one row to a seed of a cell, and the columns ``row`` and ``column`` (the cell's
-    headings), ``published`` (a number or text; may be empty) and ``value`` (ours, in that unit).
-    ``seed``, ``status``, ``runaway`` and ``note`` are optional. A cell whose only row has neither
-    a value nor a status was not run, and rows and columns of such cells alone are left out.
-    Headings keep their order.
+    ``cells`` has one row for each seed of each cell of the paper's table. Its columns ``row`` and
+    ``column`` hold the cell's headings, which keep their order. ``published`` holds the paper's
+    figure as a number or as text, and may be empty. ``value`` holds your result in the same unit.
+    The columns ``seed``, ``status``, ``runaway`` and ``note`` are optional.
 
-    ``out`` is a .md or .tex file, and gets ``cells`` beside it as a CSV. Returns the table's text,
-    which without ``out`` is Markdown.
+    A cell counts as not run if its only row has neither a value nor a status. Rows and columns in
+    which nothing was run are left out.
+
+    ``out`` is a .md or .tex file, and ``cells`` is written beside it as a CSV. The function returns
+    the table's text, which is Markdown if there is no ``out``.
 
     ```python
     import pandas as pd
@@ -219,7 +221,7 @@ def comparison_table(cells: Source, out: str | Path | None = None, *, decimals: 
     """
     suffix = ".md" if out is None else Path(out).suffix.lower()
     if suffix not in MARKUPS:
-        raise InputError(f"{out}: a table's name ends in {' or '.join(MARKUPS)}")
+        raise InputError(f"{out}: a table's name must end in {' or '.join(MARKUPS)}")
     beside = None if out is None else Path(out).with_suffix(".csv")
     if beside and beside.exists() and not has_column(beside, "published"):
         raise InputError(f"{out}: its cells would replace {beside}; choose another name")
@@ -254,7 +256,7 @@ def comparison_table(cells: Source, out: str | Path | None = None, *, decimals: 
 
 
 def read_comparison(cells: Source) -> pd.DataFrame:
-    """The cells that `comparison_table` takes or wrote, as text."""
+    """Read the cells that `comparison_table` takes or wrote, as text."""
     table = read_cells(cells, [*_REQUIRED, "seed", "status", "runaway", "note"]).apply(texts)
     owner = "the DataFrame" if isinstance(cells, pd.DataFrame) else cells
     for name in _REQUIRED:
@@ -268,7 +270,7 @@ def read_comparison(cells: Source) -> pd.DataFrame:
 
 
 def _cell_notes(table: pd.DataFrame) -> list[str]:
-    """Each distinct ``note``, with the cells that it concerns."""
+    """Return each distinct ``note``, with the cells that it concerns."""
     noted = table[table["note"] != ""] if "note" in table else table.assign(note="")[:0]
     return [
         f"{'; '.join(dict.fromkeys(cells['row'] + ', ' + cells['column']))}: {note}."
@@ -277,7 +279,7 @@ def _cell_notes(table: pd.DataFrame) -> list[str]:
 
 
 def _summarise(seeds: pd.DataFrame) -> pd.Series | None:
-    """The estimate and counts of one cell; None if it was not run."""
+    """Return the estimate and the counts of one cell, or None if it was not run."""
     seeds = seeds.reindex(columns=["value", "seed", "status", "runaway"], fill_value="")
     repeated = seeds.index[seeds["seed"].duplicated() & (seeds["seed"] != "")]
     if len(repeated):
@@ -292,7 +294,7 @@ def _summarise(seeds: pd.DataFrame) -> pd.Series | None:
 
 
 def _ours(row: pd.Series, markup: Markup, decimals: int) -> str:
-    """To the paper's decimals, so that the two can be compared."""
+    """Format our mean and error with the paper's decimals, so that the two can be compared."""
     parts = [f"{part:.{decimals}f}" for part in row[["mean", "sem"]] if np.isfinite(part)]
     return (f" {markup.plus_minus} ".join(parts) or "n/a") + _raised(flags(row), markup)
 

@@ -1,4 +1,4 @@
-"""The band of a round's page that shows what each client did, and when."""
+"""Draws the band of a round's page that shows what each client did, and when."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ _MARGIN = 0.1  # of the round, on a side where some work goes on
 
 
 def timeline_height(timeline: pd.DataFrame) -> float:
-    """In inches."""
+    """Return the height of the timeline's band, in inches."""
     return 1.15 + 0.09 * min(timeline["client"].nunique(), _MOST_IDS)
 
 
@@ -70,7 +70,10 @@ def draw_timeline(timeline: pd.DataFrame, strip: Any) -> None:
 
 
 def _rows(timeline: pd.DataFrame) -> pd.DataFrame:
-    """Each client's ``middle`` and ``height``. Among many, the senders get a third at least."""
+    """Return the ``middle`` and the ``height`` of each client's row.
+
+    With many clients, the senders get at least a third of the total height.
+    """
     activity, client = timeline["activity"], timeline["client"]
     finished = timeline["end"].where(activity.isin(["computing", "late"])).groupby(client).min()
     is_other = (activity != "uplink").groupby(client).all()
@@ -82,7 +85,7 @@ def _rows(timeline: pd.DataFrame) -> pd.DataFrame:
 
 
 def _durations(seconds: pd.Series) -> str:
-    """Their range, as in ``0.5–2.1 s``, since the outlines widen a brief span."""
+    """Format the range of durations, as in ``0.5–2.1 s``, as outlines exaggerate a brief span."""
     unit = units.with_prefix(seconds.max(), "s")
     ends = (float(f"{unit(end):.2g}") for end in (seconds.min(), seconds.max()))
     return f"{'–'.join(dict.fromkeys(f'{end:g}' for end in ends))} {unit.symbol}"

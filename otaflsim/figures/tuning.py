@@ -1,4 +1,4 @@
-"""Tuned sweeps: the column ``tuned`` of their results, and what a caption says of it."""
+"""Reads the column ``tuned`` of a tuned sweep's results, and describes the tuning in a caption."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -23,15 +23,15 @@ class Tuning:
     key: str
     values: tuple[str, ...]
     series: tuple[tuple[Name, ...], ...]
-    """Each one's keys and their values. A series that has none stands for all."""
+    """The keys and values that name each series. An entry without any stands for all series."""
     is_uneven: bool
     """Whether some run tried only some of the values."""
 
 
 def without_choices(rows: pd.DataFrame, keys: Sequence[str], cells: pd.Series) -> pd.DataFrame:
-    """The runs, with `TUNED` in place of each value that a seed chose, so that seeds are repeats.
+    """Replace each value that a seed chose by `TUNED`, so that the seeds count as repeats.
 
-    ``cells`` are the column ``tuned``, which the runs keep.
+    ``cells`` is the column ``tuned``, which the returned rows keep.
     """
     grids = {}
     for place, cell in cells.drop_duplicates().items():
@@ -61,7 +61,7 @@ def _grids(cell: str) -> Grids:
 
 
 def summarise(rows: pd.DataFrame, keys: Sequence[str]) -> tuple[Tuning, ...]:
-    """What these runs tuned. Series are named by as few of the ``keys`` as tell them apart."""
+    """Summarise what these runs tuned, naming each series by as few ``keys`` as possible."""
     if TUNED not in rows:
         return ()
     runs = rows.drop_duplicates("point").fillna({TUNED: ""})
@@ -85,7 +85,7 @@ def summarise(rows: pd.DataFrame, keys: Sequence[str]) -> tuple[Tuning, ...]:
 
 
 def _short(value: str) -> str:
-    """A computed number, such as one of ``logspace``, to four digits."""
+    """Round a long computed number, such as one from ``logspace``, to four digits."""
     amount = number(value)
     return setting(float(f"{amount:.4g}")) if amount and len(value) > 12 else value
 
@@ -96,7 +96,7 @@ def _union(grids: list[Grids], key: str) -> tuple[str, ...]:
 
 
 def _telling(unions: dict[tuple[str, ...], tuple[str, ...]]) -> list[int]:
-    """The positions in a place that are enough to tell which values it has."""
+    """Return the indices of a set of keys that suffices to tell which values a place tried."""
     kept = list(range(len(next(iter(unions)))))
     for dropped in kept[::-1]:
         rest = [at for at in kept if at != dropped]
@@ -111,7 +111,7 @@ def notes(
     name: Callable[[Sequence[str], Sequence[str]], str],
     escape: labels.Escape,
 ) -> list[str]:
-    """Sentences on what was tuned. ``name`` gives a series' name, from its keys and values."""
+    """Return sentences on what was tuned. ``name`` names a series from its keys and values."""
     sentences = []
     for tuning in tunings:
         subject = labels.title(tuning.key, escape)
@@ -132,12 +132,12 @@ def _joined(words: list[str]) -> str:
 
 
 def to_cell(tunings: Sequence[Tuning]) -> str:
-    """As JSON, for a figure's CSV; empty if nothing was tuned."""
+    """Return the tunings as JSON for a figure's CSV, or an empty string if nothing was tuned."""
     return json.dumps(list(map(astuple, tunings)), ensure_ascii=False) if tunings else ""
 
 
 def from_cell(cell: str) -> tuple[Tuning, ...]:
-    """The reverse of `to_cell`. Raises ValueError or TypeError if the cell is damaged."""
+    """Parse the output of `to_cell`. A damaged cell raises ValueError or TypeError."""
     found = []
     for key, (first, *values), series, is_uneven in json.loads(cell or "[]"):
         names = tuple(tuple((k, value) for k, value in texts_of(one, 2)) for one in series)

@@ -1,4 +1,4 @@
-"""Numbers in the unit that a reader expects: per cent, decibels, or with an SI prefix."""
+"""Converts numbers to the unit that a reader expects: per cent, decibels or an SI multiple."""
 
 import math
 from dataclasses import dataclass
@@ -16,26 +16,29 @@ class Unit:
     """A conversion from a column's own unit."""
 
     symbol: str = ""
-    """For a label's brackets."""
+    """The symbol that an axis label shows in brackets."""
     power: int = 0
     """Numbers are multiplied by ten to this power."""
     decibels: int = 0
     """10 for a power, 20 for an amplitude, and 0 on a linear scale."""
 
     def __call__(self, values: Any) -> Any:
-        """Numbers or a column, converted. What is not positive is −∞ dB."""
+        """Convert numbers or a column. In decibels, a value that is not positive becomes −∞."""
         with np.errstate(divide="ignore", over="ignore"):
             if self.decibels:
                 return self.decibels * np.log10(np.maximum(values, 0))
             return values * 10.0**self.power if self.power >= 0 else values / 10.0**-self.power
 
     def of_error(self, errors: Any, means: Any) -> Any:
-        """Standard errors, converted; for decibels, to first order."""
+        """Convert standard errors. For decibels, the conversion is a first-order approximation."""
         return self.decibels / math.log(10) * errors / means if self.decibels else self(errors)
 
 
 def choose(name: str, option: str, values: np.ndarray, own: str, *, is_amplitude: bool) -> Unit:
-    """The unit that ``option`` names, for finite ``values`` whose ``own`` unit may be empty."""
+    """Return the unit ``name`` for finite ``values``, whose ``own`` unit may be empty.
+
+    An error names the command-line ``option``.
+    """
     if name == "plain":
         return Unit(own)
     if own.startswith("dB") or (own and name == "percent"):
@@ -53,7 +56,7 @@ def choose(name: str, option: str, values: np.ndarray, own: str, *, is_amplitude
 
 
 def with_prefix(largest: float, own: str) -> Unit:
-    """The multiple of the unit ``own`` in which ``largest`` is from 1 to 1,000."""
+    """Return the SI multiple of the unit ``own`` in which ``largest`` lies from 1 to 1,000."""
     exponent = int(np.clip(3 * math.floor(math.log10(largest or 1) / 3), -12, 12))
     if own or not exponent:
         return Unit(_PREFIXES[exponent] + own, -exponent)

@@ -1,4 +1,4 @@
-"""The figures of a validation report, each drawn from one table."""
+"""Draws the figures of a validation report, each from one table."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,7 +20,10 @@ _RING: Look = {"linestyle": "", "marker": "o", "markerfacecolor": "white", "colo
 
 
 def draw_all(tables: Mapping[str, pd.DataFrame], out: Path) -> list[Path]:
-    """Write each table's figure and CSV, and list the PNGs. An earlier report's others go."""
+    """Write each table's figure and CSV, and return the paths of the PNG files.
+
+    Any other figure left by an earlier report is deleted.
+    """
     for name, draw in _FIGURES.items():
         if name not in tables:
             for suffix in (*_SUFFIXES, ".csv"):

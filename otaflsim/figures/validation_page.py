@@ -1,4 +1,4 @@
-"""A validation's verdict, table and figures as one page that needs no other file."""
+"""Writes a validation's verdict, table and figures as one self-contained HTML page."""
 
 import base64
 import pprint
@@ -25,7 +25,7 @@ def write_page(
     checks: pd.DataFrame,
     figures: Sequence[Path],
 ) -> None:
-    """``summary`` holds the opening lines, and ``figures`` the PNG files."""
+    """Write the page. ``summary`` holds its opening lines, and ``figures`` the PNG files."""
     applies = checks["passed"].notna()
     parts = [
         f'<!doctype html><meta charset="utf-8"><title>Validation</title><style>{_STYLE}</style>',

@@ -1,4 +1,4 @@
-"""A chart as its reader sees it: in the chosen units, names and order, with the chosen band."""
+"""Presents a chart in the chosen units, names and order, with the chosen uncertainty band."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,11 +19,14 @@ _FAR = 1e3  # in decibels
 
 @dataclass(frozen=True)
 class View:
-    """What images, tables and captions are made from."""
+    """A chart that is ready to be shown. Images, tables and captions are all made from it."""
 
     chart: Chart
     rows: pd.DataFrame
-    """The chart's, in `unit`. ``low`` and ``high`` bound `band`, and ``error`` is its reach."""
+    """The chart's rows in `unit`.
+
+    ``low`` and ``high`` bound `band`, and ``error`` is its half-width.
+    """
     band: str
     unit: units.Unit
     xunit: units.Unit
@@ -36,7 +39,7 @@ class View:
 
     @property
     def decimals(self) -> int | None:
-        """The most that a mean is given; None for three significant digits."""
+        """The largest number of decimals for a mean, or None for three significant digits."""
         if self.unit.decibels:
             return 1
         return 3 - self.unit.power if labels.is_accuracy(self.chart.value) else None
@@ -52,7 +55,7 @@ class View:
 
     @property
     def span(self) -> tuple[float, float] | None:
-        """Limits for the means' axis, where bands that have no lower end would stretch it."""
+        """The limits of the means' axis if a band without a lower end would stretch it, or None."""
         is_endless = self.rows["low"] <= self.rows["mean"].min() - _FAR
         if not (self.unit.decibels and is_endless.any()):
             return None
@@ -62,17 +65,17 @@ class View:
         return shown.min() - margin, shown.max() + margin
 
     def values(self, key: str) -> list[str]:
-        """A key's values, in their order."""
+        """Return a key's values, in the order in which they are shown."""
         present = ordered(self.means[key])
         first = [v for k, v in self.chart.display.order if k == key and v in present]
         return list(dict.fromkeys([*first, *present]))
 
     def name(self, keys: Sequence[str], values: Sequence[str]) -> str:
-        """The legend entry or title of the runs with these values."""
+        """Return the legend entry or title of the runs with these values."""
         return labels.series_text(keys, values, self.escape, self.chart.display.renamed)
 
     def tick(self, key: str, value: str) -> str:
-        """A value, on an axis or in a column whose title names its key."""
+        """Format a value for an axis or a column whose title already names its key."""
         if (key, value) in self.chart.display.renamed:
             return self.name([key], [value])
         if self.is_converted(key, value):
@@ -81,12 +84,12 @@ class View:
         return labels.value_text(key, value, self.escape)
 
     def is_converted(self, key: str, value: str) -> bool:
-        """Whether `tick` gives this value as another number, in `xunit`."""
+        """Return whether `tick` converts this value to another number, in `xunit`."""
         is_number = key == self.chart.x and value and (key, value) not in self.chart.display.renamed
         return bool(is_number and (self.xunit.power or self.xunit.decibels))
 
     def title(self, key: str) -> str:
-        """The title of an axis or column that shows a key, or the x of a progress chart."""
+        """Return the title of an axis or column that shows a key, or the x of a progress chart."""
         words = labels.title(key, self.escape)
         if key != self.chart.x:
             return words
@@ -95,12 +98,12 @@ class View:
         return labels.with_unit(words, _unit_of_x(self.chart), self.symbol(self.xunit))
 
     def _with_joules(self, metric: str, words: str) -> str:
-        """Energy alone has a unit that depends on the runs, which its title therefore lacks."""
+        """Add the unit to a title of energy, the only metric whose unit depends on the runs."""
         unit = self.chart.energy_unit
         return f"{words} ({unit})" if unit and metric == "energy" else words
 
     def _spent(self, cost: str, amount: float) -> str:
-        """So much of a cost, as in ``20 µJ``, ``airtime 0.5 s`` or ``round 5``."""
+        """Format an amount of a cost, as in ``20 µJ``, ``airtime 0.5 s`` or ``round 5``."""
         own = self.chart.unit_of(cost)
         unit = units.with_prefix(amount, own) if own and amount < 0.01 else units.Unit(own)
         shown = labels.value_text(cost, setting(f"{unit(amount):.12g}"), self.escape)
@@ -110,12 +113,12 @@ class View:
         return f"{words} {shown} {unit.symbol}".strip()
 
     def cost_name(self, cost: str) -> str:
-        """A cost's name with no unit, for the middle of a sentence."""
+        """Return a cost's name without its unit, for the middle of a sentence."""
         words = labels.metric_title(cost, self.escape)
         return labels.lower_first(words.removesuffix(f" ({self.chart.unit_of(cost)})"))
 
     def series(self, rows: pd.DataFrame, by: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame]]:
-        """The name and the rows of each series that the keys ``by`` tell apart."""
+        """Yield the name and the rows of each series that the keys ``by`` tell apart."""
         for values, part in rows.groupby(list(by), sort=False) if by else [((), rows)]:
             yield self.name(by, values), part
 
@@ -127,7 +130,7 @@ class View:
 
     @property
     def heading(self) -> str:
-        """What the numbers are."""
+        """The title that says what the numbers are, with their unit."""
         chart, escape = self.chart, self.escape
         own = chart.unit_of(chart.value)
         words = self._with_joules(chart.value, labels.metric_title(chart.value, escape))
@@ -148,7 +151,7 @@ class View:
         return labels.with_unit(bare + unit, own, self.symbol(self.unit))
 
     def label(self, axis: str, key: str = "") -> str:
-        """The label of the ``x``, ``y`` or ``c`` axis, which shows the metric or else ``key``."""
+        """Return the label of the ``x``, ``y`` or ``c`` axis, which shows the metric or ``key``."""
         display, is_metric = self.chart.display, axis == self.chart.value_axis
         given = getattr(display, f"{axis}label")
         if given is None:
@@ -161,22 +164,28 @@ class View:
         return self.escape(given)
 
     def marks(self, row: pd.Series) -> str:
-        """A mean's `flags`, and its number of seeds if others have more."""
+        """Return a mean's `flags`, and its number of seeds if other means have more."""
         is_short = row["seeds"] < self.rows["seeds"].max()
         return " ".join(filter(None, [flags(row), f"n={row['seeds']:.0f}" * bool(is_short)]))
 
     def symbol(self, unit: units.Unit) -> str:
-        """A unit's symbol, of which only the per cent sign needs escaping."""
+        """Return a unit's symbol, with any per cent sign escaped."""
         return unit.symbol.replace("%", self.escape("%"))
 
 
 def for_table(chart: Chart, escape: labels.Escape) -> View:
-    """By default a table has standard errors, and accuracies in per cent."""
+    """Return the view for a table.
+
+    By default, it has standard errors and accuracies in per cent.
+    """
     return _view(chart, escape, "se", "percent" if labels.is_accuracy(chart.value) else "plain")
 
 
 def for_image(chart: Chart, escape: labels.Escape) -> View:
-    """As `for_table`, with only what an axis can show. The default is the confidence interval."""
+    """Return the view for an image, without values that are too large for an axis.
+
+    By default, it has confidence intervals, except in a heat map.
+    """
     view = _view(chart, escape, "none" if chart.kind == "heatmap" else "ci", "plain")
     rows = view.rows
     is_huge = rows["mean"].abs() > LARGEST
@@ -203,7 +212,7 @@ def _view(chart: Chart, escape: labels.Escape, band: str, unit_name: str) -> Vie
     display, rows = chart.display, _in_order(chart)
     band, unit = display.band or band, _unit(chart, display.unit or unit_name)
     mean, sem = rows["mean"], rows["sem"]
-    # One seed's error is over trials, whose deviation is not kept.
+    # A single seed's error is over its trials, whose standard deviation is not stored.
     deviation = (sem * np.sqrt(rows["averaged"])).where(rows["averaged"] > 1)
     error = {"ci": rows["high"] - mean, "se": sem, "sd": deviation, "none": sem * math.nan}[band]
     low, high = (rows["low"], rows["high"]) if band == "ci" else (mean - error, mean + error)
@@ -220,7 +229,7 @@ def _view(chart: Chart, escape: labels.Escape, band: str, unit_name: str) -> Vie
 
 
 def _range(chart: Chart) -> tuple[float | None, float | None]:
-    """The values that the metric can take, to which its bands are cut."""
+    """Return the range of values that the metric can take, to which its bands are clipped."""
     if chart.versus:
         return None, None
     # A user's own objective may have a loss of either sign.
@@ -231,7 +240,7 @@ def _range(chart: Chart) -> tuple[float | None, float | None]:
 
 
 def _in_order(chart: Chart) -> pd.DataFrame:
-    """The rows, with the series that ``--order`` names first. Its first key decides first."""
+    """Sort the rows so that the series named by ``--order`` come first, by its first key first."""
     rows, order = chart.rows, chart.display.order
     for key in reversed(list(dict.fromkeys(key for key, _ in order if key in chart.by))):
         rank = {value: index for index, (other, value) in enumerate(order) if other == key}

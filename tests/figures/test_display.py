@@ -300,7 +300,7 @@ def test_eps_looks_like_the_pdf_though_it_has_no_transparency(make_run, tmp_path
             ({"ylim": bad}, "--ylim.*LOW:HIGH")
             for bad in ("1", "1:0", "a:b", "0:nan", 3, (0, 1, 2))
         ),
-        ({"ylim": "70:90"}, "--ylim: leaves out all"),
+        ({"ylim": "70:90"}, "--ylim: these limits leave out all"),
         ({"ylim": "0:1", "log": "y", "x": "mu_h"}, "--ylim.*logarithmic"),
         ({"clim": "0:1"}, "--clim.*use --ylim"),
         ({"kind": "heatmap", "xlim": "0:1"}, "--xlim.*--where"),
