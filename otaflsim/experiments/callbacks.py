@@ -35,7 +35,7 @@ def asks_to_stop(
 
 
 @contextmanager
-def keeping_copy(copy: torch.nn.Module | None, engine: Engine) -> Iterator[None]:
+def refusing_changes_to_copy(copy: torch.nn.Module | None, engine: Engine) -> Iterator[None]:
     """Raise `InputError` if a callback changes its ``copy`` of the model, which is not trained.
 
     A callback may move the copy to another device, switch its mode, and pass data through it.
@@ -61,7 +61,7 @@ def is_same(old: object, new: object) -> bool:
     return type(old) is type(new) and repr(old) == repr(new)
 
 
-def settings_of(engine: Engine) -> int:
+def settings_hash(engine: Engine) -> int:
     """Return a hash of the settings of the engine's model, without its weights and buffers."""
     ones = map(torch.ones_like, (engine.weights(), engine.buffers()))
     return content(engine.module_with(*ones)) or 0

@@ -32,15 +32,15 @@ class Chunks:
         If ``wanted`` is given, it fixes the size.
         """
         self.workers, self._is_fixed = workers, wanted is not None
-        self._fitting = wanted or max(1, _fitting(engine, x, max(1, samples)))
-        self.size = self.planned = self._fitting
+        self._fitting_size = wanted or max(1, _fitting_size(engine, x, max(1, samples)))
+        self.size = self.planned = self._fitting_size
 
     def plan_for(self, clients: int | None) -> None:
         """Allow chunks of ``clients``, for a route that splits them further itself.
 
         With None, return to the size that fits in memory.
         """
-        planned = clients if clients and not self._is_fixed else self._fitting
+        planned = clients if clients and not self._is_fixed else self._fitting_size
         if planned != self.planned:
             self.size = self.planned = planned
 
@@ -76,7 +76,7 @@ class Chunks:
             self.size //= 2
 
 
-def _fitting(engine: Engine, x: torch.Tensor, samples: int) -> int:
+def _fitting_size(engine: Engine, x: torch.Tensor, samples: int) -> int:
     if x.is_cpu:
         budget = _CPU_ACTIVATIONS if engine.concurrent else _MAPPED_ACTIVATIONS
         most = 0 if engine.slow_because else budget // engine.activations(x)

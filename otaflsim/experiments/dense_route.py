@@ -104,7 +104,7 @@ class DenseRoute:
             return shared
         return ((chunk, own) for chunk, [own] in of([Run(weights, self._alpha)]))
 
-    def settle_seconds(self) -> float:
+    def take_time_adjustment(self) -> float:
         """Return and reset the seconds that make this run's time an even share of its team's."""
         owed, self._seconds_owed = self._seconds_owed, 0.0
         return owed

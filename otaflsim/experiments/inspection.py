@@ -8,7 +8,7 @@ import pandas as pd
 
 from otaflsim.core.errors import InputError
 from otaflsim.experiments import round_tables, round_words
-from otaflsim.experiments.original import Original
+from otaflsim.experiments.original import StoredRun
 from otaflsim.experiments.replay import (
     NothingSent,
     Replayed,
@@ -108,12 +108,12 @@ def inspect_round(
     """Draw the page of a run's one-based ``round`` to ``out``, and return a summary."""
     _image_path(out)
     remedy = None if plug_ins else "if you trust it, add --plug-ins"
-    inspection = inspect(Original(folder, data=data, plug_in_remedy=remedy), round)
+    inspection = inspect(StoredRun(folder, data=data, plug_in_remedy=remedy), round)
     inspection.save(out)
     return str(inspection)
 
 
-def inspect(original: Original, round: int) -> Inspection:
+def inspect(original: StoredRun, round: int) -> Inspection:
     """Inspect ``round`` of a run.
 
     If the run diverged in that round before the uploads were sent, inspect the round before.
@@ -130,10 +130,10 @@ def inspect(original: Original, round: int) -> Inspection:
             "before, whose estimate made the model that failed."
         ]
     with as_in_training(replayed.trainer):
-        return _examined(original, replayed, events)
+        return _build_inspection(original, replayed, events)
 
 
-def _examined(original: Original, replayed: Replayed, events: list[str]) -> Inspection:
+def _build_inspection(original: StoredRun, replayed: Replayed, events: list[str]) -> Inspection:
     sent, reception, parties = replayed.sent, replayed.reception, replayed.trainer.parties
     resent, readings = metered(sent) if sent else (None, Readings())
     errors = pd.DataFrame()

@@ -18,13 +18,13 @@ from otaflsim.core.transfer import in_precision
 from otaflsim.data import Samples
 from otaflsim.data.encoding import Encoding
 from otaflsim.experiments import tables
-from otaflsim.experiments.callbacks import settings_of
+from otaflsim.experiments.callbacks import settings_hash
 from otaflsim.experiments.config import Config, parse_run
 from otaflsim.experiments.experiment import Clients, initial_model, load_data, task_of
 from otaflsim.experiments.inspection import Inspection, inspect
 from otaflsim.experiments.model_checks import check_batch_norm
-from otaflsim.experiments.original import Original, check_arguments, run_manifest
-from otaflsim.experiments.personal import Ends, OnRawInputs, personal_network
+from otaflsim.experiments.original import StoredRun, check_arguments, run_manifest
+from otaflsim.experiments.personal import OnRawInputs, RawConverter, personal_network
 from otaflsim.experiments.replay import replay
 from otaflsim.experiments.running import with_noise_noted
 from otaflsim.experiments.store.configs import read_config
@@ -112,7 +112,7 @@ class Run:
         manifest = run_manifest(folder)
         self._flat, self._plug_ins = read_config(path / CONFIG), plug_ins
         refusal = None if plug_ins else _IF_TRUSTED
-        self._original = Original(path, model, clients, data, refusal, strict)
+        self._original = StoredRun(path, model, clients, data, refusal, strict)
         needed = {k: v for k, v in self._flat.items() if k.partition(".")[0] in _NEEDED}
         if strict and (edited := edited_keys(manifest["identity"], needed)):
             raise InputError(
@@ -130,7 +130,9 @@ class Run:
             encoding = description.encoding
         dtype, self.class_names = getattr(torch, config.dtype), encoding.class_names
         from_tensors = "clients" in (config.from_python or ())
-        self._ends = Ends(encoding, None if from_tensors else config.data, config.objective, dtype)
+        self._ends = RawConverter(
+            encoding, None if from_tensors else config.data, config.objective, dtype
+        )
         blank = Samples(*encoding.blank(2)).to(_CPU, dtype)
         initial = initial_model(config, blank, len(self.class_names), model)
         self._initial = placed(initial, _CPU, dtype)
@@ -144,7 +146,7 @@ class Run:
         self._round = history.round if history.selected_round is None else history.selected_round
         scored = checkpoint.chosen_model
         if scored is not None and strict:
-            if scored != settings_of(self._task.engine):
+            if scored != settings_hash(self._task.engine):
                 raise InputError(
                     "model: callbacks changed its settings during the run; give the model the "
                     f"settings with which round {self._round} was scored, which result.model has, "

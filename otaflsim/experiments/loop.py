@@ -58,7 +58,7 @@ class Loop:
                         message = f"stopped by a callback after round {history.round}"
                 self._record.save_if_due()
                 show(history)
-                if (message := timetable.patience_lost(history) or message) or is_last:
+                if (message := timetable.early_stop_message(history) or message) or is_last:
                     return "done", message
                 under_way = history.round + 1
                 self._step()

@@ -10,8 +10,8 @@ from otaflsim.experiments.callbacks import (
     asks_to_stop,
     content,
     is_same,
-    keeping_copy,
-    settings_of,
+    refusing_changes_to_copy,
+    settings_hash,
 )
 from otaflsim.experiments.store.checkpoint import Checkpoint
 from otaflsim.experiments.trainer import Trainer
@@ -43,7 +43,7 @@ class ModelTracker:
         self.callbacks, self._is_own = callbacks, is_own
         self._settings = 0
         self._tasks: dict[int, Task] = {}
-        """The present task, and those that scored a possible result, keyed by `settings_of`."""
+        """The present task, and those that scored a possible result, keyed by `settings_hash`."""
         if callbacks and is_own:
             self._note_settings()
         if checkpoint.changed_model is not None:
@@ -54,7 +54,7 @@ class ModelTracker:
         checkpoint, given, engine = self._checkpoint, self._given, self._trainer.task.engine
         model = self._copy_for_callbacks()
         before, weights = content(given) if self._is_own else None, engine.weights_of(given)
-        with keeping_copy(model, engine):
+        with refusing_changes_to_copy(model, engine):
             stops = asks_to_stop(self.callbacks, checkpoint.history.latest, model)
         if self._is_own and ((after := content(given)) is None or after != before):
             scored = self._settings
@@ -90,7 +90,7 @@ class ModelTracker:
         """Return the task that scored the chosen weights, or None if its settings are lost."""
         if (wanted := self._checkpoint.chosen_model) is None:
             return self._trainer.task
-        if (task := self._tasks.get(wanted)) and settings_of(task.engine) == wanted:
+        if (task := self._tasks.get(wanted)) and settings_hash(task.engine) == wanted:
             return task
         warn(
             "callbacks: the callbacks changed the model after the result's round was scored, so "
@@ -127,7 +127,7 @@ class ModelTracker:
 
     def _note_settings(self) -> None:
         wanted = self._settings, self._checkpoint.scored_model, self._checkpoint.selected_model
-        self._settings = settings_of(self._trainer.task.engine)
+        self._settings = settings_hash(self._trainer.task.engine)
         self._tasks = {known: task for known, task in self._tasks.items() if known in wanted}
         self._tasks[self._settings] = self._trainer.task
 

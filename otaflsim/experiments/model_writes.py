@@ -14,7 +14,7 @@ from otaflsim.learning.engine.looped import seeded_globally, writes_weights
 from otaflsim.learning.engine.modules import Reading, placed
 
 # The weights are moved this far, so that any clamp on them takes effect.
-_FAR = 100.0
+_PERTURBATION = 100.0
 
 
 def check_weights(module: nn.Module, x: Tensor, dtype: torch.dtype) -> None:
@@ -56,7 +56,7 @@ def _refuse_writes(probe: nn.Module, x: Tensor) -> None:
     with torch.no_grad():
         for parameter in probe.parameters():
             if parameter.requires_grad:
-                parameter.add_(torch.randn_like(parameter), alpha=_FAR)
+                parameter.add_(torch.randn_like(parameter), alpha=_PERTURBATION)
     before = _summaries(probe)
     for training in (False, True):
         probe.train(training)

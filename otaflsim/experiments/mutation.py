@@ -64,7 +64,7 @@ class MutationWatch:
 
 
 @contextmanager
-def leaving_unchanged(server: Mapping[str, torch.Tensor]) -> Iterator[None]:
+def refusing_in_place_writes(server: Mapping[str, torch.Tensor]) -> Iterator[None]:
     """Refuse an in-place write to the server's tensors.
 
     Such a write would bypass the link, and would alter rounds that are already saved.

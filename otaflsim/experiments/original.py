@@ -24,7 +24,7 @@ _IN_PYTHON = "use otaflsim.load(..., {0}=...) with the {0} that the run was give
 
 
 @dataclass(frozen=True)
-class Original:
+class StoredRun:
     """A run folder, with the arguments of `load` that supply what the folder cannot store."""
 
     path: Path

@@ -19,7 +19,7 @@ from otaflsim.learning.objectives import Objective
 
 
 @dataclass(frozen=True)
-class Ends:
+class RawConverter:
     """Converts raw inputs for a run's network, and converts its outputs to predictions."""
 
     encoding: Encoding
@@ -38,7 +38,7 @@ class Ends:
 class OnRawInputs(nn.Module):
     """Wraps ``network`` so that it takes raw inputs and returns the objective's predictions."""
 
-    def __init__(self, network: Callable[[Tensor], object], ends: Ends) -> None:
+    def __init__(self, network: Callable[[Tensor], object], ends: RawConverter) -> None:
         super().__init__()
         self.network, self._ends = network, ends
 
@@ -56,7 +56,7 @@ def personal_network(
     """
     client = len(task.train) - 1
     private = first_visit(algorithm, server, task, [client], round)
-    rule = _Rule(algorithm, server, task, round, private)
+    rule = _AlgorithmPredictor(algorithm, server, task, round, private)
     outputs = rule.outputs(x := task.train[client].x[:2])
     if isinstance(outputs, Inferred) and outputs.is_untouched:
         module = task.engine.module_with(outputs.weights[0], outputs.buffers[0]).eval()
@@ -68,7 +68,7 @@ def personal_network(
 
 
 @dataclass(frozen=True)
-class _Rule:
+class _AlgorithmPredictor:
     """Predicts through an algorithm that needs more than weights, such as prototypes."""
 
     algorithm: Algorithm

@@ -66,7 +66,7 @@ class Record:
         timetable.refuse_passed_cost(folder.path, history)
         folder.complete_identity(self._identity)
         is_whole = history.rows and (folder.path / METRICS).exists()
-        is_over = timetable.is_over(history) or timetable.patience_lost(history)
+        is_over = timetable.is_over(history) or timetable.early_stop_message(history)
         if is_whole and is_over and has_entries(manifest, {"status": "done"} | timetable.length):
             folder.metrics()  # refuses a damaged table
             self._folder = None  # write nothing, so that the recorded versions and device stay true

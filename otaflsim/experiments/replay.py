@@ -12,7 +12,7 @@ import torch
 from otaflsim.core.errors import Diverged, InputError, SimulationWarning
 from otaflsim.core.settings import Table
 from otaflsim.experiments import memory
-from otaflsim.experiments.original import Original
+from otaflsim.experiments.original import StoredRun
 from otaflsim.experiments.replay_check import ReplayCheck, recorded_rows
 from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.trainer import Trainer
@@ -52,13 +52,13 @@ class Replayed:
     """The edge server whose uplink is shown."""
 
 
-class _Heard(NamedTuple):
+class _Received(NamedTuple):
     reception: Reception
     sent: SentRound | None
     other_streams: dict[str, Reception]
 
 
-def replay(original: Original, round: int) -> Replayed:
+def replay(original: StoredRun, round: int) -> Replayed:
     """Replay a run to the one-based ``round``, and capture its signals if the link has any."""
     replayed = replay_without_signals(original, round)
     if replayed.sent is None or not has_signals(replayed.sent.link):
@@ -68,7 +68,7 @@ def replay(original: Original, round: int) -> Replayed:
     return replace(replayed, reception=replace(replayed.reception, signals=signals))
 
 
-def replay_without_signals(original: Original, round: int) -> Replayed:
+def replay_without_signals(original: StoredRun, round: int) -> Replayed:
     """Train from round 0 with the clients' files in a temporary folder, and check the result."""
     manifest = original.manifest()
     _check_round(original, manifest, round)
@@ -91,7 +91,7 @@ def replay_without_signals(original: Original, round: int) -> Replayed:
         if bool(divergence) != (round > manifest["round"]):
             found = f"diverges ({divergence})" if divergence else "does not diverge"
             check.refuse(f"it {found} in round {round}")
-        heard = _heard(original, tapped, round, divergence)
+        received = _received_in_round(original, tapped, round, divergence)
         if step:
             state = _advance(trainer, state, step, check)
             covering = min((row for row in check.rows if row >= round), default=round)
@@ -100,7 +100,7 @@ def replay_without_signals(original: Original, round: int) -> Replayed:
     checked += f" It diverges in round {round}, as the run did." if divergence else ""
     message = manifest["message"] if _diverged_in(manifest, round) else ""
     timeline = tapped.spans, tapped.taps[0].cell if tapped.taps else 0
-    return Replayed(int(round), experiment.module, trainer, *heard, message, checked, *timeline)
+    return Replayed(int(round), experiment.module, trainer, *received, message, checked, *timeline)
 
 
 @contextmanager
@@ -113,7 +113,7 @@ def as_in_training(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def _check_round(original: Original, manifest: Table, round: object) -> None:
+def _check_round(original: StoredRun, manifest: Table, round: object) -> None:
     """Refuse a ``round`` that the run did not reach.
 
     A round in which the run diverged can be replayed, although the manifest does not count it.
@@ -166,7 +166,9 @@ def _tapped_step(trainer: Trainer, state: RunState) -> tuple[TappedParties, Step
     return tapped, step, divergence
 
 
-def _heard(original: Original, tapped: TappedParties, round: int, divergence: str) -> _Heard:
+def _received_in_round(
+    original: StoredRun, tapped: TappedParties, round: int, divergence: str
+) -> _Received:
     tap = tapped.taps[0] if tapped.taps else None
     if divergence and not (tap and tap.has_uploads):
         remedy = f"choose round {round - 1}, whose estimate made the model that failed"
@@ -180,4 +182,4 @@ def _heard(original: Original, tapped: TappedParties, round: int, divergence: st
             "choose another round"
         )
     others = {name: own for name, own in tap.receptions.items() if name != MAIN_STREAM}
-    return _Heard(reception, tap.sent() if tap.has_uploads else None, others)
+    return _Received(reception, tap.sent() if tap.has_uploads else None, others)

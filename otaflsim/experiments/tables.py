@@ -83,12 +83,12 @@ def read(source: Source) -> Table:
     except UnicodeDecodeError:
         raise InputError(f"{path}: this file is not UTF-8 text; save the config as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        problem = f"{error}{_blamed_line(text, error)}"
+        problem = f"{error}{_line_of_error(text, error)}"
         raise InputError(f"{path}: is not valid TOML: {problem}; {_TOML_FORMS}") from None
     return flatten(table, path.absolute().parent)
 
 
-def _blamed_line(text: str, error: Exception) -> str:
+def _line_of_error(text: str, error: Exception) -> str:
     place = re.search(r"at line (\d+)", str(error))
     line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()[:120]
     return f" in {line!r}" if line else ""
@@ -117,7 +117,7 @@ def flatten(table: Mapping[str, Any], folder: Path | None = None, prefix: str = 
     for name, value in table.items():
         key = prefix + str(name).lower()
         value = _plain(key, value)
-        if _varied(key) in FAMILIES.keys() - BARE_NAMES and _is_names(value):
+        if _without_axis_prefix(key) in FAMILIES.keys() - BARE_NAMES and _is_names(value):
             key += ".name"
         if isinstance(value, Mapping):
             entries = flatten(value, folder, key + ".") or {key: {}}
@@ -150,7 +150,7 @@ def nest(flat: Table) -> Table:
 def other_spelling(key: str) -> str:
     """Return ``table.name`` for one of `BARE_NAMES`, and the reverse. Other keys are unchanged."""
     table = key.removesuffix(".name")
-    if _varied(table) not in BARE_NAMES:
+    if _without_axis_prefix(table) not in BARE_NAMES:
         return key
     return f"{key}.name" if key == table else table
 
@@ -189,7 +189,7 @@ def with_file(key: str, value: object, path: Path) -> str:
     return f"{path}:{str(value).rpartition(':')[2]}" if is_reference else str(path)
 
 
-def _varied(key: str) -> str:
+def _without_axis_prefix(key: str) -> str:
     """Return the key whose values an axis or a grid lists. Any other key is returned as it is."""
     return key.removeprefix("sweep.").removeprefix("tune.")
 
@@ -223,14 +223,14 @@ def _plain(key: str, value: Any) -> Any:
         named = FAMILIES[key].build(value) if is_part else value
         return (build_link(value) if key == "link" else named).to_table()
     if isinstance(value, list | range):
-        return [_plain(_varied(key), item) for item in value]
+        return [_plain(_without_axis_prefix(key), item) for item in value]
     if isinstance(value, str) and value == _NONE:
         return None
     return value.tolist() if type(value).__module__ == "numpy" else value
 
 
 def _anchor(key: str, value: object, folder: Path) -> object:
-    if isinstance(value, list | tuple) and _varied(key) != key:
+    if isinstance(value, list | tuple) and _without_axis_prefix(key) != key:
         return [
             flatten(item, folder) if isinstance(item, Mapping) else _anchor(key, item, folder)
             for item in value

@@ -46,7 +46,7 @@ class Timetable:
             return f"stopped after round {history.round}, in which {cost} reached {limit:g}"
         return ""
 
-    def patience_lost(self, history: History) -> str:
+    def early_stop_message(self, history: History) -> str:
         """Return why the run stops early, or an empty text if it goes on."""
         if self.patience and history.setbacks(drops_only=self.drops_only) >= self.patience:
             score, best = history.headline.removeprefix("test_"), history.selected_round

@@ -13,7 +13,7 @@ from otaflsim.experiments.config import Config
 from otaflsim.experiments.dense_route import DenseRoute, dense_work
 from otaflsim.experiments.evaluator import Evaluator
 from otaflsim.experiments.hardware import Workers, choose_threads
-from otaflsim.experiments.mutation import leaving_unchanged
+from otaflsim.experiments.mutation import refusing_in_place_writes
 from otaflsim.experiments.poisoning import poisoned
 from otaflsim.experiments.store.history import History
 from otaflsim.experiments.store.private import PrivateStore
@@ -92,18 +92,20 @@ class Trainer:
         """Run the round that follows ``state``, in smaller chunks if memory runs out."""
         started, parties = time.perf_counter(), self.parties
         work = partial(self.protocol.step, parties, state)
-        with leaving_unchanged(state.server):
+        with refusing_in_place_writes(state.server):
             clients = parties.places_in(state.round) or parties.population
             after, metrics, snr_db = self._chunks[0].retrying(work, clients)
         if state.rounds_sent:
             senders = sum(after.rounds_sent) - sum(state.rounds_sent)
             metrics = metrics | {"participation": senders / parties.population}
-        seconds = time.perf_counter() - started + (self.dense.settle_seconds() if self.dense else 0)
+        seconds = (
+            time.perf_counter() - started + (self.dense.take_time_adjustment() if self.dense else 0)
+        )
         return Step(after, metrics | {"train_seconds": seconds}, snr_db)
 
     def evaluate(self, state: RunState) -> dict[str, float]:
         """Return the scores of ``state``."""
-        with leaving_unchanged(state.server):
+        with refusing_in_place_writes(state.server):
             return self.evaluator.scores(replace(state, server=dict(state.server)))
 
     def adopt(self, engine: Engine) -> None:

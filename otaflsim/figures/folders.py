@@ -9,7 +9,7 @@ import pandas as pd
 
 from otaflsim.core.errors import InputError, reading
 from otaflsim.core.formats import CONFIG
-from otaflsim.experiments.store.manifest import read_manifest, vouches_for
+from otaflsim.experiments.store.manifest import matches_checksum, read_manifest
 from otaflsim.experiments.store.migrate import keys, scores
 from otaflsim.figures.cells import Source, setting
 
@@ -36,7 +36,7 @@ def read_config(source: Source) -> dict[str, str]:
     return _settings(keys.config(flat, read_manifest(path.parent) or {})) if flat else {}
 
 
-def in_todays_form(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
+def migrated_cells(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
     """Migrate the ``cells`` of the file at ``path``, if an older release wrote its folder."""
     if path.name not in ("metrics.csv", "results.csv"):
         return cells
@@ -55,7 +55,9 @@ def _of_point(sweep: Path, name: str) -> dict[str, Any]:
 def read_status(folder: Path) -> object:
     """Return a run's status. A finished run's ``metrics.csv`` must match its recorded checksum."""
     manifest, metrics = read_manifest(folder) or {}, folder / "metrics.csv"
-    if manifest.get("status") == "done" and not vouches_for(manifest, folder, metrics.read_bytes()):
+    if manifest.get("status") == "done" and not matches_checksum(
+        manifest, folder, metrics.read_bytes()
+    ):
         raise InputError(
             f"{metrics} is damaged or was edited; move it away and run the experiment again, "
             "or give the file itself to plot it as it is"

@@ -87,7 +87,7 @@ def write_numbers(placed: Sequence[tuple[Axes, Panel]]) -> None:
 
     cells = []
     for ax, panel in placed:
-        _part_ticks(ax)
+        _rotate_crowded_ticks(ax)
         mesh = ax.collections[-1]
         for _, row in panel.rows.iterrows():
             *rgb, alpha = mesh.to_rgba(np.maximum(row["mean"], mesh.norm.vmin or 0))
@@ -112,7 +112,7 @@ def write_numbers(placed: Sequence[tuple[Axes, Panel]]) -> None:
         )
 
 
-def _part_ticks(ax: Axes) -> None:
+def _rotate_crowded_ticks(ax: Axes) -> None:
     """Rotate the tick labels under narrow cells, which would otherwise overlap."""
     boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
     if any(left.x1 + 2 > right.x0 for left, right in pairwise(boxes)):

@@ -31,11 +31,11 @@ def compose(page: Page) -> Figure:
             for ax in axes[1:total]:
                 ax.sharex(axes[0])
                 ax.sharey(axes[0])
-        _entitle(figure, page, axes)
+        _set_titles(figure, page, axes)
         entries = _draw(charts) + _letters(page)
         _label(figure, page, charts)
         if entries:
-            _put_above(figure, entries)
+            _put_legend_above(figure, entries)
         _fit_page(figure, page)
         _finish(charts)
     return figure
@@ -109,7 +109,7 @@ def _room(figure: Figure, page: Page) -> tuple[float, float]:
     return (figure.get_figwidth() - 0.5) / page.across, (figure.get_figheight() - 0.3) / page.down
 
 
-def _entitle(figure: Figure, page: Page, axes: Sequence[Axes]) -> None:
+def _set_titles(figure: Figure, page: Page, axes: Sequence[Axes]) -> None:
     width, height = _room(figure, page)
     for ax, panel in zip(axes, page.panels, strict=False):
         ax.set_title(style.wrapped(panel.title, width - 0.1))
@@ -159,7 +159,7 @@ def _share_ordinate(axes: Sequence[Axes], across: int) -> None:
             ax.tick_params(labelleft=False)
 
 
-def _put_above(figure: Figure, entries: style.Entries) -> None:
+def _put_legend_above(figure: Figure, entries: style.Entries) -> None:
     """Put the legend above the panels, trying fewer columns until it fits the figure's width."""
     for columns in range(min(len(entries), 6), 0, -1):
         options: style.Look = {"loc": "outside upper center", "ncols": columns, "frameon": False}

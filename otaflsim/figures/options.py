@@ -63,7 +63,7 @@ def with_display(chart: Chart, options: Mapping[str, Any], beside: Sequence[Char
         raise TypeError(f"{name} is not an option of plot")
     refuse_unfit(options, chart.kind, chart.value_axis)
     given = {name: value for name, value in options.items() if value is not None}
-    changes = _outdated(chart, given)
+    changes = _dropped_by_new_unit(chart, given)
     for name, value in given.items():
         if name.endswith("lim"):
             changes[name] = _limits(value, name)
@@ -91,7 +91,7 @@ def _check(chart: Chart, display: Display) -> None:
         raise InputError(f"{display.row} is used twice; give it to one of --row and --column")
 
 
-def _outdated(chart: Chart, given: Mapping[str, Any]) -> dict[str, Any]:
+def _dropped_by_new_unit(chart: Chart, given: Mapping[str, Any]) -> dict[str, Any]:
     """Drop stored labels and limits when the unit changes, because they would then be wrong."""
     dropped: dict[str, Any] = {}
     for unit, axis in (("unit", chart.value_axis), ("xunit", "x")):

@@ -53,7 +53,7 @@ def make_chart(
     chart = Chart(
         kind=kind or "",
         value=results.metric(value or results.headline, "--value"),
-        x=_abscissa(results, x) if x else "",
+        x=_resolve_x(results, x) if x else "",
         y=results.key(y, "--y") if y else "",
     )
     if at is not None:
@@ -181,7 +181,7 @@ def _warn_of_gaps(metric: str, results: Results) -> None:
         )
 
 
-def _abscissa(results: Results, name: str) -> str:
+def _resolve_x(results: Results, name: str) -> str:
     if key := results.find_key(name):
         return key
     if "round" in results.metrics and name.lower() in results.metrics:

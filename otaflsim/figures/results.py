@@ -20,7 +20,7 @@ from otaflsim.figures.cells import (
     setting,
     texts,
 )
-from otaflsim.figures.folders import in_todays_form, read_config, read_identity, read_status
+from otaflsim.figures.folders import migrated_cells, read_config, read_identity, read_status
 from otaflsim.figures.labels import METRICS, SCORES, TUNED
 from otaflsim.figures.names import find_key
 
@@ -161,7 +161,7 @@ def _read(source: Source) -> Results:
         return _typed(read_cells(source, _KNOWN), "the DataFrame")
     path = Path(source)
     if path.is_file():
-        return _typed(in_todays_form(read_cells(path, _KNOWN), path), str(path))
+        return _typed(migrated_cells(read_cells(path, _KNOWN), path), str(path))
     if (path / "results.csv").is_file():
         sweep = _read(path / "results.csv")
         if not sweep.metrics and (sweep.rows["status"] == "pending").all():

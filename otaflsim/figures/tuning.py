@@ -75,7 +75,7 @@ def summarise(rows: pd.DataFrame, keys: Sequence[str]) -> tuple[Tuning, ...]:
     found = []
     for key in dict.fromkeys(key for grids in tried.values() for grid in grids for key in grid):
         unions = {place: _union(grids, key) for place, grids in tried.items()}
-        naming = _telling(unions)
+        naming = _distinguishing_keys(unions)
         for values in dict.fromkeys(filter(None, unions.values())):
             places = [place for place in unions if unions[place] == values]
             series = dict.fromkeys(tuple((keys[at], p[at]) for at in naming) for p in places)
@@ -95,7 +95,7 @@ def _union(grids: list[Grids], key: str) -> tuple[str, ...]:
     return tuple(ordered(pd.Series(values, dtype=object)))
 
 
-def _telling(unions: dict[tuple[str, ...], tuple[str, ...]]) -> list[int]:
+def _distinguishing_keys(unions: dict[tuple[str, ...], tuple[str, ...]]) -> list[int]:
     """Return the indices of a set of keys that suffices to tell which values a place tried."""
     kept = list(range(len(next(iter(unions)))))
     for dropped in kept[::-1]:

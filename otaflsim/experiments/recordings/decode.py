@@ -37,12 +37,14 @@ def decode(folder: Path, path: Path, rate: float | None = None) -> Decoded:
     """
     record = Record.read(folder)
     receiver, approximate = _receiver(record)
-    heard = Baseband.read(path, rate, receiver)
-    payload, timing = heard.search(lambda samples: acquire(samples, receiver.template, heard.step))
+    baseband = Baseband.read(path, rate, receiver)
+    payload, timing = baseband.search(
+        lambda samples: acquire(samples, receiver.template, baseband.step)
+    )
     estimate = receiver.decode(payload, record.updates.dtype)
     mean = record.updates.double().mean(0)
     nmse = float((estimate - mean).square().sum() / mean.square().sum())
-    offsets = heard.offsets(timing)
+    offsets = baseband.offsets(timing)
     return Decoded(estimate.numpy(), nmse, record.nmse, timing.start, *offsets, approximate)
 
 

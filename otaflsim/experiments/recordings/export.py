@@ -52,7 +52,7 @@ def export(config: Config, out: Path, *, gradients: bool, sounding: bool = False
     if turns := _sounding(framed, received.size) if sounding else None:
         lengths["sounding"] = turns.length
         peaks += [signals.scale * abs(turns.sent(client)).max() for client in framed.clients]
-        received = np.concatenate([received, _heard(turns, framed)], axis=1)
+        received = np.concatenate([received, _received_sounding(turns, framed)], axis=1)
         write_array(out / SOUNDING, turns.pilots)
     edges = np.cumsum([silence, *lengths.values()]).tolist()
     parts = dict(zip(lengths, map(range, edges, edges[1:]), strict=True))
@@ -62,15 +62,15 @@ def export(config: Config, out: Path, *, gradients: bool, sounding: bool = False
         sigmf_files.write(out / stem, recording, description, parts)
 
     # All clients share one factor, which keeps their relative powers.
-    sent_gain, heard_gain = _PEAK / float(max(peaks)), _PEAK / float(np.abs(received).max())
+    sent_gain, received_gain = _PEAK / float(max(peaks)), _PEAK / float(np.abs(received).max())
     for row, client in enumerate(framed.clients):
         sent = framed.sent(row)
         if turns:
             sent = np.concatenate([sent, signals.scale * turns.sent(client)[None]], axis=1)
         write(f"client-{client:03}", sent_gain * sent, f"What client {client} radiates")
-    write("received", heard_gain * received, "What the server receives, a channel to an antenna")
+    write("received", received_gain * received, "What the server receives, a channel to an antenna")
     write_array(out / UPDATES, framed.updates.numpy())
-    write_array(out / TAPS, signals.gains.numpy() * heard_gain / sent_gain)
+    write_array(out / TAPS, signals.gains.numpy() * received_gain / sent_gain)
     framed.receiver.save(out / RECEIVER)
     link = tables.as_text(tables.read(config.link_as_met))
     checked = [UPDATES, SOUNDING] if turns else [UPDATES]
@@ -112,7 +112,7 @@ def _sounding(framed: FramedRound, recorded: int) -> Sounding:
     return turns
 
 
-def _heard(turns: Sounding, framed: FramedRound) -> np.ndarray:
+def _received_sounding(turns: Sounding, framed: FramedRound) -> np.ndarray:
     """Pass the sounding through the simulated taps and noise, and return it as [antennas, T]."""
     signals, total = framed.signals, np.zeros((1, turns.length), complex)
     for client, taps in zip(framed.clients, signals.gains, strict=True):

@@ -43,11 +43,13 @@ class Survey:
         """Measure the sounding of the export in ``folder``, in the recording at ``path``."""
         record = Record.read(folder)
         sounding, receiver = record.sounding(), record.receiver()
-        heard = Baseband.read(path, rate, receiver)
-        clients = heard.search(lambda samples: sounding.measure(samples, heard.step))
-        carrier_hz, clock_ppm = np.array([heard.offsets(each.timing) for each in clients]).T
-        errors = np.array([each.cycles_error for each in clients]) * heard.rate
-        arrivals = np.array([each.timing.at(sounding.length / 2) for each in clients]) / heard.rate
+        baseband = Baseband.read(path, rate, receiver)
+        clients = baseband.search(lambda samples: sounding.measure(samples, baseband.step))
+        carrier_hz, clock_ppm = np.array([baseband.offsets(each.timing) for each in clients]).T
+        errors = np.array([each.cycles_error for each in clients]) * baseband.rate
+        arrivals = (
+            np.array([each.timing.at(sounding.length / 2) for each in clients]) / baseband.rate
+        )
         snr_db = 10 * np.log10([each.snr for each in clients])
         _warn_of_drift(carrier_hz, errors, sounding.length / receiver.sample_rate)
         band = sounding.frame.frequencies().numpy(), receiver.link.bandwidth_hz

@@ -25,9 +25,9 @@ from otaflsim.experiments.store.configs import read_config
 from otaflsim.experiments.store.identity import refuse_other
 from otaflsim.experiments.store.manifest import (
     Damaged,
+    matches_checksum,
     metrics_checksum,
     read_manifest,
-    vouches_for,
 )
 from otaflsim.experiments.store.migrate import checkpoints, errata, manifests, scores
 from otaflsim.experiments.tables import as_text, flatten, nest
@@ -84,7 +84,7 @@ class Folder:
         manifest = self.manifest()
         if manifest:
             self.refuse_wrong()
-            stored = manifests.identity_beside(manifest, identity, experiment)
+            stored = manifests.comparable_identity(manifest, identity, experiment)
             refuse_other(self.path, stored, identity)
             self.refuse_wrong(experiment)
         elif found:
@@ -126,7 +126,7 @@ class Folder:
         path, manifest = self.path / METRICS, self.manifest()
         if not path.exists():
             return pd.DataFrame()
-        if vouches_for(manifest, self.path, content := path.read_bytes()):
+        if matches_checksum(manifest, self.path, content := path.read_bytes()):
             with suppress(ValueError):
                 rows, text = (pd.read_csv(io.BytesIO(content), dtype=kind) for kind in (None, str))
                 # Before pandas 3.1, its own parser gets the last digits of a float wrong.

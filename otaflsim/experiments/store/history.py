@@ -112,10 +112,10 @@ class History:
         """Return the rows as a table, with the standard columns first and always present."""
         frame = pd.DataFrame([*self.rows, self.closing] if self.closing else self.rows)
         leading = "round", self.headline, f"{self.headline}_unadapted", *STANDARD
-        found = sorted(frame.columns, key=self._lateness)
+        found = sorted(frame.columns, key=self._column_rank)
         return frame.reindex(columns=list(dict.fromkeys([*leading, *found])))
 
-    def _lateness(self, column: str) -> int:
+    def _column_rank(self, column: str) -> int:
         """Return a column's sort rank.
 
         Participation comes after the ordinary columns, then the further scores, and last the scores

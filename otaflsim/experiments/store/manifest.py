@@ -43,7 +43,7 @@ def metrics_checksum(table: bytes) -> str:
     return hashlib.sha256(table.replace(b"\r\n", b"\n")).hexdigest()
 
 
-def vouches_for(manifest: Table, folder: Path, metrics: bytes) -> bool:
+def matches_checksum(manifest: Table, folder: Path, metrics: bytes) -> bool:
     """Return whether ``metrics`` match the checksum in ``manifest``, which was read before them."""
     # A manifest that has changed meanwhile means that another process is extending the run.
     recorded = manifest.get("metrics_sha256")

@@ -51,7 +51,7 @@ class Store:
         names = digest(identity), digest(manifests.recorded_by_all(identity))
         paths = (path for name in names for path in self._index.get(name, ()))
         stored = {
-            p: manifests.identity_beside(self.manifests[p], identity, experiment) for p in paths
+            p: manifests.comparable_identity(self.manifests[p], identity, experiment) for p in paths
         }
         return {path: differences(each, identity) for path, each in stored.items()}
 
@@ -74,14 +74,14 @@ class Store:
         folders = {}
         for name, variants in experiments.items():
             found = [path for path in firsts[name].found if claimants[path] == 1]
-            folders[name] = self._dealt(variants, found)
+            folders[name] = self._assign_folders(variants, found)
         return [folders[digest(claim.identity)][variant_of(claim.config)] for claim in claims]
 
-    def _dealt(self, variants: dict[str, Claim], found: list[Path]) -> dict[str, Path]:
+    def _assign_folders(self, variants: dict[str, Claim], found: list[Path]) -> dict[str, Path]:
         if len(variants) == len(found) == 1:
             return dict.fromkeys(variants, found[0])
         dealt: dict[str, Path] = {}
-        for *_, variant, path in sorted(self._fitting(variants, found)):
+        for *_, variant, path in sorted(self._ranked_matches(variants, found)):
             if variant not in dealt and path not in dealt.values():
                 dealt[variant] = path
         for variant, claim in variants.items():
@@ -96,7 +96,7 @@ class Store:
                     dealt[variant] = path
         return dealt
 
-    def _fitting(
+    def _ranked_matches(
         self, variants: dict[str, Claim], found: list[Path]
     ) -> Iterator[tuple[tuple[int, ...], str, Path]]:
         """Yield (rank, variant, folder) for each folder in which a variant could continue."""

@@ -46,7 +46,7 @@ def on_cluster(jobs: list[Job], monitor: Monitor, address: str) -> None:
     with _connect(address) as client:
         from distributed import KilledWorker, wait
 
-        courier, waiting = _Courier(client), deque([job] for job in jobs)
+        courier, waiting = _JobSubmitter(client), deque([job] for job in jobs)
         attempts: Counter[Path] = Counter()
         busy: dict[Future, tuple[list[Job], str]] = {}
         ranks: dict[str, int] = {}
@@ -112,7 +112,7 @@ def _connect(address: str) -> "Client":
         raise InputError(f"scheduler: {error}; check that `dask scheduler` runs there") from None
 
 
-class _Courier:
+class _JobSubmitter:
     """Submits jobs, sending each partition of the data once for all the jobs that share it."""
 
     def __init__(self, client: "Client") -> None:

@@ -14,7 +14,7 @@ _REMEDY = "define the model's class in a module that the workers can import, or 
 
 
 @dataclass(frozen=True, eq=False)
-class Given:
+class PythonArguments:
     model: torch.nn.Module | None = None
     clients: Clients | None = None
 
@@ -43,7 +43,7 @@ class Given:
         return buffer.getvalue()
 
     @classmethod
-    def unpack(cls, packed: bytes) -> "Given":
+    def unpack(cls, packed: bytes) -> "PythonArguments":
         """Rebuild the arguments from `packed`.
 
         This unpickles them, so use it only on bytes from the process that started this work.

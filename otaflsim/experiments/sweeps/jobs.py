@@ -20,7 +20,7 @@ from otaflsim.experiments.store.folder import METRICS, Folder
 from otaflsim.experiments.store.names import Store
 from otaflsim.experiments.sweeps.kinship import Kinship, kinship
 from otaflsim.experiments.sweeps.points import Point, at_point
-from otaflsim.experiments.sweeps.work import Site
+from otaflsim.experiments.sweeps.work import ExecutionContext
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def data_of(point: Point) -> str:
 Inspector = Callable[[Point, Table, Experiment | None], None]
 
 
-class Unfit(InputError):
+class InvalidPoint(InputError):
     """A point's settings cannot run, whatever its folder holds."""
 
 
@@ -93,7 +93,7 @@ def plan(
                     experiment.federation if experiment else None
                 )
             except InputError as error:
-                raise Unfit(str(at_point(error, point))) from None
+                raise InvalidPoint(str(at_point(error, point))) from None
             try:
                 claims[id(point)] = store.claim(identity, point.config, experiment)
                 kinships[id(point)] = kinship(experiment) if experiment else None
@@ -139,7 +139,7 @@ def execute(
 
     def turns(job: Job) -> Turns:
         advanced = partial(monitor.advanced, job)
-        site = Site(job.folder, job.identity, placement, data(), advanced, job.record)
+        site = ExecutionContext(job.folder, job.identity, placement, data(), advanced, job.record)
         yield from job.point.work.execute(site)
 
     in_lockstep([_guarded(job, turns(job), monitor) for job in team])

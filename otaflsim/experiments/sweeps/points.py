@@ -14,7 +14,7 @@ from otaflsim.experiments.link_study import LinkStudy
 from otaflsim.experiments.store.migrate import sweeps as migrate
 from otaflsim.experiments.store.migrate.keys import DEFAULTS_OF
 from otaflsim.experiments.sweeps.axes import axes_of, cases_of, refuse_clash, swept_keys
-from otaflsim.experiments.sweeps.given import Given
+from otaflsim.experiments.sweeps.given import PythonArguments
 from otaflsim.experiments.sweeps.grids import (
     Grid,
     fixes,
@@ -96,7 +96,7 @@ class Crossing:
         return ", ".join(filter(None, [self.label, *(f"{k}={v}" for k, v in changes.items())]))
 
 
-def expand(flat: Table, given: Given = Work.given) -> list[Point]:
+def expand(flat: Table, given: PythonArguments = Work.given) -> list[Point]:
     """Return the validated points of a flat config. With ``[updates]``, they do not train."""
     base = {k: v for k, v in without_tune(flat).items() if k.partition(".")[0] != "sweep"}
     points: dict[str, Point] = {}
@@ -112,7 +112,7 @@ def expand(flat: Table, given: Given = Work.given) -> list[Point]:
     return list(points.values())
 
 
-def _crossings(flat: Table, base: Table, given: Given) -> Iterator[Crossing]:
+def _crossings(flat: Table, base: Table, given: PythonArguments) -> Iterator[Crossing]:
     axes, cases = axes_of(flat), cases_of(flat)
     grids = {label: grids_of(flat, case) for label, case in cases}
     refuse_unused_grids(flat, [case for _, case in cases])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from otaflsim.core.settings import Table
 from otaflsim.experiments import tables
 from otaflsim.experiments.store.folder import Folder
-from otaflsim.experiments.sweeps.given import Given
+from otaflsim.experiments.sweeps.given import PythonArguments
 from otaflsim.experiments.sweeps.jobs import Job
 from otaflsim.experiments.sweeps.points import Point
 from otaflsim.experiments.sweeps.work import Work
@@ -25,6 +25,6 @@ class PortableTeam:
         return cls(type(first), flats, [job.identity for job in team], first.given.packed)
 
     def unpack(self, folders: Sequence[Folder]) -> list[Job]:
-        given = Given.unpack(self.given)
+        given = PythonArguments.unpack(self.given)
         points = (Point("", {}, self.kind.parse(tables.nest(flat), given)) for flat in self.flats)
         return list(map(Job, points, self.identities, folders))

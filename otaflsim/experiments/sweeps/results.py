@@ -21,7 +21,7 @@ def results(searches: Sequence[Search]) -> pd.DataFrame:
     for search in searches:
         chosen = search.chosen()
         shown.append(job := chosen or search.jobs[0])
-        head = _head(job, keys, _following(search, keys))
+        head = _head(job, keys, _keys_following_choice(search, keys))
         tried = {_column(key, keys): [*map(_choice, own)] for key, own in search.tried().items()}
         if not chosen:
             head |= dict.fromkeys(tried)
@@ -41,7 +41,7 @@ def candidates(searches: Sequence[Search]) -> pd.DataFrame:
     """Build ``tuning.csv``, with each candidate's validation score and no test score."""
     keys, rows = _keys(searches), []
     for search in (search for search in searches if search.is_tuned):
-        winner, following = search.chosen(), _following(search, keys)
+        winner, following = search.chosen(), _keys_following_choice(search, keys)
         for job in search.jobs:
             score = {f"{headline_of(job)}_validation": search.score(job)}
             row = {"status": job.status(), **score, "chosen": int(job is winner)}
@@ -64,7 +64,7 @@ def _column(key: str, keys: list[str]) -> str:
     return key if key in keys else tables.other_spelling(key)
 
 
-def _following(search: Search, keys: list[str]) -> list[str]:
+def _keys_following_choice(search: Search, keys: list[str]) -> list[str]:
     """List the keys that change along with the tuned values.
 
     Their cells are left empty, because different values would split the seeds into several series.

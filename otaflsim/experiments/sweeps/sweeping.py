@@ -23,7 +23,7 @@ from otaflsim.experiments.store.folder import RESULTS, TUNING, Folder
 from otaflsim.experiments.store.migrate.sweeps import OldSweep
 from otaflsim.experiments.store.names import Store, variant_of
 from otaflsim.experiments.sweeps import cluster, local, results
-from otaflsim.experiments.sweeps.given import Given
+from otaflsim.experiments.sweeps.given import PythonArguments
 from otaflsim.experiments.sweeps.jobs import Job, data_of, plan
 from otaflsim.experiments.sweeps.points import expand
 from otaflsim.experiments.sweeps.reporting import BarMonitor, warn_of_outcome
@@ -72,7 +72,7 @@ def sweep(
     rows = otaflsim.sweep({"rounds": 20, "model": "mlp", "sweep": axes}, "runs/snr")
     ```
     """
-    given = Given(model, list(clients) if isinstance(clients, Iterator) else clients)
+    given = PythonArguments(model, list(clients) if isinstance(clients, Iterator) else clients)
     whole = Sweep(read_config(config), Path(out), given=given)
     if dry_run:
         whole.check_placement(workers, scheduler, shard)
@@ -85,9 +85,13 @@ class Sweep:
     """A checked sweep. Its runs live below ``store``, which several sweeps may share."""
 
     def __init__(
-        self, flat: Table, out: Path, store: Path | None = None, given: Given | None = None
+        self,
+        flat: Table,
+        out: Path,
+        store: Path | None = None,
+        given: PythonArguments | None = None,
     ) -> None:
-        given = given or Given()
+        given = given or PythonArguments()
         if given.names:
             flat = {"from_python": given.names} | flat
         self._flat, self._folder = flat, Folder(out, "sweep")
@@ -130,12 +134,12 @@ class Sweep:
 
     def share(self, shard: tuple[int, int] | None) -> list[Job]:
         """Return a shard's jobs, one for each folder, grouped by the data that they use."""
-        dealt, own = self._dealt(shard)
+        dealt, own = self._split_for_shard(shard)
         added = [job for search in own for job in search.jobs[len(search.given) :]]
         distinct = {job.folder.path: job for job in dealt + added}.values()
         return sorted(distinct, key=lambda job: data_of(job.point))
 
-    def _dealt(self, shard: tuple[int, int] | None) -> tuple[list[Job], list[Search]]:
+    def _split_for_shard(self, shard: tuple[int, int] | None) -> tuple[list[Job], list[Search]]:
         """Return a shard's part of the given candidates, and the searches that it has a part in.
 
         A search stays on one shard unless others would stand idle. If it is split, the shard that
@@ -154,7 +158,9 @@ class Sweep:
     def has_failures(self, shard: tuple[int, int] | None) -> bool:
         """Return whether the shard has unfinished work, or a point that failed or diverged."""
         is_undone = any(job.status() in ("pending", "failed") for job in self.share(shard))
-        return is_undone or any(search.status() == "diverged" for search in self._dealt(shard)[1])
+        return is_undone or any(
+            search.status() == "diverged" for search in self._split_for_shard(shard)[1]
+        )
 
     def run(
         self,
@@ -189,7 +195,7 @@ class Sweep:
                             local.in_this_process(todo, monitor)
                 finally:
                     self.write()
-        for search in self._dealt(shard)[1]:
+        for search in self._split_for_shard(shard)[1]:
             warn_of_outcome(search, held)
 
     def _todo(self, shard: tuple[int, int] | None, begun: set[Path]) -> list[Job]:

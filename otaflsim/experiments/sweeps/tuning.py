@@ -14,7 +14,7 @@ from otaflsim.experiments import tables
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.store.history import History
 from otaflsim.experiments.sweeps.grids import MOST_STEPS
-from otaflsim.experiments.sweeps.jobs import Job, Unfit
+from otaflsim.experiments.sweeps.jobs import InvalidPoint, Job
 from otaflsim.experiments.sweeps.points import Crossing, Point
 from otaflsim.experiments.timetable import Timetable
 from otaflsim.learning.objectives import merit
@@ -119,7 +119,7 @@ class Search:
             return []
         try:
             return plan(points)
-        except Unfit:
+        except InvalidPoint:
             return []
 
 

@@ -5,7 +5,7 @@ from functools import cache
 from otaflsim import data
 from otaflsim.core.errors import InputError
 from otaflsim.core.settings import Table
-from otaflsim.experiments.sweeps.given import Given
+from otaflsim.experiments.sweeps.given import PythonArguments
 from otaflsim.experiments.sweeps.work import Training
 
 _FRACTION = 0.2
@@ -17,7 +17,7 @@ class Validating:
     Cases that tune nothing hold out the same samples, so that all cases stay paired by seed.
     """
 
-    def __init__(self, given: Given) -> None:
+    def __init__(self, given: PythonArguments) -> None:
         self._given, self._has_own_set = given, cache(data.has_validation_set)
 
     def parse(self, table: Table) -> Training:

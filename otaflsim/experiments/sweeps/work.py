@@ -23,12 +23,12 @@ from otaflsim.experiments.running import training
 from otaflsim.experiments.store.checkpoint import CHECKPOINT
 from otaflsim.experiments.store.folder import METRICS, Folder
 from otaflsim.experiments.store.identity import changed_files, identify
-from otaflsim.experiments.sweeps.given import Given
+from otaflsim.experiments.sweeps.given import PythonArguments
 from otaflsim.experiments.timetable import Timetable
 
 
 @dataclass(frozen=True)
-class Site:
+class ExecutionContext:
     """Everything that a point needs from the place where it is executed."""
 
     folder: Folder
@@ -47,18 +47,18 @@ class Work(ABC):
     """The interface through which a sweep runs a point. The defaults suit work without data."""
 
     config: Config | LinkStudy
-    given = Given()
+    given = PythonArguments()
 
     @classmethod
     @abstractmethod
-    def parse(cls, table: Table, given: Given) -> Self: ...
+    def parse(cls, table: Table, given: PythonArguments) -> Self: ...
 
     @abstractmethod
     def check(self, federation: Federation | None) -> tuple[Table, Experiment | None]:
         """Check that the work can run, and return its identity and any experiment."""
 
     @abstractmethod
-    def execute(self, site: Site) -> Turns:
+    def execute(self, site: ExecutionContext) -> Turns:
         """Do the work, and record its outcome in the folder. Training yields between its rounds."""
 
     def read_data(self) -> Federation | None:
@@ -102,10 +102,10 @@ class Work(ABC):
 @dataclass(frozen=True)
 class Training(Work):
     config: Config
-    given: Given = Work.given
+    given: PythonArguments = Work.given
 
     @classmethod
-    def parse(cls, table: Table, given: Given) -> Self:
+    def parse(cls, table: Table, given: PythonArguments) -> Self:
         return cls(Config.parse(table), given)
 
     def check(self, federation: Federation | None) -> tuple[Table, Experiment | None]:
@@ -114,7 +114,7 @@ class Training(Work):
         )
         return experiment.identity, experiment
 
-    def execute(self, site: Site) -> Turns:
+    def execute(self, site: ExecutionContext) -> Turns:
         threads = self.config.threads or site.placement.get("threads")
         is_open = self.device in ("auto", "cuda")
         device = site.placement.get("device", self.device) if is_open else self.device
@@ -169,7 +169,7 @@ class LinkOnly(Work):
     config: LinkStudy
 
     @classmethod
-    def parse(cls, table: Table, given: Given) -> Self:
+    def parse(cls, table: Table, given: PythonArguments) -> Self:
         for name in given.names:
             raise InputError(
                 f"{name}: a sweep with [updates] trains nothing; remove one of the two"
@@ -185,7 +185,7 @@ class LinkOnly(Work):
         identity = identify(study, study.to_table(), study.link, clients)
         return identity | {"rounds": study.rounds}, None
 
-    def execute(self, site: Site) -> Turns:
+    def execute(self, site: ExecutionContext) -> Turns:
         yield from ()
         with site.folder.locked(wait=True), Workers(1, side_by_side=False).torch_configured():
             site.record("running", "")

@@ -28,7 +28,7 @@ def manifest(stored: Table) -> Table:
     return stored | {"identity": identity}
 
 
-def identity_beside(manifest: Table, wanted: Table, experiment: Any = None) -> Table:
+def comparable_identity(manifest: Table, wanted: Table, experiment: Any = None) -> Table:
     """Return the identity in ``manifest``, with the entries of ``wanted`` that its format omitted.
 
     Format 1 did not record the files that a plug-in imports, or what its code and a model hold
