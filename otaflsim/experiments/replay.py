@@ -1,4 +1,4 @@
-"""A run trained again up to one of its rounds, with a copy of what was sent in that round."""
+"""Trains a run again up to one of its rounds, and keeps a copy of what that round sent."""
 
 import warnings
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import torch
 from otaflsim.core.errors import Diverged, InputError, SimulationWarning
 from otaflsim.core.settings import Table
 from otaflsim.experiments import memory
-from otaflsim.experiments.original import Original
+from otaflsim.experiments.original import StoredRun
 from otaflsim.experiments.replay_check import ReplayCheck, recorded_rows
 from otaflsim.experiments.store.folder import Folder
 from otaflsim.experiments.trainer import Trainer
@@ -30,36 +30,36 @@ class NothingSent(InputError):
 
 @dataclass(frozen=True)
 class Replayed:
-    """One round of a run."""
+    """One replayed round of a run."""
 
     round: int
-    """Counted from 1."""
+    """The number of the round, counted from 1."""
     module: torch.nn.Module
     """The initial model."""
     trainer: Trainer
     reception: Reception
-    """The update's, as the server had it."""
+    """The reception of the model update, as the server had it."""
     sent: SentRound | None
-    """None if nobody was chosen."""
+    """What the clients sent. It is None if no client was chosen."""
     other_streams: dict[str, Reception]
     divergence: str
     """The run's own message, if it diverged in this round or in the evaluation after it."""
     checked: str
-    """Says what the replay was compared with."""
+    """A sentence that says which recorded metrics the replay was compared with."""
     spans: list[tuple[int, str, float, float]]
-    """Who did what between which times, as `TappedParties` has it."""
+    """Each client's activities with their start and end times, as `TappedParties` records them."""
     cell: int
     """The edge server whose uplink is shown."""
 
 
-class _Heard(NamedTuple):
+class _Received(NamedTuple):
     reception: Reception
     sent: SentRound | None
     other_streams: dict[str, Reception]
 
 
-def replay(original: Original, round: int) -> Replayed:
-    """Replay a run to the one-based ``round``, whose reception gets its signals if it has any."""
+def replay(original: StoredRun, round: int) -> Replayed:
+    """Replay a run to the one-based ``round``, and capture its signals if the link has any."""
     replayed = replay_without_signals(original, round)
     if replayed.sent is None or not has_signals(replayed.sent.link):
         return replayed
@@ -68,15 +68,15 @@ def replay(original: Original, round: int) -> Replayed:
     return replace(replayed, reception=replace(replayed.reception, signals=signals))
 
 
-def replay_without_signals(original: Original, round: int) -> Replayed:
+def replay_without_signals(original: StoredRun, round: int) -> Replayed:
     """Train from round 0 with the clients' files in a temporary folder, and check the result."""
     manifest = original.manifest()
     _check_round(original, manifest, round)
     checkpoint = Folder(original.path).checkpoint(torch.device("cpu"))
     if checkpoint.changed_model is not None:
         raise InputError(
-            f"callbacks: they changed the model of {original.path} during the run, which a replay "
-            "cannot repeat; choose a run without such callbacks"
+            f"callbacks: callbacks changed the model of {original.path} during the run, which a "
+            "replay cannot repeat; choose a run without such callbacks"
         )
     with warnings.catch_warnings(action="ignore", category=SimulationWarning):
         experiment = original.experiment(manifest)
@@ -91,7 +91,7 @@ def replay_without_signals(original: Original, round: int) -> Replayed:
         if bool(divergence) != (round > manifest["round"]):
             found = f"diverges ({divergence})" if divergence else "does not diverge"
             check.refuse(f"it {found} in round {round}")
-        heard = _heard(original, tapped, round, divergence)
+        received = _received_in_round(original, tapped, round, divergence)
         if step:
             state = _advance(trainer, state, step, check)
             covering = min((row for row in check.rows if row >= round), default=round)
@@ -100,12 +100,12 @@ def replay_without_signals(original: Original, round: int) -> Replayed:
     checked += f" It diverges in round {round}, as the run did." if divergence else ""
     message = manifest["message"] if _diverged_in(manifest, round) else ""
     timeline = tapped.spans, tapped.taps[0].cell if tapped.taps else 0
-    return Replayed(int(round), experiment.module, trainer, *heard, message, checked, *timeline)
+    return Replayed(int(round), experiment.module, trainer, *received, message, checked, *timeline)
 
 
 @contextmanager
 def as_in_training(trainer: Trainer) -> Iterator[None]:
-    """Set torch up as the run did, and keep back the warnings that the run has given already."""
+    """Set torch up as the run did, and silence the warnings that the run has already given."""
     with (
         trainer.workers.torch_configured(),
         warnings.catch_warnings(action="ignore", category=SimulationWarning),
@@ -113,8 +113,11 @@ def as_in_training(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def _check_round(original: Original, manifest: Table, round: object) -> None:
-    """A run that diverged within a round has not counted that one."""
+def _check_round(original: StoredRun, manifest: Table, round: object) -> None:
+    """Refuse a ``round`` that the run did not reach.
+
+    A round in which the run diverged can be replayed, although the manifest does not count it.
+    """
     done = manifest["round"]
     last = done + _diverged_in(manifest, done + 1)
     if not last:
@@ -148,7 +151,10 @@ def _advance(trainer: Trainer, state: RunState, step: Step, check: ReplayCheck) 
 
 
 def _tapped_step(trainer: Trainer, state: RunState) -> tuple[TappedParties, Step | None, str]:
-    """Take one round, and return its taps with its outcome, or with why it diverged."""
+    """Run one round while recording its uplinks.
+
+    Return the recording parties, and either the step or the reason why the round diverged.
+    """
     plain = trainer.parties
     trainer.parties = tapped = TappedParties(**vars(plain))
     try:
@@ -160,7 +166,9 @@ def _tapped_step(trainer: Trainer, state: RunState) -> tuple[TappedParties, Step
     return tapped, step, divergence
 
 
-def _heard(original: Original, tapped: TappedParties, round: int, divergence: str) -> _Heard:
+def _received_in_round(
+    original: StoredRun, tapped: TappedParties, round: int, divergence: str
+) -> _Received:
     tap = tapped.taps[0] if tapped.taps else None
     if divergence and not (tap and tap.has_uploads):
         remedy = f"choose round {round - 1}, whose estimate made the model that failed"
@@ -174,4 +182,4 @@ def _heard(original: Original, tapped: TappedParties, round: int, divergence: st
             "choose another round"
         )
     others = {name: own for name, own in tap.receptions.items() if name != MAIN_STREAM}
-    return _Heard(reception, tap.sent() if tap.has_uploads else None, others)
+    return _Received(reception, tap.sent() if tap.has_uploads else None, others)

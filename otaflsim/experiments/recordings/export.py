@@ -1,4 +1,4 @@
-"""Writing a round's folder of recordings."""
+"""Writes one round to a folder of SigMF recordings."""
 
 import json
 from pathlib import Path
@@ -33,9 +33,10 @@ _SILENCE = 64  # samples at the bandwidth on both sides of a frame, beyond the c
 
 
 def export(config: Config, out: Path, *, gradients: bool, sounding: bool = False) -> FramedRound:
-    """Write round 0 of the config's link, on real or on Gaussian updates, to an empty folder.
+    """Write round 0 of the config's link to the empty folder ``out``.
 
-    With ``sounding``, the clients take turns after the round's frame.
+    The updates are those of real training if ``gradients`` is set, and otherwise Gaussian. With
+    ``sounding``, the clients send pilots in turn after the round's frame.
     """
     sigmf_files.require_sigmf()
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
@@ -51,7 +52,7 @@ def export(config: Config, out: Path, *, gradients: bool, sounding: bool = False
     if turns := _sounding(framed, received.size) if sounding else None:
         lengths["sounding"] = turns.length
         peaks += [signals.scale * abs(turns.sent(client)).max() for client in framed.clients]
-        received = np.concatenate([received, _heard(turns, framed)], axis=1)
+        received = np.concatenate([received, _received_sounding(turns, framed)], axis=1)
         write_array(out / SOUNDING, turns.pilots)
     edges = np.cumsum([silence, *lengths.values()]).tolist()
     parts = dict(zip(lengths, map(range, edges, edges[1:]), strict=True))
@@ -61,15 +62,15 @@ def export(config: Config, out: Path, *, gradients: bool, sounding: bool = False
         sigmf_files.write(out / stem, recording, description, parts)
 
     # All clients share one factor, which keeps their relative powers.
-    sent_gain, heard_gain = _PEAK / float(max(peaks)), _PEAK / float(np.abs(received).max())
+    sent_gain, received_gain = _PEAK / float(max(peaks)), _PEAK / float(np.abs(received).max())
     for row, client in enumerate(framed.clients):
         sent = framed.sent(row)
         if turns:
             sent = np.concatenate([sent, signals.scale * turns.sent(client)[None]], axis=1)
         write(f"client-{client:03}", sent_gain * sent, f"What client {client} radiates")
-    write("received", heard_gain * received, "What the server receives, a channel to an antenna")
+    write("received", received_gain * received, "What the server receives, a channel to an antenna")
     write_array(out / UPDATES, framed.updates.numpy())
-    write_array(out / TAPS, signals.gains.numpy() * heard_gain / sent_gain)
+    write_array(out / TAPS, signals.gains.numpy() * received_gain / sent_gain)
     framed.receiver.save(out / RECEIVER)
     link = tables.as_text(tables.read(config.link_as_met))
     checked = [UPDATES, SOUNDING] if turns else [UPDATES]
@@ -95,23 +96,24 @@ def _sounding(framed: FramedRound, recorded: int) -> Sounding:
     if clients < framed.population:
         raise InputError(
             f"--sounding: a trace needs all {framed.population} clients, and {clients} send; "
-            "sound them without clients_per_round, link.scheduling and [protocol]"
+            "export the sounding without clients_per_round, link.scheduling and [protocol]"
         )
     if len(signals.tx) > clients:
         raise InputError(
-            "--sounding: a trace has one antenna a client; remove link.client_antennas"
+            "--sounding: a trace holds only one antenna for each client; remove "
+            "link.client_antennas"
         )
     turns = Sounding.draw(Key(framed.seed).child("sounding").numpy(), clients, signals.frame)
     if (total := recorded + turns.length * len(signals.rx)) > MAX_RECORDING_SAMPLES:
         raise InputError(
-            f"--sounding: makes a recording of {total:,} samples, over the limit of "
+            f"--sounding: the recording would have {total:,} samples, over the limit of "
             f"{MAX_RECORDING_SAMPLES:,}; lower data.clients or link.waveform.oversampling"
         )
     return turns
 
 
-def _heard(turns: Sounding, framed: FramedRound) -> np.ndarray:
-    """Send the sounding through the simulated taps and noise, which gives [antennas, T]."""
+def _received_sounding(turns: Sounding, framed: FramedRound) -> np.ndarray:
+    """Pass the sounding through the simulated taps and noise, and return it as [antennas, T]."""
     signals, total = framed.signals, np.zeros((1, turns.length), complex)
     for client, taps in zip(framed.clients, signals.gains, strict=True):
         sent = torch.from_numpy(signals.scale * turns.sent(client)).to(taps)

@@ -1,4 +1,4 @@
-"""The model and the clients that a sweep is given from Python, for all its points."""
+"""Holds the model and the clients that a sweep is given from Python, for all its points."""
 
 import io
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from otaflsim.core.errors import InputError
 from otaflsim.experiments.experiment import Clients
 from otaflsim.learning.engine.copies import has_gradient_hooks
 
-_REMEDY = "define the model's class in a module that they can import, or use workers=1"
+_REMEDY = "define the model's class in a module that the workers can import, or use workers=1"
 
 
 @dataclass(frozen=True, eq=False)
-class Given:
+class PythonArguments:
     model: torch.nn.Module | None = None
     clients: Clients | None = None
 
@@ -24,7 +24,10 @@ class Given:
 
     @cached_property
     def packed(self) -> bytes:
-        """One buffer, in which views of one tensor share it, as pickle's would not."""
+        """The model and the clients as bytes.
+
+        Views of one tensor stay shared, unlike with pickle.
+        """
         if not self.names:
             return b""
         if self.model is not None and has_gradient_hooks(self.model):
@@ -40,8 +43,11 @@ class Given:
         return buffer.getvalue()
 
     @classmethod
-    def unpack(cls, packed: bytes) -> "Given":
-        """Only for what `packed` gave in the process that started this work."""
+    def unpack(cls, packed: bytes) -> "PythonArguments":
+        """Rebuild the arguments from `packed`.
+
+        This unpickles them, so use it only on bytes from the process that started this work.
+        """
         if not packed:
             return cls()
         try:

@@ -1,11 +1,11 @@
-"""The validation data on which a tuned sweep chooses."""
+"""Provides the validation data on which a tuned sweep chooses its candidates."""
 
 from functools import cache
 
 from otaflsim import data
 from otaflsim.core.errors import InputError
 from otaflsim.core.settings import Table
-from otaflsim.experiments.sweeps.given import Given
+from otaflsim.experiments.sweeps.given import PythonArguments
 from otaflsim.experiments.sweeps.work import Training
 
 _FRACTION = 0.2
@@ -14,10 +14,10 @@ _FRACTION = 0.2
 class Validating:
     """Parses the points of a tuned sweep, and holds out validation data where they have none.
 
-    Cases that tune nothing give up the same samples, so that their seeds stay paired.
+    Cases that tune nothing hold out the same samples, so that all cases stay paired by seed.
     """
 
-    def __init__(self, given: Given) -> None:
+    def __init__(self, given: PythonArguments) -> None:
         self._given, self._has_own_set = given, cache(data.has_validation_set)
 
     def parse(self, table: Table) -> Training:

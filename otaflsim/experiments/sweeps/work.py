@@ -1,4 +1,4 @@
-"""The two kinds of work that a point can be: training, or measuring a link alone."""
+"""Defines the two kinds of work that a point can be: training, or measuring a link alone."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -23,13 +23,13 @@ from otaflsim.experiments.running import training
 from otaflsim.experiments.store.checkpoint import CHECKPOINT
 from otaflsim.experiments.store.folder import METRICS, Folder
 from otaflsim.experiments.store.identity import changed_files, identify
-from otaflsim.experiments.sweeps.given import Given
+from otaflsim.experiments.sweeps.given import PythonArguments
 from otaflsim.experiments.timetable import Timetable
 
 
 @dataclass(frozen=True)
-class Site:
-    """Where a point is executed."""
+class ExecutionContext:
+    """Everything that a point needs from the place where it is executed."""
 
     folder: Folder
     identity: Table
@@ -38,28 +38,28 @@ class Site:
     federation: Federation | None
     """The point's data."""
     advanced: Callable[[int], None]
-    """Told the number of rounds done."""
+    """A function that is called with the number of rounds done."""
     record: Callable[..., None]
     """Writes a status, a message and further entries to the manifest."""
 
 
 class Work(ABC):
-    """What a sweep needs to know of a point. The defaults are those of work without data."""
+    """The interface through which a sweep runs a point. The defaults suit work without data."""
 
     config: Config | LinkStudy
-    given = Given()
+    given = PythonArguments()
 
     @classmethod
     @abstractmethod
-    def parse(cls, table: Table, given: Given) -> Self: ...
+    def parse(cls, table: Table, given: PythonArguments) -> Self: ...
 
     @abstractmethod
     def check(self, federation: Federation | None) -> tuple[Table, Experiment | None]:
-        """The identity and any experiment, once nothing is found that would stop the work."""
+        """Check that the work can run, and return its identity and any experiment."""
 
     @abstractmethod
-    def execute(self, site: Site) -> Turns:
-        """Work to the end, and record that in the folder. Training pauses between its rounds."""
+    def execute(self, site: ExecutionContext) -> Turns:
+        """Do the work, and record its outcome in the folder. Training yields between its rounds."""
 
     def read_data(self) -> Federation | None:
         return None
@@ -89,20 +89,23 @@ class Work(ABC):
 
     @property
     def threads(self) -> int:
-        """The fewest that it needs."""
+        """The smallest number of threads that the work needs."""
         return 1
 
     def check_machine(self) -> None:  # noqa: B027
-        """Refuse what `check` left open because the point might have run on another machine."""
+        """Check that this machine can do the work.
+
+        `check` cannot, as another machine may run it.
+        """
 
 
 @dataclass(frozen=True)
 class Training(Work):
     config: Config
-    given: Given = Work.given
+    given: PythonArguments = Work.given
 
     @classmethod
-    def parse(cls, table: Table, given: Given) -> Self:
+    def parse(cls, table: Table, given: PythonArguments) -> Self:
         return cls(Config.parse(table), given)
 
     def check(self, federation: Federation | None) -> tuple[Table, Experiment | None]:
@@ -111,7 +114,7 @@ class Training(Work):
         )
         return experiment.identity, experiment
 
-    def execute(self, site: Site) -> Turns:
+    def execute(self, site: ExecutionContext) -> Turns:
         threads = self.config.threads or site.placement.get("threads")
         is_open = self.device in ("auto", "cuda")
         device = site.placement.get("device", self.device) if is_open else self.device
@@ -120,7 +123,7 @@ class Training(Work):
             placed, self.given.model, self.given.clients, site.federation
         )
         if changed_files(site.identity, experiment.identity):
-            raise InputError("a file of this point changed during the sweep; run it again")
+            raise InputError("a file that this point reads changed during the sweep; run it again")
         yield from training(
             experiment,
             site.folder.path,
@@ -166,7 +169,7 @@ class LinkOnly(Work):
     config: LinkStudy
 
     @classmethod
-    def parse(cls, table: Table, given: Given) -> Self:
+    def parse(cls, table: Table, given: PythonArguments) -> Self:
         for name in given.names:
             raise InputError(
                 f"{name}: a sweep with [updates] trains nothing; remove one of the two"
@@ -182,7 +185,7 @@ class LinkOnly(Work):
         identity = identify(study, study.to_table(), study.link, clients)
         return identity | {"rounds": study.rounds}, None
 
-    def execute(self, site: Site) -> Turns:
+    def execute(self, site: ExecutionContext) -> Turns:
         yield from ()
         with site.folder.locked(wait=True), Workers(1, side_by_side=False).torch_configured():
             site.record("running", "")
