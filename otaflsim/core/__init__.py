@@ -1,1 +1,1 @@
-"""What every layer shares: errors, random keys, typed settings and safe writes."""
+"""The code that every layer shares: errors, random keys, typed settings and atomic writes."""

@@ -1,4 +1,4 @@
-"""The named arrays of .npz, MATLAB and HDF5 files, read only when asked for."""
+"""Opens the named arrays of .npz, MATLAB and HDF5 files, and reads each only on demand."""
 
 import zipfile
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from otaflsim.core.variable import CheckSize, Variable
 
 @contextmanager
 def open_variables(path: Path, check_size: CheckSize) -> Iterator[list[Variable]]:
-    """A file's arrays. Those in groups or structs have names such as ``train/x``."""
+    """Open a file and yield its arrays. Those in groups or structs have names like ``train/x``."""
     if path.suffix.lower() == ".npz":
         with zipfile.ZipFile(path) as archive:
             members = [name for name in archive.namelist() if name.endswith(".npy")]
@@ -56,7 +56,7 @@ def _npy(archive: zipfile.ZipFile, member: str, check_size: CheckSize) -> Variab
 
 
 def _hdf5(name: str, node: Any) -> Variable | None:
-    """None for a group, and for a part of a sparse matrix."""
+    """Return the array of an HDF5 node, or None for a group or a part of a sparse matrix."""
     import h5py
 
     from otaflsim.core.matlab import from_v73, is_v73, joined

@@ -1,4 +1,4 @@
-"""Python objects told apart by what they hold and compute, alike in every process."""
+"""Hashes Python objects by their content and code, with the same result in every process."""
 
 from __future__ import annotations
 
@@ -31,11 +31,14 @@ _LOGGING = ("append", "extend", "write")
 
 
 class Opaque(TypeError):
-    """An object, such as a generator, whose content cannot be read. The message is its type."""
+    """Raised for an object whose content cannot be read, such as a generator.
+
+    The message is the name of its type.
+    """
 
 
 def checksum(tensors: Mapping[str, torch.Tensor], text: str) -> str:
-    """The SHA-256 of named tensors and a text."""
+    """Return the SHA-256 of named tensors and a text."""
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
@@ -44,10 +47,11 @@ def checksum(tensors: Mapping[str, torch.Tensor], text: str) -> str:
 
 
 def fingerprint(value: object, *, weights: bool = True, reader: type[Reader] | None = None) -> str:
-    """A short hash of ``value``. Without ``weights``, trainable parameters count by shape alone.
+    """Return a short hash of ``value``.
 
-    A library's classes and functions count by name. A user's count by their source, and by the
-    globals and enclosed variables that they read.
+    With ``weights=False``, only the shapes of trainable parameters count. A library's classes and
+    functions are hashed by name. A user's are hashed by their source, and by the globals and
+    enclosed variables that they read.
     """
     try:
         return (reader or Reader)(weights).read(value)
@@ -56,6 +60,8 @@ def fingerprint(value: object, *, weights: bool = True, reader: type[Reader] | N
 
 
 class Reader:
+    """Hashes an object by walking over its parts, and remembers those that it has seen."""
+
     def __init__(self, weights: bool) -> None:
         self._weights = weights
         self._known: dict[int, tuple[object, str]] = {}
@@ -96,7 +102,8 @@ class Reader:
             case _ if isinstance(value, _LOCKS):
                 return ["lock"]
             case torch.device():
-                return ["device"]  # a run may move
+                # The device does not count, because a run may move to another.
+                return ["device"]
             case torch.nn.Module():
                 own = sorted(vars(value).keys() - vars(torch.nn.Module()).keys() | _MODULE_PARTS)
                 hooks = [list(vars(value)[name].values()) for name in _HOOKS]
@@ -161,7 +168,11 @@ def _of_function(function: FunctionType) -> list[object]:
 
 
 def _text(function: FunctionType) -> object:
-    """The source, which outlasts Python versions. Lambdas share their line, so they need more."""
+    """Return a function's source, which is the same under every Python version.
+
+    A lambda may share its line with others, so its bytecode is returned instead, as for a function
+    that has no source file.
+    """
     if function.__name__ != "<lambda>":
         try:
             return inspect.getsource(function.__code__)
@@ -176,9 +187,10 @@ def _compiled(code: CodeType) -> object:
 
 
 def _reads(code: CodeType, scope: Mapping[str, Any]) -> Iterator[object]:
-    """The values from outside that ``code`` reads. Of ``a.b`` or ``a["b"]``, that part alone.
+    """Yield the global and enclosed values that ``code`` reads.
 
-    So a log that it appends to, and the other settings of a script, do not count.
+    For ``a.b`` or ``a["b"]``, only that part of ``a`` is yielded. So a log that the code appends to
+    does not count, and neither do the other settings of a script.
     """
     steps = list(dis.get_instructions(code))
     written = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
@@ -201,7 +213,7 @@ def _part_read(value: object, then: dis.Instruction) -> object:
 
 
 def _as_pickled(value: Any) -> list[object]:
-    """What pickle would store of an object."""
+    """Return what pickle would store of an object."""
     try:
         reducer = copyreg.dispatch_table.get(type(value))
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)

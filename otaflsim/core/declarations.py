@@ -1,12 +1,13 @@
-"""What a class declares about its methods, and when a subclass no longer inherits that."""
+"""Decides whether a class's declaration about its methods still holds for a subclass."""
 
 from collections.abc import Iterable
 
 
 def still_holds(kind: type, declaration: str, methods: Iterable[str]) -> bool:
-    """Whether ``declaration`` was made no earlier than the last definition of any of ``methods``.
+    """Return whether ``declaration`` still describes the ``methods`` of the class ``kind``.
 
-    A plug-in that redefines one of them says nothing, so it must be given the cautious value.
+    It does not if a subclass redefines one of the methods without repeating the declaration. The
+    caller must then assume the cautious value.
     """
     names = {declaration, *methods}
     last = next(base for base in kind.__mro__ if not vars(base).keys().isdisjoint(names))

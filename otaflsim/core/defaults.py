@@ -1,12 +1,13 @@
-"""Which keys of a table are not at their defaults."""
+"""Finds the keys of a table that are not at their defaults."""
 
 from otaflsim.core.settings import Settings, entries_of
 
 
 def changed_keys(settings: Settings, usual: object = None) -> list[str]:
-    """The dotted keys that differ from ``usual``, if it is of the same kind, or from the defaults.
+    """Return the dotted keys of ``settings`` that differ from their defaults.
 
-    Values are compared, since a resolved config such as a run folder's gives every key.
+    If ``usual`` is a table of the same class, its values are the defaults. Values are compared,
+    because a resolved config, such as a run folder's, states every key.
     """
     keys = []
     usual_values = {}

@@ -1,4 +1,4 @@
-"""torch's process-wide state: the usable GPUs, and the switches that decide its arithmetic."""
+"""Manages torch's process-wide state: the usable GPUs, and the switches for its arithmetic."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +11,10 @@ NO_APPLE_GPU = "Apple's GPU (mps) has no float64, which otaflsim needs"
 
 
 def gpus() -> int:
-    """The usable CUDA devices. ``device_count`` alone also counts those of too old a driver."""
+    """Count the usable CUDA devices.
+
+    ``device_count`` alone also counts those whose driver is too old.
+    """
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
@@ -23,7 +26,10 @@ def refuse_apple_gpu(name: str, *values: object) -> None:
 
 @contextmanager
 def cudnn_set(**switches: bool) -> Iterator[None]:
-    """Set only these. ``cudnn.flags`` resets the rest, and raises under ``fp32_precision``."""
+    """Set only these cuDNN switches within the context.
+
+    torch's ``cudnn.flags`` would reset the others, and raises under ``fp32_precision``.
+    """
     with ExitStack() as stack:
         for name, value in switches.items():
             stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
@@ -40,8 +46,9 @@ def full_precision() -> Iterator[None]:
     levels += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
     with ExitStack() as stack:
         stack.callback(_set_precisions, levels, [level.fp32_precision for level in levels])
-        # Reading an older switch raises while it disagrees with the newer ones. So each is kept in
-        # step, for the sake of a model that reads it, unless the user has already parted them.
+        # Reading one of torch's older switches raises an error while it disagrees with the newer
+        # ones. So both are set, for a model that reads the older, unless the user has already made
+        # them disagree.
         with suppress(RuntimeError):
             stack.enter_context(cudnn_set(allow_tf32=False))
         with suppress(RuntimeError):
@@ -53,14 +60,14 @@ def full_precision() -> Iterator[None]:
 
 @contextmanager
 def repeatable() -> Iterator[None]:
-    """The arithmetic of a run: `full_precision`, and deterministic cuDNN."""
+    """Use a run's arithmetic within the context: `full_precision`, and deterministic cuDNN."""
     with cudnn_set(enabled=True, benchmark=False, deterministic=True), full_precision():
         yield
 
 
 @contextmanager
 def as_typed() -> Iterator[None]:
-    """Matrix products in their operands' precision, even within a user's autocast."""
+    """Compute matrix products in their operands' precision, even within a user's autocast."""
     backends: Any = torch.backends
     chosen = {backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision}
     with ExitStack() as stack:
@@ -73,7 +80,10 @@ def as_typed() -> Iterator[None]:
 
 
 def _set_precisions(levels: list[Any], precisions: list[str]) -> None:
-    """Parents come first, and a level that inherits the right value goes on inheriting."""
+    """Set each level's precision, parents first.
+
+    A level that already inherits the right value is left to inherit it.
+    """
     for level, precision in zip(levels, precisions, strict=True):
         if level.fp32_precision != precision:
             level.fp32_precision = precision

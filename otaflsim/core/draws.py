@@ -16,20 +16,23 @@ from otaflsim.core.lazy import np, torch
 from otaflsim.core.transfer import to_device_of
 
 LARGE = 2**16
-"""From this many values for one key, a GPU draws its own: the CPU's in law, but not in value."""
+"""The number of values for one key from which a GPU draws them itself. They then have the same
+distribution as on a CPU, but different values."""
 _WORDS_IN_A_BLOCK = 4  # of 64 bits, for each value of Philox's counter
-# Clients with consecutive ids share a stream, as long as a round of it stays short.
+# Clients with consecutive ids share one random stream, as long as its part for one round stays
+# short.
 _MOST_SHARING, _SHARED_WORDS = 32, 512
 _thread = threading.local()
 
 
 @dataclass(frozen=True)
 class Draws(Sequence[Key]):
-    """The random values of one purpose, for consecutive rounds and perhaps for some clients.
+    """Draws the random values of one purpose, for consecutive rounds and optionally for clients.
 
     Every result has the leading axes [rounds] or [rounds, clients]. A value depends only on the
-    key, the round, the client and the shape that is asked for, and not on what is drawn with it.
-    As a sequence, it holds a private `Key` for each client, if it is of one round.
+    key, the round, the client and the requested shape. It does not depend on the other rounds or
+    clients that are drawn with it. If there is only one round, the object is also a sequence with a
+    private `Key` for each client.
     """
 
     key: Key
@@ -41,6 +44,7 @@ class Draws(Sequence[Key]):
         return Draws(self.key.child(*parts), self.rounds, self.clients)
 
     def for_clients(self, clients: Sequence[int]) -> Draws:
+        """Return the draws of the same purpose and rounds for these ``clients``."""
         return Draws(self.key, self.rounds, clients)
 
     def member(self, index: int) -> Draws:
@@ -77,7 +81,7 @@ class Draws(Sequence[Key]):
     def noise(self, count: int, device: torch.device, part: range | None = None) -> torch.Tensor:
         """Draw ``count`` CN(0, 1) values in single precision, or only a ``part`` of them.
 
-        They are on the host, or on ``device`` if they are many.
+        The values are on the CPU, unless they are so many that ``device`` draws them itself.
         """
         if part is None and is_drawn_on(device, 2 * count):
             return self._on_device(torch.randn, count, device, torch.complex64)
@@ -130,7 +134,10 @@ def _stream(key: Key, rounds: range, count: int, part: range) -> np.ndarray:
 
 
 def _philox(key: tuple[int, int], counter: int) -> np.random.Philox:
-    """Point this thread's generator at a place. Making a new one takes ten times as long."""
+    """Return this thread's generator, set to ``key`` and ``counter``.
+
+    Making a new generator would take ten times as long.
+    """
     if not hasattr(_thread, "philox"):
         _thread.philox = np.random.Philox(0)
         _thread.unused = _thread.philox.state
@@ -140,6 +147,7 @@ def _philox(key: tuple[int, int], counter: int) -> np.random.Philox:
 
 
 def is_drawn_on(device: torch.device, count: int) -> bool:
+    """Return whether ``device`` draws ``count`` values itself, in place of the CPU."""
     return device.type != "cpu" and count >= LARGE
 
 

@@ -6,25 +6,28 @@ from contextlib import contextmanager
 
 
 class InputError(ValueError):
-    """Bad input. The message is one line that names the key or file, and the remedy."""
+    """Raised for invalid input.
+
+    The message is one line that names the key or file, the problem and the remedy.
+    """
 
 
 class SimulationWarning(UserWarning):
-    """The simulation is valid, but its numbers may not mean what they seem to."""
+    """Warns that a simulation is valid, but that its numbers may not mean what they seem to."""
 
 
 class Diverged(ArithmeticError):
-    """Training reached a value that is not finite. The message says which."""
+    """Raised when training reaches a value that is NaN or infinite. The message names the value."""
 
     def __init__(self, problem: str, remedy: str = "") -> None:
         super().__init__(problem)
         self.remedy = remedy
-        """Empty where the cause is not known."""
+        """What the user can do about it. It is empty if the cause is not known."""
 
 
 @contextmanager
 def reading(path: object) -> Iterator[None]:
-    """Turn whatever goes wrong while a file is read into one line that names it."""
+    """Turn any error while a file is read into a one-line `InputError` that names the file."""
     try:
         yield
     except InputError as error:
@@ -34,7 +37,8 @@ def reading(path: object) -> Iterator[None]:
     except Exception as error:  # a damaged file can make its library raise anything
         problem = " ".join(str(error).split())[:200] or type(error).__name__
         raise InputError(
-            f"{path}: cannot be read ({problem}); check that it is whole and of its suffix's format"
+            f"{path}: cannot be read ({problem}); check that the file is complete, and that its "
+            "format matches its suffix"
         ) from error
 
 

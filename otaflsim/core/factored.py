@@ -9,7 +9,10 @@ from otaflsim.core.lazy import torch
 
 
 class Factored(ABC):
-    """Stands for uploads x [batch, n, d]. A linear link needs only their sums and their norms."""
+    """Represents uploads x [batch, n, d] by their factors.
+
+    A linear link needs only their weighted sums and their norms.
+    """
 
     shape: tuple[int, int, int]
     norms: torch.Tensor
@@ -21,4 +24,4 @@ class Factored(ABC):
 
     @abstractmethod
     def formed(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Form the uploads of a batch of one, a few at a time, each part with its place."""
+        """Yield the uploads of a batch of one, a few clients at a time, each with their slice."""

@@ -18,7 +18,7 @@ from otaflsim.core.settings import BadKey, Settings, Table, suggest
 
 
 class Component(Settings):
-    """A part whose fields are its config keys and whose methods do its work."""
+    """A part of a simulation, whose fields are its config keys and whose methods do its work."""
 
     name: str = ""
     """The name that selects this part."""
@@ -36,7 +36,7 @@ _refusal = ContextVar("refusal", default="")
 
 @dataclass(frozen=True)
 class Family(Generic[C]):
-    """All the parts that can fill one seam.
+    """All the interchangeable parts of one kind, such as all the algorithms.
 
     Use ``Annotated[Base, BeforeValidator(FAMILY.build)]`` as the type of a config field.
     """
@@ -44,12 +44,13 @@ class Family(Generic[C]):
     noun: str
     base: type[C]
     builtin: Mapping[str, str]
-    """Name to ``"module:Class"``, imported when chosen. The first is the default."""
+    """Maps each built-in name to its ``"module:Class"``, which is imported when it is chosen. The
+    first entry is the default."""
     other_bases: tuple[type, ...] = ()
     """Further classes that a part may derive from, in place of ``base``."""
 
     def resolve(self, name: str) -> type[C]:
-        """The class behind a built-in name or a reference."""
+        """Return the class that a built-in name or a ``"mine.py:Class"`` reference names."""
         if ":" not in name and name.lower() not in self.builtin:
             raise InputError(f"unknown {self.noun} {name!r}; {self._remedy(name)}")
         found = load_reference(self.builtin.get(name.lower(), name))
@@ -65,7 +66,7 @@ class Family(Generic[C]):
         return found
 
     def build(self, value: object) -> C:
-        """A part from a table with a ``name``, from a bare name, or from the part itself."""
+        """Build a part from a table with a ``name``, from a bare name, or from the part itself."""
         if isinstance(value, self.base):
             name = self.name_of(type(value))
             return value if value.name else value.model_copy(update={"name": name})
@@ -73,11 +74,11 @@ class Family(Generic[C]):
         return chosen.model_validate(table)
 
     def build_optional(self, value: object) -> C | None:
-        """As `build`, for a part that is off if ``value`` is None."""
+        """Build a part as `build` does, or return None if ``value`` is None."""
         return None if value is None else self.build(value)
 
     def choose(self, value: object, key: str) -> tuple[type[C], Table]:
-        """The class that a bare name or a table's ``key`` selects, and the table for it."""
+        """Return the class that a bare name or a table's ``key`` selects, and its table."""
         if isinstance(value, str):
             value = {key: value}
         if not isinstance(value, Mapping):
@@ -91,7 +92,7 @@ class Family(Generic[C]):
         return chosen, table | {key: name if ":" in name else name.lower()}
 
     def name_of(self, kind: type) -> str:
-        """The built-in name of a class, or else its reference."""
+        """Return the built-in name of a class, or else its ``"module:Class"`` reference."""
         reference = f"{kind.__module__}:{kind.__qualname__}"
         return next((name for name, known in self.builtin.items() if known == reference), reference)
 
@@ -108,7 +109,7 @@ def is_built_in(part: object) -> bool:
 
 @contextmanager
 def plug_ins_refused(remedy: str) -> Iterator[None]:
-    """Within, `load_reference` imports no user's code, and its error ends in ``remedy``."""
+    """Make `load_reference` refuse users' code in the context, with this ``remedy``."""
     token = _refusal.set(remedy)
     try:
         yield
@@ -117,13 +118,13 @@ def plug_ins_refused(remedy: str) -> Iterator[None]:
 
 
 def reference_file(reference: str) -> Path | None:
-    """The file of a ``"mine.py:Class"`` reference; None for any other text."""
+    """Return the file of a ``"mine.py:Class"`` reference, or None for any other text."""
     source, _, attribute = reference.rpartition(":")
     return Path(source) if source.endswith(".py") and attribute.isidentifier() else None
 
 
 def load_reference(reference: str) -> Any:
-    """The object that ``"mine.py:name"`` or ``"package.module:name"`` refers to."""
+    """Import and return the object that ``"mine.py:name"`` or ``"package.module:name"`` names."""
     source, _, attribute = reference.rpartition(":")
     path = reference_file(reference)
     if _refusal.get() and (path is not None or not source.startswith(_PACKAGE)):
@@ -134,7 +135,7 @@ def load_reference(reference: str) -> Any:
         module = importlib.import_module(source) if path is None else _import_file(path)
     except Exception as error:  # a user's module can raise anything
         problem = f"{type(error).__name__}: {error}"
-        remedy = "mend or install it, or put the folder of what it imports on PYTHONPATH"
+        remedy = "correct or install it, or put the folder of what it imports on PYTHONPATH"
         raise InputError(f"importing {source} failed ({problem}); {remedy}") from error
     if "<locals>" in attribute:
         raise InputError(f"{attribute} lies inside a function; define it at the top of its file")

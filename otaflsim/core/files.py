@@ -1,4 +1,4 @@
-"""Writes that leave either the old file or the whole new one, and file checksums."""
+"""Atomic writes, which leave either the old file or the whole new one, and file checksums."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _move(scratch: Path, path: Path) -> None:
-    """Windows refuses while any process has either file open, as a sweep's monitor briefly does."""
+    """Move ``scratch`` onto ``path``, and retry for a few seconds if that is refused.
+
+    Windows refuses while any process has either file open, as a sweep's monitor briefly does.
+    """
     for pause in (*_PAUSES_SECONDS, None):
         try:
             scratch.replace(path)
@@ -48,7 +51,7 @@ def _move(scratch: Path, path: Path) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Delete the scratch files of killed writers. Hold the folder against live ones first."""
+    """Delete the scratch files of killed writers. Lock the folder against live writers first."""
     for leftover in folder.glob(f"{_SCRATCH}*"):
         leftover.unlink(missing_ok=True)
 
@@ -66,6 +69,6 @@ def write_array(path: Path, array: np.ndarray) -> None:
 
 
 def sha256(path: Path) -> str:
-    """The hexadecimal SHA-256 of a file."""
+    """Return the hexadecimal SHA-256 of a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -5,6 +5,7 @@ EXPORT_FORMAT = 3
 MANIFEST = "manifest.json"
 CONFIG = "config.toml"
 CONTENT = " content"
-"""Ends the entries of an identity that stand for code or objects, which no config's text shows."""
+"""The suffix of the entries of a run's identity that hash code or objects, which the text of a
+config does not show."""
 VARIES = "(varies)"
-"""Stands, in a sweep's identity, for an entry that its points need not share."""
+"""The value, in a sweep's identity, of an entry that may differ between the sweep's points."""

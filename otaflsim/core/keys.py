@@ -1,4 +1,4 @@
-"""Randomness addressed by name, so that no draw depends on the order of the others."""
+"""Named random streams, so that no draw depends on the order of the others."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ _TWISTER = slice(24, 24 + 624 * 8)  # the Mersenne Twister's words in a CPU gene
 
 @dataclass(frozen=True)
 class Key:
-    """The address of one private random stream.
+    """Names one independent random stream.
 
-    ``Key(seed).child("fading", round, client).numpy()`` gives the same draws whenever and
-    wherever it is called, independent of those of any other address.
+    ``Key(seed).child("fading", round, client).numpy()`` gives the same draws whenever and wherever
+    it is called. They are independent of the draws of any other key.
     """
 
     seed: int
@@ -25,21 +25,24 @@ class Key:
     """The levels below the seed, such as a purpose, a round and a client."""
 
     def child(self, *parts: str | int) -> Key:
-        """The key one or more levels below this one."""
+        """Return the key that has ``parts`` appended to this key's path."""
         plain = [part if isinstance(part, str) else operator.index(part) for part in parts]
         return Key(self.seed, (*self.path, *plain))
 
     def integer(self) -> int:
-        """A 63-bit seed, for libraries that own their generator. Some keep fewer bits."""
+        """Return a 63-bit seed for a library that has its own generator.
+
+        Some libraries keep fewer bits of it.
+        """
         address = repr((operator.index(self.seed), self.path)).encode()
         return int.from_bytes(hashlib.blake2b(address, digest_size=8).digest(), "big") >> 1
 
     def numpy(self) -> np.random.Generator:
-        """A fresh numpy generator, whose draws are the same on every device."""
+        """Return a fresh numpy generator, whose draws are the same on every device."""
         return np.random.Generator(np.random.PCG64(self.integer()))
 
     def torch(self, device: torch.device | str = "cpu") -> torch.Generator:
-        """A fresh torch generator for ``device``, which depends on all 63 bits of the seed."""
+        """Return a fresh torch generator for ``device``, seeded with all 63 bits."""
         generator = torch.Generator(device).manual_seed(self.integer())
         if generator.device.type == "cpu":
             # manual_seed keeps 32 bits here, so two of 77,000 addresses would share a stream.

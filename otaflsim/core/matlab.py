@@ -1,6 +1,6 @@
-"""MATLAB's variables, alike in every version of its files.
+"""Reads MATLAB's variables in the same form from every version of its files.
 
-A variable that cannot be read is refused only when it is asked for, so it spoils no other.
+A variable that cannot be read raises an error only when it is asked for, so the others stay usable.
 """
 
 import math
@@ -26,7 +26,7 @@ _STRUCT = "is a struct within a cell; save its fields as cell arrays, or as a st
 
 
 def read_v5(path: Path, check_size: CheckSize) -> Iterator[Variable]:
-    """The variables of a file of v4 to v7, with a struct's fields as ``name/field``."""
+    """Yield the variables of a file of v4 to v7, with a struct's fields as ``name/field``."""
     with path.open("rb") as file:
         # scipy lists no file that holds an object, and names every object "None".
         is_v4 = matlab.matfile_version(file)[0] == 0
@@ -45,7 +45,7 @@ def read_v5(path: Path, check_size: CheckSize) -> Iterator[Variable]:
 
 
 def is_v73(node: Any) -> bool:
-    """Whether MATLAB stored one variable as this HDF5 data set or group."""
+    """Return whether MATLAB stored one variable as this HDF5 data set or group."""
     if isinstance(node, h5py.Dataset):
         # The field of a struct array has no class of its own.
         in_struct = node.dtype == h5py.ref_dtype and "MATLAB_class" in node.parent.attrs
@@ -54,7 +54,10 @@ def is_v73(node: Any) -> bool:
 
 
 def from_v73(name: str, node: Any) -> Variable:
-    """MATLAB writes columns first, so HDF5 sees its axes reversed."""
+    """Return the variable of a v7.3 node.
+
+    MATLAB writes columns first, so HDF5 sees the axes reversed.
+    """
     attributes = dict(node.attrs)
     if "MATLAB_object_decode" in attributes:
         return _refused(name, _OBJECT)
@@ -76,7 +79,10 @@ def from_v73(name: str, node: Any) -> Variable:
 
 
 def joined(values: Any) -> np.ndarray:
-    """HDF5 has no complex type, so such numbers are stored as records."""
+    """Return ``values`` as an array, with (real, imag) records joined into complex numbers.
+
+    HDF5 has no complex type, so it stores them as such records.
+    """
     values = np.asarray(values)
     is_complex = values.dtype.names == ("real", "imag")
     return values["real"] + 1j * values["imag"] if is_complex else values
@@ -93,7 +99,7 @@ def _fields(name: str, value: Any) -> Iterator[Variable]:
         yield _from_v5(value.item(0)[0].decode() if name == "None" else name, value)
     elif isinstance(value, np.ndarray) and value.dtype.names:
         for field in value.dtype.names:
-            # The field of a struct array is as a cell array.
+            # A field of a struct array is read like a cell array.
             own = value[field].item() if value.size == 1 else value[field]
             yield from _fields(f"{name}/{field}", own)
     else:
@@ -118,7 +124,10 @@ def _cell_array(
     contents: Callable[[], Iterator[Any]],
     convert: Callable[[str, Any], Variable],
 ) -> Variable:
-    """One that holds words, or single numbers, also reads as a plain array."""
+    """Return the variable of a cell array.
+
+    If its cells hold words or single numbers, it can also be read as a plain array.
+    """
 
     def each() -> Iterator[Variable]:
         return (convert(f"{name}{{{at}}}", cell) for at, cell in enumerate(contents(), 1))

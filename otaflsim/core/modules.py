@@ -1,4 +1,4 @@
-"""A user's own Python files, as opposed to libraries, and those that they import."""
+"""Tells a user's own Python files from libraries, and follows their imports."""
 
 import ast
 import importlib.util
@@ -18,7 +18,7 @@ _loaded: dict[str, tuple[ModuleSpec, str]] = {}
 
 
 def is_library(name: str) -> bool:
-    """Whether a module is otaflsim's, Python's or an installed package's."""
+    """Return whether a module belongs to otaflsim, to Python or to an installed package."""
     if name.partition(".")[0] in ("otaflsim", "torch", *sys.builtin_module_names):
         return True
     spec = None if name in SCRIPTS else _find(name)
@@ -31,9 +31,10 @@ def is_library(name: str) -> bool:
 
 
 def checksums(root: str | Path) -> dict[str, str]:
-    """By module name, the checksum of each of the user's files that ``root`` can reach by import.
+    """Return the checksum of each user's file that ``root`` can import, by module name.
 
-    A module named as ``root`` counts too, with its own package even if that is installed.
+    If ``root`` is a module's name, that module counts too. So does its own package, even if that is
+    installed.
     """
     is_file = isinstance(root, Path)
     waiting = list(_imports(Path(root), "") if is_file else _with_parents(str(root)))
@@ -52,7 +53,7 @@ def checksums(root: str | Path) -> dict[str, str]:
 
 
 def _as_loaded(spec: ModuleSpec, path: Path) -> str:
-    """The checksum of a module's file, which must still be the code that was imported."""
+    """Return the checksum of a module's file, or raise if the file changed since its import."""
     now = sha256(path)[:16]
     if spec.name not in _loaded or _loaded[spec.name][0] is not spec:
         _loaded[spec.name] = spec, now
@@ -64,7 +65,7 @@ def _as_loaded(spec: ModuleSpec, path: Path) -> str:
 
 
 def _imports(path: Path, package: str) -> Iterator[str]:
-    """Every name that may be a module which the file imports, inside its functions too."""
+    """Yield every name that may be a module which the file imports, inside its functions too."""
     try:
         tree = ast.parse(path.read_bytes())
     except SyntaxError:  # it cannot be imported, so nothing that runs depends on it
@@ -86,7 +87,7 @@ def _with_parents(name: str) -> list[str]:
 
 
 def _find(name: str) -> ModuleSpec | None:
-    """Where a module is, without running it or its packages."""
+    """Find a module's spec, without running the module or its packages."""
     if name in sys.modules:
         return getattr(sys.modules[name], "__spec__", None)
     if "." not in name:

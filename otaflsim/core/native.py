@@ -24,13 +24,16 @@ _reported: set[str] = set()
 
 @dataclass(frozen=True)
 class Unavailable:
-    """Why there is no library, and what would mend that."""
+    """The reason why a C library could not be built or loaded, and the remedy."""
 
     reason: str
     remedy: str
 
     def report(self, work: str, alternative: str = "") -> None:
-        """Print a note, once for each ``work``. It is no warning, as only rounding differs."""
+        """Print a note, once for each ``work``.
+
+        It is not a warning, because the results differ only in rounding.
+        """
         with _building:
             if work in _reported:
                 return
@@ -66,7 +69,10 @@ def _load(source: Path, flags: tuple[str, ...]) -> ctypes.CDLL | Unavailable:
 
 
 def _built(source: Path, flags: list[str], cache: Path) -> Path:
-    """A library's name ends in its checksum, because loading a damaged one kills the process."""
+    """Return the cached library, and build it first if needed.
+
+    Its name ends in its checksum, because loading a damaged library kills the process.
+    """
     compiler = [*_compiler(), *flags]
     # The predefined macros name the compiler's version and the processor's instructions.
     target = sorted(_run([*compiler, "-dM", "-E", "-x", "c", os.devnull]).splitlines())

@@ -14,7 +14,7 @@ Table = dict[str, Any]
 
 
 class BadKey(ValueError):
-    """Raised in a validator to blame one key of the table; the table's own path is prefixed."""
+    """Raised in a validator to blame one key of a table. The table's path is put before the key."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
@@ -22,14 +22,14 @@ class BadKey(ValueError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The remedy for a word that is none of ``choices``."""
+    """Return the remedy for a ``word`` that is not in ``choices``: the nearest one, or the list."""
     known = sorted(choices)
     close = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.7)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
 
 
 def _admits(annotation: object) -> list[object]:
-    """The types and literal values that an annotation admits, unions flattened."""
+    """Return the types and literal values that an annotation admits, with unions flattened."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     inner = get_args(annotation)
@@ -88,7 +88,7 @@ class Settings(BaseModel):
             raise explain(error, prefix) from None
 
     def to_table(self) -> Table:
-        """The keys in force, defaults included, as nested dicts that `parse` accepts."""
+        """Return the keys in force, defaults included, as nested dicts that `parse` accepts."""
         entries = (e for e in entries_of(self) if e.value is not None or e.default is not None)
         return {entry.name: _plain(entry.value) for entry in entries}
 
@@ -128,7 +128,7 @@ class Parts(dict[str, Any]):
 
 
 def inner_tables(settings: Settings) -> Iterator[tuple[str, Settings]]:
-    """The tables directly within ``settings``, by their keys."""
+    """Yield the key and the value of each table that is directly within ``settings``."""
     for name, value, *_ in entries_of(settings):
         if isinstance(value, Parts):
             yield from ((f"{name}.{key}", part) for key, part in value.items())
@@ -149,23 +149,33 @@ def refuse_shadowing(kind: type[Settings], beside: type[Settings] | None = None)
     for name, field in (shared | inherited.model_fields).items() if inherited is not kind else ():
         own = kind.model_fields.get(name)
         if own is None or not _kinds(own.annotation) & _kinds(field.annotation):
-            raise BadKey(name, f"{kind.__name__} uses this key's name for its own; rename that")
+            raise BadKey(
+                name,
+                f"{kind.__name__} uses this key's name for its own field, which has another type; "
+                "rename that field",
+            )
 
 
 def _kinds(annotation: object) -> set[type]:
-    """The types that an annotation admits and their bases, with an int counted as a float."""
+    """Return the types that an annotation admits and their bases. An int counts as a float."""
     leaves = [leaf for leaf in _admits(annotation) if leaf is not type(None)]
     types = [leaf if isinstance(leaf, type) else type(leaf) for leaf in leaves]
     return {float if base is int else base for kind in types for base in kind.__mro__} - {object}
 
 
 def nothing_if_off(table: object) -> object:
-    """A ``BeforeValidator`` for a table whose defaults switch everything in it off."""
+    """Turn ``false`` or None into an empty table.
+
+    It is a ``BeforeValidator`` for a table whose defaults switch everything in it off.
+    """
     return {} if table is False or table is None else table
 
 
 def _can_be_off(field: FieldInfo, admitted: list[object]) -> bool:
-    """Whether None means off. For a plain key whose default is None, it means "not given"."""
+    """Return whether None means "off" for this field.
+
+    For a plain key whose default is None, it means "not given".
+    """
     is_table = any(isinstance(kind, type) and issubclass(kind, Settings) for kind in admitted)
     return type(None) in admitted and (is_table or field.default is not None)
 
@@ -181,7 +191,7 @@ def _plain(value: object) -> object:
 
 
 def explain(error: ValidationError, prefix: str = "") -> InputError:
-    """The first problem that pydantic found, as ``key: problem``."""
+    """Return the first problem that pydantic found, as an `InputError` ``key: problem``."""
     problems = error.errors()
     first = problems[0]
     cause = first.get("ctx", {}).get("error")

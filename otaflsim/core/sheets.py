@@ -1,4 +1,4 @@
-"""Tables in text, Parquet and workbooks, as DataFrames of cells. Errors omit the file's name."""
+"""Reads tables from text, Parquet and workbooks. The errors leave the file's name to the caller."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ MAX_PARQUET_CELLS = 2**31
 
 _SIGN = f"[-+{MINUS_SIGNS}]?"
 _FRACTION = re.compile(rf"\s*{_SIGN}\d*([.,])\d+([eE]{_SIGN}\d+)?\s*")
-# Its mark could as well group thousands.
+# In such a number, the mark could be a decimal mark or a thousands separator.
 _GROUPED = re.compile(rf"\s*{_SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}\s*")
 _ASCII_MARKS = ASCII_MINUS | {0xFF0E: "."}  # a full-width point; Python reads such digits
 _DELIMITERS = "\t;|,"
@@ -48,7 +48,7 @@ class Sheet:
 
     @classmethod
     def find(cls, path: Path, rate: Rate, name: str | None = None) -> Sheet | None:
-        """The table under the first line whose cells ``rate`` highest; None if all rate zero.
+        """Find the table whose header line ``rate`` scores highest, or None if all score zero.
 
         ``name`` chooses one of a workbook's sheets.
         """
@@ -60,10 +60,11 @@ class Sheet:
     def blocks(
         self, numeric: Sequence[int], remedy: str, decimal: str | None = None
     ) -> Iterator[pd.DataFrame]:
-        """The rows that are not empty, by the name of their line and the number of their column.
+        """Yield the non-empty rows in blocks, indexed by their line's name and column number.
 
-        The ``numeric`` columns come with decimal points. Their stored mark is ``decimal``, or that
-        of their first number that has one reading. ``remedy`` says what to do if none has.
+        The ``numeric`` columns are converted to decimal points. Their stored mark is ``decimal``,
+        or else that of their first unambiguous number. ``remedy`` tells the user what to do if
+        every number is ambiguous.
         """
         for cells in self._text_blocks() if self.grid is None else self._grid_blocks(self.grid):
             decimal = decimal or self._decimal_mark(cells[list(numeric)], remedy)
@@ -86,12 +87,12 @@ class Sheet:
                 line = f"line {self.skipped + reader.line_num}"
                 if len(cells) < width or "".join(cells[width:]).strip():
                     raise InputError(
-                        f"{line}: has {len(cells)} cells instead of {width}; mend or remove it"
+                        f"{line}: has {len(cells)} cells instead of {width}; correct or remove it"
                     )
                 yield line, cells[:width]
         except csv.Error as error:
             line = f"line {self.skipped + reader.line_num}"
-            raise InputError(f"{line}: {error}; mend its quotes") from None
+            raise InputError(f"{line}: {error}; correct its quotes") from None
 
     def _grid_blocks(self, grid: pd.DataFrame) -> Iterator[pd.DataFrame]:
         width = len(self.header)
@@ -105,7 +106,12 @@ class Sheet:
                 yield cells.loc[is_filled.any(axis="columns")].iloc[:, :width].copy()
 
     def _decimal_mark(self, cells: pd.DataFrame, remedy: str) -> str | None:
-        """Only semicolons and workbooks cast doubt on a point: there it may group thousands."""
+        """Return the decimal mark of ``cells``, or None if they show none.
+
+        A number such as 1.234 may be a fraction or thousands. It is read as a fraction in text with
+        another delimiter than the semicolon. Elsewhere it is refused, unless another number shows
+        the mark.
+        """
         doubt = None
         for cell in filterfalse(str.isdigit, strings(cells)):
             if fraction := _FRACTION.fullmatch(cell):
@@ -119,18 +125,18 @@ class Sheet:
 
 
 def strings(cells: pd.DataFrame) -> list[str]:
-    """The cells that are text, row by row."""
+    """Return the cells that are text, row by row."""
     mixed = cells.select_dtypes(exclude=["number", "bool"]).to_numpy()
     return [cell for cell in mixed.ravel().tolist() if isinstance(cell, str)]
 
 
 def texts(column: pd.Series) -> pd.Series:
-    """A column of cells as text, empty where missing."""
+    """Return a column of cells as text, with an empty string for each missing cell."""
     return column.astype(object).where(column.notna(), "").map(str).astype(object)
 
 
 def number(text: str) -> float | None:
-    """The number that a cell holds: NaN if it is empty, None if it is other text."""
+    """Return the number that a cell holds: NaN if it is empty, and None if it is other text."""
     try:
         return None if "_" in text else float(text.translate(_ASCII_MARKS) or "nan")
     except ValueError:
@@ -166,9 +172,10 @@ def _header(cells: Sequence[object]) -> list[str]:
 
 
 def _in_text(path: Path) -> Iterator[Sheet]:
-    """The table that each of the first lines would head, under each delimiter."""
+    """Yield the table that each of the first lines would head, under each delimiter."""
     lines = list(islice(_lines(path), _TITLE_LINES))
-    # Spaces part the words of titles and names too, so they count only where nothing else does.
+    # Spaces also separate the words of titles and names, so a space is the delimiter only if no
+    # other occurs.
     delimiters = [mark for mark in _DELIMITERS if any(mark in line for line in lines)] or [" "]
     for above, delimiter in product(range(len(lines)), delimiters):
         # A quote that is left open continues the header on the next line.
@@ -201,7 +208,7 @@ def _in_parquet(path: Path) -> Sheet:
     # An index with a name is a column that pandas has set aside.
     grid = grid.reset_index([name for name in grid.index.names if name and name not in grid])
     header = _header(grid.columns)
-    # As objects, times are no numbers.
+    # Times are stored as objects, so that they are not read as numbers.
     others = grid.select_dtypes(exclude=["number", "bool"]).columns
     grid = grid.astype(dict.fromkeys([*others, *grid.select_dtypes("timedelta")], object))
     grid = grid.reset_index(drop=True).set_axis(range(grid.shape[1]), axis="columns")

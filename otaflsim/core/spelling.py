@@ -1,4 +1,4 @@
-"""Names that are probably one name, typed in two ways."""
+"""Detects names that are probably one name, typed in two ways."""
 
 import re
 import unicodedata
@@ -12,12 +12,15 @@ ASCII_MINUS = str.maketrans(dict.fromkeys(MINUS_SIGNS, "-"))
 
 
 def plain(name: str) -> str:
-    """A name without its letter case, spaces and punctuation."""
+    """Return a name in lower case, without spaces and punctuation."""
     return "".join(filter(str.isalnum, name.casefold()))
 
 
 def check_spelling(names: Iterable[str], noun: str) -> None:
-    """Refuse two names that differ only in case, spacing, Unicode form, idle zeros or colour."""
+    """Refuse two names that look alike.
+
+    They may differ in case, spacing, Unicode form, redundant zeros or terminal colour codes.
+    """
     spellings: dict[str, str] = {}
     for name in names:
         shown = re.sub(r"\x1b\[[\d;]*m|\x00", "", name)  # a terminal's colours, and padding

@@ -1,4 +1,4 @@
-"""Values on their way to a device, or to another precision."""
+"""Moves values to a device, or to another precision."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ _MAPPED_BYTES = 2**25
 
 
 def to_device_of(like: torch.Tensor, values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Host ``values`` on the device of ``like``, and of its type unless ``dtype`` is given.
+    """Copy ``values`` from the CPU to the device of ``like``, in its type or in ``dtype``.
 
-    A plain copy would wait for all the work that is queued on a GPU. This one joins the queue.
+    A plain copy would wait for all the work that is queued on a GPU. This copy joins the queue
+    instead.
     """
     values = torch.as_tensor(values, dtype=dtype or like.dtype)
     if like.is_cpu and values.is_cpu:
@@ -23,8 +24,11 @@ def to_device_of(like: torch.Tensor, values: Any, dtype: torch.dtype | None = No
 
 
 def empty(like: torch.Tensor, *shape: int) -> torch.Tensor:
-    """As ``like.new_empty``. The system maps a large array afresh each time, and numpy asks it for
-    huge pages, which spares most of the page faults."""
+    """Return an uninitialised tensor, as ``like.new_empty`` does.
+
+    A large CPU tensor is allocated through numpy. The system maps a large array afresh each time,
+    and numpy asks it for huge pages, which avoids most of the page faults.
+    """
     size = math.prod(shape) * like.element_size()
     if not like.is_cpu or size < _MAPPED_BYTES:
         return like.new_empty(shape)
@@ -32,7 +36,7 @@ def empty(like: torch.Tensor, *shape: int) -> torch.Tensor:
 
 
 def in_precision(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """``values`` as the real ``dtype``, or as its complex twin. Integers stay as they are."""
+    """Convert ``values`` to the real ``dtype`` or its complex form. Integers stay as they are."""
     if values.is_complex():
         return values.to(dtype.to_complex())
     return values.to(dtype) if values.is_floating_point() else values

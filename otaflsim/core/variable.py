@@ -14,7 +14,10 @@ CheckSize = Callable[[Sequence[int]], None]
 
 @dataclass(frozen=True)
 class Variable:
-    """A stored array, with its axes as its author saw them. ``read`` takes a slice an axis."""
+    """A stored array, with its axes in the order that its author saw.
+
+    ``read`` takes one slice for each axis.
+    """
 
     name: str
     shape: tuple[int, ...]

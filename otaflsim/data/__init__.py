@@ -1,4 +1,4 @@
-"""Data sets and users' files, read and dealt to clients."""
+"""Reads the named data sets and users' files, and partitions them among the clients."""
 
 from otaflsim.data.catalog import DATASETS
 from otaflsim.data.config import DataConfig, data_keys

@@ -7,12 +7,15 @@ from otaflsim.core.spelling import plain
 
 @dataclass(frozen=True)
 class Dataset:
-    """A data set known by name. ``shape`` is one sample's, as [channels, height, width]."""
+    """A data set that is known by name.
+
+    ``shape`` is the shape of one sample, such as [channels, height, width].
+    """
 
     description: str
     shape: tuple[int, ...]
     classes: int
-    """0 if the targets are values."""
+    """The number of classes, or 0 if the targets are continuous values."""
     task_keys: tuple[str, ...] = ()
     """If each client is a task of its own, the keys of ``[data]`` that describe the tasks."""
 
@@ -43,7 +46,7 @@ CATALOG = {
         task_keys=("train_samples", "test_samples", "modulation", "symbol_snr_db", "iq_imbalance"),
     ),
     "omniglot": Dataset(
-        "Each client tells a few of 1,623 handwritten characters apart",
+        "Each client classifies a few of 1,623 handwritten characters",
         (1, 28, 28),
         1623,
         task_keys=("path", "ways", "shots"),
@@ -51,7 +54,7 @@ CATALOG = {
 }
 
 TASKS = tuple(name for name, dataset in CATALOG.items() if dataset.task_keys)
-"""The data sets whose clients are tasks. `otaflsim.tasks` makes them."""
+"""The data sets in which each client is a separate task. `otaflsim.tasks` generates them."""
 GENERATED = tuple(name for name in TASKS if "path" not in CATALOG[name].task_keys)
 
 DATASETS = {name: dataset.description for name, dataset in CATALOG.items()}
@@ -69,5 +72,8 @@ EMNIST_CLASSES = {
 
 
 def canonical(name: str) -> str:
-    """The catalogue's spelling of a name such as ``CIFAR-10``; an unknown one is unchanged."""
+    """Return the catalogue's spelling of a name such as ``CIFAR-10``.
+
+    An unknown name is returned unchanged.
+    """
     return next((known for known in CATALOG if plain(known) == plain(name)), name)

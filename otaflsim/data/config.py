@@ -55,125 +55,143 @@ _DEFAULTS_OF_PAM = {"symbol_snr_db": 18.0}
 
 
 class DataConfig(Settings):
-    """Which samples to use, and how to deal them to clients."""
+    """Chooses the data set, and how its samples are partitioned among the clients."""
 
     name: str | None = None
-    """A data set that ``otaflsim list`` shows. Default: mnist5k, unless `path` or `loader` is
-    given."""
+    """The name of a data set that ``otaflsim list`` shows. Default: mnist5k, unless `path` or
+    `loader` is given."""
     path: Path | None = None
-    """Your own file, folder or archive; or, with `name`, a local copy of that data set."""
+    """The path of your own file, folder or archive. Together with `name`, it is the path of a local
+    copy of that data set."""
     loader: str | None = None
-    """``"mine.py:load"``: a function of no arguments that returns ``(x, y)``,
-    ``(x_train, y_train, x_test, y_test)`` or a dict of arrays named as in an .npz file."""
+    """Your own function that loads the data, written as ``"mine.py:load"``. It takes no arguments.
+    It returns ``(x, y)``, ``(x_train, y_train, x_test, y_test)``, or a dict of arrays that are
+    named as in an .npz file."""
     split: (
         Literal["balanced", "byclass", "bymerge", "bymerge-test", "digits", "letters", "mnist"]
         | None
     ) = None
-    """Which EMNIST. ``bymerge-test`` is the 116,323 images of ByMerge's test file alone, which the
-    seed splits into training and test samples. Default: balanced."""
+    """The variant of EMNIST to use. ``bymerge-test`` takes only the 116,323 images of ByMerge's
+    test file, and splits them into training and test samples by the seed. Default: balanced."""
 
     clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
-    """Default: 50. The natural partition takes its clients from the data."""
+    """The number of clients. The natural partition does not use this key, because it takes the
+    clients from the data. Default: 50."""
     new_clients: Annotated[int, Field(ge=0)] | None = None
-    """So many of the clients take no part in training, and are only tested: the last ones or,
-    under the natural partition, a draw by the seed."""
+    """The number of clients that take no part in training and are only tested. They are the last
+    clients. Under the natural partition they are drawn at random by the seed."""
     partition: Literal["dirichlet", "iid", "classes", "shards", "natural"] | None = None
-    """How training samples are dealt. A client's test samples follow its training class mix.
-    Default: dirichlet."""
+    """How the training samples are divided among the clients. A client's test samples have the same
+    mix of classes as its training samples. Default: dirichlet."""
     concentration: Annotated[float, Field(ge=1e-6, le=1e9)] | None = None
-    """Of the symmetric Dirichlet that deals each class; smaller is more skewed. Default: 0.1."""
+    """The concentration of the symmetric Dirichlet distribution that divides each class among the
+    clients. A smaller value makes the clients' data more skewed. Default: 0.1."""
     min_samples: PositiveInt | None = None
-    """The Dirichlet partition tops each client up to this many training samples. Default: 10, or
-    half of an even share if that is less."""
+    """The smallest number of training samples that a client has under the Dirichlet partition. A
+    client with fewer receives samples from the others. Default: 10, or half of an even share if
+    that is less."""
     classes_per_client: PositiveInt | None = None
-    """For the classes partition. Default: 2."""
+    """The number of classes that each client holds under the ``classes`` partition. Default: 2."""
     shards_per_client: PositiveInt | None = None
-    """For the shards partition. Default: 2."""
+    """The number of shards that each client holds under the ``shards`` partition. Default: 2."""
     samples_per_client: PositiveInt | None = None
-    """Keep at most so many training samples of each client, new ones included. Test and validation
-    sets stay whole, and a larger value keeps the samples of a smaller one. Default: all."""
+    """The largest number of training samples that a client keeps. It applies to new clients too,
+    but not to the test and validation sets. The samples kept at a larger value include those kept
+    at a smaller one. Default: all samples."""
 
     train_samples: PositiveInt | None = None
     """How many training samples are generated for each client. Default: 160."""
     test_samples: PositiveInt | None = None
     """How many test samples are generated for each client. Default: 200."""
     modulation: Literal["16qam", "4pam"] | None = None
-    """For demodulation: 16-QAM through Rayleigh fading, or 4-PAM through a gain of +1 or −1.
-    Default: 16qam."""
+    """The modulation of the ``demodulation`` data set: 16-QAM through Rayleigh fading, or 4-PAM
+    through a gain of +1 or −1. Default: 16qam."""
     symbol_snr_db: Annotated[float, Field(ge=-100, le=200)] | None = None
-    """For demodulation: a received symbol's mean power over the noise's. The uplink has its own
-    SNR. Default: 20, or 18 for 4pam."""
+    """The SNR of the ``demodulation`` data set in dB: the mean power of a received symbol divided
+    by the noise power. It is separate from the SNR of the uplink. Default: 20, or 18 for 4pam."""
     iq_imbalance: bool | None = None
-    """For 16qam: whether each device distorts its symbols in its own way. Default: true."""
+    """Whether each device has its own IQ imbalance, which distorts its symbols. It applies to 16qam
+    only. Default: true."""
     ways: Annotated[int, Field(ge=2)] | None = None
-    """For omniglot: the characters that a client tells apart. Default: 5."""
+    """The number of characters that each client classifies in ``omniglot``. Default: 5."""
     shots: Annotated[int, Field(ge=1, le=19)] | None = None
-    """For omniglot: a client's training drawings of each character. The rest of the 20 are for
-    testing. Default: 10."""
+    """The number of training drawings that a client has of each character in ``omniglot``. The rest
+    of a character's 20 drawings are for testing. Default: 10."""
 
     test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The share held out for testing, where the data has no test set. Default: 0.2."""
+    """The fraction of the samples that is held out for testing, if the data has no test set.
+    Default: 0.2."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share of the training samples held out for validation, where the data has no validation
-    set. Default: none."""
+    """The fraction of the training samples that is held out for validation, if the data has no
+    validation set. Default: none."""
     group_key: str | int | None = None
-    """The variable or column that gives each sample's group, such as its subject or recording.
-    The samples of one group stay on one side of a drawn split. Default: no groups."""
+    """The variable or column that gives each sample's group, such as its subject or recording. A
+    random split never puts samples of one group into different sets. Default: no groups."""
     allow_copies: bool | None = None
-    """``true`` treats samples with identical inputs as independent. ``false`` keeps them on one
-    side of a drawn split, and leaves your own test samples that copy training samples out of the
-    score. Default: as ``false``, but data whose inputs may repeat by nature is refused."""
+    """How samples with identical inputs are treated. With ``true`` they count as independent
+    samples. With ``false`` a random split keeps them in the same set, and your own test samples are
+    not scored if they copy a training sample. The default acts as ``false``, but raises an error if
+    the inputs may repeat by nature, as categories do, so that you choose."""
     allow_odd_labels: bool | None = None
-    """Accept labels and ids that look like slips, such as ``walk.`` beside ``walk``, and labels
-    that look like rounded measurements. Default: they are refused."""
+    """Whether to accept labels and ids that look like typing errors, such as ``walk.`` beside
+    ``walk``, and labels that look like rounded measurements. By default they raise an error."""
     allow_sorted_inputs: bool | None = None
-    """Accept an input that follows the order of the rows, as in a file that is sorted by a real
-    feature. Default: it is refused where it could give the targets away."""
+    """Whether to accept an input feature that follows the order of the rows, as in a file that is
+    sorted by a real feature. By default such a feature raises an error if it could leak the
+    targets."""
     novel_classes: bool = False
-    """Hold out classes instead of samples: the first 64% of the classes train, the next 20% test
-    and the last 16% validate."""
+    """Whether to hold out whole classes instead of samples. The first 64% of the classes are then
+    for training, the next 20% for testing and the last 16% for validation."""
     scaling: Literal["standard", "none", "tokens"] = "standard"
-    """``standard`` gives each channel of the training samples mean 0 and variance 1; ``none``
-    keeps the stored values, such as pixels from 0 to 255; ``tokens`` keeps them as integers, for
-    an embedding layer."""
+    """How the inputs are scaled. ``standard`` gives each channel of the training samples mean 0 and
+    variance 1. ``none`` keeps the stored values, such as pixels from 0 to 255. ``tokens`` keeps
+    them as integers, for an embedding layer."""
 
     x_key: str | tuple[str | int, ...] | None = None
-    """The variable that holds the inputs, or a table's input columns. Default: a usual name, such
-    as ``x`` or ``x_train``; in a table, all other columns."""
+    """The variable that holds the inputs, or the input columns of a table. Default: a variable with
+    a common name, such as ``x`` or ``x_train``. In a table, the default is every column that has no
+    other role."""
     y_key: str | int | tuple[str | int, ...] | None = None
-    """The variable or column that holds the labels or targets; for regression, also a list of a
-    table's columns. Default: a usual name, such as ``y``. A table with no header takes a column's
-    number, from 0; -1 is the last. For an autoencoder, name the inputs here too."""
+    """The variable or column that holds the labels or targets. For regression it may also be a list
+    of a table's columns. If a table has no header, give the column's number: 0 is the first and -1
+    the last. For an autoencoder, name the inputs here too. Default: a common name, such as ``y``.
+    """
     x_test_key: str | None = None
-    """The variable that holds the test inputs. Default: a usual name, such as ``x_test``."""
+    """The variable that holds the test inputs. Default: a common name, such as ``x_test``."""
     y_test_key: str | None = None
-    """The variable that holds the test labels. Default: a usual name, such as ``y_test``."""
+    """The variable that holds the test labels. Default: a common name, such as ``y_test``."""
     client_key: str | int | None = None
-    """The variable or column that says whose each sample is. Default: ``client``."""
+    """The variable or column that holds the client id of each sample. Default: ``client``."""
     client_test_key: str | None = None
-    """The variable that says whose each test sample is. Default: ``client_test``."""
+    """The variable that holds the client id of each test sample. Default: ``client_test``."""
     sample_axis: int | None = None
-    """The axis of the stored inputs that runs over samples, from 0; -1 is the last. Default: the
-    one axis that is as long as the labels; for regression, except from a .mat file, the first."""
+    """The axis of the stored inputs that runs over the samples: 0 is the first and -1 the last.
+    Default: the one axis that is as long as the labels. For regression the default is the first
+    axis, except in a .mat file."""
     channel_axis: int | None = None
-    """The axis of one sample that runs over channels, from 0; -1 is the last. Default: the first
-    or the last, whichever has at most 4 entries."""
+    """The axis of one sample that runs over the channels: 0 is the first and -1 the last. Default:
+    the first or the last axis, whichever has at most 4 entries."""
     shape: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=4)] | None = None
-    """Reshape each sample, row by row, such as 784 columns to ``[28, 28]``."""
+    """The shape that each sample is given, in row-major order. For example, ``[28, 28]`` turns 784
+    columns into an image."""
     max_samples: PositiveInt | None = None
-    """Read at most this many samples of each set in the file, the same ones for every seed."""
+    """The largest number of samples to read from each set in the file. Every seed reads the same
+    samples."""
     min_snr_db: float | None = None
-    """Read only the samples whose SNR, in RadioML's variable ``Z``, is at least this."""
+    """The lowest SNR, in dB, of the samples to read. The SNR is taken from RadioML's variable
+    ``Z``."""
     decimal: Literal[".", ","] | None = None
-    """A table's decimal mark. Default: that of its first number that has only one reading."""
+    """The decimal mark of a table. Default: the mark of the table's first unambiguous number."""
     sheet: str | None = None
-    """The name of a workbook's sheet. Default: the one sheet that has a column of labels."""
+    """The name of the sheet to read from a workbook. Default: the one sheet that has a column of
+    labels."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """Scale and centre-crop image files to a square of this side. Default: as stored."""
+    """The side, in pixels, of the square to which image files are scaled and centre-cropped. By
+    default they keep their stored size."""
 
     @property
     def has_tasks(self) -> bool:
-        """Whether each client is a task of its own, whose training samples have an order."""
+        """Whether each client is a separate task. The training samples of a task are ordered."""
         return self.name in TASKS
 
     @field_validator("name")
@@ -224,7 +242,10 @@ class DataConfig(Settings):
                 remedy = self._other_suffix(key) or "; remove it"
                 raise BadKey(key, f"not used {self._unused_because(key, source)}{remedy}")
         if self.partition == "natural" and not self.loader and (self.name or not self.path):
-            raise BadKey("partition", f"{source} does not say whose each sample is; choose another")
+            raise BadKey(
+                "partition",
+                f"{source} has no client ids, which natural needs; choose another partition",
+            )
         if self.name == "miniimagenet" and self.path is None:
             raise BadKey("path", "miniimagenet is not downloaded; give the path of your own copy")
         defaults = _DEFAULTS | (_DEFAULTS_OF_PAM if self.modulation == "4pam" else {})
@@ -234,7 +255,10 @@ class DataConfig(Settings):
         return self
 
     def _other_suffix(self, key: str) -> str:
-        """The cause and the remedy, if ``key`` is unused only for want of a known suffix."""
+        """Return the cause and remedy if ``key`` is unused only because the suffix is unknown.
+
+        Otherwise return an empty string.
+        """
         if self.path is None or self.name or self.loader or format_of(self.path) != "files":
             return ""
         fitting = [
@@ -265,13 +289,13 @@ class DataConfig(Settings):
 
 
 def format_of(path: Path) -> Format:
-    """How a path is read: as named arrays, a table, LEAF's JSON, or a folder or archive."""
+    """Return the format of a path: named arrays, a table, LEAF's JSON, or a folder or archive."""
     name = path.name.lower()
     return next((kind for kind, suffixes in _SUFFIXES.items() if name.endswith(suffixes)), "files")
 
 
 def data_keys(table: Mapping[str, Any]) -> set[str]:
-    """The keys that apply to the source and the partition which a raw ``[data]`` table chooses."""
+    """Return the keys that apply to the source and the partition of a raw ``[data]`` table."""
     given = {str(key).lower(): value for key, value in table.items() if value is not None}
     name = canonical(str(given.get("name", _DEFAULTS["name"])))
     partition = str(given.get("partition", _DEFAULTS["partition"])).lower()

@@ -1,18 +1,19 @@
-"""Finding the samples that have identical inputs."""
+"""Finds the samples that have identical inputs."""
 
 import hashlib
 from collections.abc import Iterable
 
 import numpy as np
 
-_FEW = 0.02  # of the samples; so few cannot move a score much
+# Repeats in this fraction of the samples cannot move a score much.
+_FEW = 0.02
 _MOST_COPIES = 10
 _MOST_DISPUTED = 0.1
 _LEAST_CHANCE = 1e-3  # low, because related features coincide more often than independent ones
 
 
 def first_copies(x: np.ndarray, blocks: Iterable[slice], precision: np.dtype) -> np.ndarray:
-    """For each row of ``x`` [m, ...], the first row that is equal to it in ``precision``."""
+    """Return, for each row of ``x`` [m, ...], the first row that equals it in ``precision``."""
     seen: dict[bytes, int] = {}
     # Adding zero turns -0.0 into 0.0.
     rows = (row for block in blocks for row in x[block].astype(precision) + precision.type(0))
@@ -22,11 +23,11 @@ def first_copies(x: np.ndarray, blocks: Iterable[slice], precision: np.dtype) ->
 
 
 def may_repeat_by_nature(x: np.ndarray, y: np.ndarray, first: np.ndarray) -> bool:
-    """Whether many rows of ``x`` repeat, and could be independent samples all the same.
+    """Return whether many rows of ``x`` repeat but could still be independent samples.
 
-    They could if most inputs occur very often, or one such as a blank; if the labels ``y`` of
-    repeats disagree; or if the features are coarse enough to coincide by chance. ``first`` is from
-    `first_copies`.
+    That is so if most inputs occur very often, or if one input (such as a blank) does. It is also
+    so if the labels ``y`` of the repeats disagree, or if the features are coarse enough to coincide
+    by chance. ``first`` is the result of `first_copies`.
     """
     distinct, counts = np.unique(first, return_counts=True)
     if counts[counts > 1].sum() <= _FEW * len(x):

@@ -1,4 +1,4 @@
-"""Which rows of a source each client gets."""
+"""Assigns the rows of a data set to the clients."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _NOBODY = -1
 def deal(
     source: Source, rows: dict[Part, np.ndarray], config: DataConfig, key: Key
 ) -> dict[Part, list[np.ndarray]]:
-    """Each client's rows of each part, shuffled. No client is left without any."""
+    """Return each client's shuffled rows of each set. Every client gets at least one row."""
     shuffled = {part: key.child(part).numpy().permutation(rows[part]) for part in rows}
     if config.clients is None:
         clients = len(source.client_names)
@@ -28,7 +28,10 @@ def deal(
 
 
 def hold_out(clients: int, new: int | None, key: Key | None) -> tuple[list[int], list[int]]:
-    """The clients that train, and the ``new`` ones: drawn by ``key``, or else the last."""
+    """Return the ids of the clients that train, and those of the ``new`` held-out clients.
+
+    The new clients are drawn by ``key``. Without a key they are the last ones.
+    """
     if new and new >= clients:
         raise InputError(
             f"data.new_clients: {new} leaves none of the {clients} clients to train; hold out fewer"
@@ -39,7 +42,10 @@ def hold_out(clients: int, new: int | None, key: Key | None) -> tuple[list[int],
 
 
 def kept_rows(held: int, most: int | None, key: Key, client: int) -> np.ndarray:
-    """Which ``most`` of its ``held`` samples a client keeps. A larger value only adds to them."""
+    """Return the rows that a client keeps when it may keep ``most`` of its ``held`` samples.
+
+    The rows for a larger ``most`` include those for a smaller one.
+    """
     if most is None or most >= held:
         return np.arange(held)
     return np.sort(key.child("kept", client).numpy().permutation(held)[:most])
@@ -51,7 +57,8 @@ def _natural_owners(source: Source, rows: dict[Part, np.ndarray]) -> dict[Part, 
             "data.partition: natural needs a client id for every sample, test samples included; "
             "store them as client (and client_test), or choose another partition"
         )
-    # Only stored sets can be labelled differently; a drawn one may take all of a rare class.
+    # Only the stored sets can be labelled inconsistently. A randomly drawn set may take all samples
+    # of a rare class, which is no error.
     stored = {part: own for part, own in source.rows.items() if part in rows}
     if source.values is None:
         _check_trained(_sizes(source, stored), source.class_names)
@@ -135,7 +142,7 @@ def _check_trained(sizes: dict[Part, np.ndarray], class_names: list[str]) -> Non
 
 
 def _owners(y: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The client of each sample, so that clients hold ``counts`` [classes, clients]."""
+    """Return each sample's client, such that the clients hold ``counts`` [classes, clients]."""
     leftovers = np.bincount(y, minlength=len(counts)) - counts.sum(1)
     takers = np.tile(np.r_[: counts.shape[1], _NOBODY], len(counts))
     owners = np.empty_like(y)

@@ -1,4 +1,4 @@
-"""How a user's raw samples become those that a model sees. A run folder keeps it."""
+"""Converts a user's raw samples to the form that a model sees. A run folder stores the encoding."""
 
 from __future__ import annotations
 
@@ -17,27 +17,28 @@ _VALUES_FOR_A_SPREAD = 100
 
 
 class Encoding(Settings):
-    """The form of one sample, the scaling of its inputs, and the names behind the numbers."""
+    """Describes one sample's shape and type, the input scaling, and the class and client names."""
 
     input_shape: tuple[int, ...]
     input_kind: Kind
     target_shape: tuple[int, ...]
-    """Empty for a class label."""
+    """The shape of one target. It is empty for a class label."""
     target_kind: Kind
     class_names: tuple[str, ...]
-    """By label; empty if the targets are values."""
+    """The name of each class, indexed by label. It is empty if the targets are continuous values.
+    """
     clients: tuple[str, ...]
     """The names of the clients that train, by id."""
     new_clients: tuple[str, ...]
     input_names: tuple[str, ...] = ()
     """A table's input columns, in the order that the model takes; empty for other data."""
     mean: tuple[float, ...] = (0.0,)
-    """Taken from each channel of the inputs, which is then divided by its `deviation`."""
+    """The mean that is subtracted from each input channel before the division by `deviation`."""
     deviation: tuple[float, ...] = (1.0,)
 
     @classmethod
     def of(cls, x: torch.Tensor, y: torch.Tensor, **fields: Any) -> Encoding:
-        """That of the inputs ``x`` and the targets ``y``, as the model sees them."""
+        """Return the encoding of the inputs ``x`` and the targets ``y``, as the model sees them."""
         inputs = {"input_shape": tuple(x.shape[1:]), "input_kind": kind_of(x)}
         return cls(**inputs, target_shape=tuple(y.shape[1:]), target_kind=kind_of(y), **fields)
 
@@ -48,7 +49,7 @@ class Encoding(Settings):
         return Scaling(np.array(self.mean), np.array(self.deviation), self.input_kind == "integer")
 
     def blank(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The inputs and targets of ``count`` samples, all zero."""
+        """Return all-zero inputs and targets for ``count`` samples."""
         types = {"real": torch.float32, "complex": torch.complex64, "integer": torch.int64}
         return (
             torch.zeros(count, *self.input_shape, dtype=types[self.input_kind]),
@@ -56,16 +57,20 @@ class Encoding(Settings):
         )
 
     def inputs(self, raw: Any, config: DataConfig | None) -> torch.Tensor:
-        """``raw`` [n, ...], rearranged and scaled as the data of ``config`` was.
+        """Rearrange and scale the inputs ``raw`` [n, ...] like the data of ``config``.
 
-        Without a ``config``, the run's clients were tensors, which are used as given.
+        ``config`` is None if the run's clients were given as tensors. The inputs are then used as
+        they are.
         """
         from otaflsim.data.layout import channels_first
 
         x = _array(_by_name(raw, self.input_names), "x")
         given = f"x: has shape {list(x.shape)}"
         if x.dtype.kind not in "biufc" or not x.size or not np.isfinite(x).all():
-            raise InputError("x: must hold one or more samples of finite numbers; mend it")
+            raise InputError(
+                "x: must hold one or more samples of finite numbers; check that it is not empty "
+                "and has no NaN or infinity"
+            )
         if config is not None:
             try:
                 x = channels_first(x, config)
@@ -89,7 +94,10 @@ class Encoding(Settings):
         return tensor.to(torch.promote_types(tensor.dtype, wanted))
 
     def _check_units(self, raw: np.ndarray, scaled: np.ndarray) -> None:
-        """The training inputs had a deviation of 1. Few values, or blank ones, show no scale."""
+        """Warn or raise if the scaled inputs' deviation is far from 1, that of the training inputs.
+
+        Inputs that are few or blank show no scale, and pass.
+        """
         spread = float(scaled.std(dtype=np.float64))
         if scaled.size < _VALUES_FOR_A_SPREAD or spread <= 1e-6 or 1 / 50 < spread < 50:
             return
@@ -102,7 +110,7 @@ class Encoding(Settings):
         warn(f"{problem}; check that it is in the units of the data as stored")
 
     def targets(self, raw: Any) -> torch.Tensor:
-        """``raw`` [n, ...] as values, or as the numbers of the classes that it names."""
+        """Convert the targets ``raw`` [n, ...] to values, or to the numbers of their classes."""
         from otaflsim.data.labels import match_classes
         from otaflsim.data.targets import as_values
 
@@ -127,7 +135,10 @@ def kind_of(tensor: torch.Tensor) -> Kind:
 
 
 def _by_name(raw: Any, names: tuple[str, ...]) -> Any:
-    """The columns ``names`` of a DataFrame with a header, in that order. Anything else as it is."""
+    """Select the columns ``names``, in that order, of a DataFrame with a header.
+
+    Any other input is returned unchanged.
+    """
     header = {c.strip(): c for c in getattr(raw, "columns", ()) if isinstance(c, str)}
     if not (names and header):
         return raw

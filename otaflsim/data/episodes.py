@@ -11,7 +11,10 @@ from otaflsim.data.samples import Samples
 
 @dataclass(frozen=True)
 class Episode:
-    """``support_size`` support samples, then the queries, relabelled from 0 to ``ways - 1``."""
+    """A few-shot episode: ``support_size`` support samples, followed by the query samples.
+
+    The labels are renumbered from 0 to ``ways - 1``.
+    """
 
     samples: Samples
     support_size: int
@@ -29,7 +32,7 @@ class Episode:
 def draw_episode(
     data: Samples, rng: np.random.Generator, *, shots: int, queries: int, ways: int | None = None
 ) -> Episode:
-    """An episode over ``ways`` random classes of ``data`` (None: all), without replacement.
+    """Draw an episode without replacement from ``ways`` random classes of ``data`` (None: all).
 
     Each class gives ``shots`` support samples and ``queries`` queries. If the chosen classes
     together have no more than that needs, all their samples are used, the surplus as queries.

@@ -1,4 +1,4 @@
-"""Data as the learning layer sees it: each client's own samples, as tensors."""
+"""The data as the learning layer sees it: each client's own samples, as tensors."""
 
 from __future__ import annotations
 
@@ -12,28 +12,33 @@ from otaflsim.data.samples import Samples
 
 @dataclass(frozen=True)
 class Federation:
-    """Every client's samples. Each list has one entry per client that trains, or per new one."""
+    """The samples of all clients.
+
+    Each list has one entry per training client, except that the ``new_`` lists have one per new
+    client.
+    """
 
     train: list[Samples]
     test: list[Samples]
-    """Empty under the novel-class protocol, which tests on `novel_test`."""
+    """Each client's test samples. The list is empty under the novel-class protocol, which tests on
+    `novel_test`."""
     classes: int
-    """Labels run from 0 to ``classes - 1``. It is 0 if the targets are values."""
+    """The number of classes, or 0 if the targets are continuous values. Labels run from 0."""
     checksum: str
-    """Identifies the source's content, wherever it is stored."""
+    """A checksum of the source's content, which does not depend on where it is stored."""
     validation: list[Samples] | None = None
     novel_validation: Samples | None = None
     """Pooled samples of classes that no client trains on."""
     novel_test: Samples | None = None
     new_train: list[Samples] = field(default_factory=list)
-    """What the clients that are held out of training adapt on."""
+    """The samples on which the new clients, who are held out of training, adapt."""
     new_test: list[Samples] = field(default_factory=list)
     encoding: Encoding | None = None
     copies: int = 0
-    """How many samples were left out, because another set has copies of them."""
+    """The number of samples that were left out because another set has copies of them."""
 
     def describe(self) -> str:
-        """One line by which a user can tell whether the data was read as they meant."""
+        """Return a one-line summary, by which a user can check how the data was read."""
         test = sum(map(len, self.test)) + len(self.novel_test or ())
         x, y = self.train[0].x, self.train[0].y
         values = f"{'complex ' * y.is_complex()}targets of shape {list(y.shape[1:])}"
@@ -46,7 +51,10 @@ class Federation:
         )
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Federation:
-        """All samples on ``device``, as `Samples.to` moves them. Runs share that one copy."""
+        """Move all samples to ``device``, as `Samples.to` does.
+
+        The copy is cached for later runs.
+        """
         if (device, dtype) not in self._moved:
             self._moved[device, dtype] = self._copy_to(device, dtype)
         return self._moved[device, dtype]

@@ -1,4 +1,4 @@
-"""Labels and client ids in any usual form, numbered from 0."""
+"""Numbers labels and client ids from 0, whichever common form they are stored in."""
 
 from collections.abc import Sequence
 
@@ -14,12 +14,12 @@ FOR_VALUES = 'to predict values, set objective = "regression"'
 
 
 def is_vector(shape: Sequence[int]) -> bool:
-    """Whether at most one axis has several entries."""
+    """Return whether at most one axis has several entries."""
     return sum(length > 1 for length in shape) <= 1
 
 
 def as_vector(labels: np.ndarray, name: str, noun: str = "label") -> np.ndarray:
-    """[m] labels from a vector, a row, a column, or a one-hot matrix either way up."""
+    """Return the labels [m] of a vector, a row, a column, or a one-hot matrix or its transpose."""
     if is_vector(labels.shape):
         return labels.reshape(-1)
     if labels.ndim == 2 and labels.dtype.kind in "biuf" and ((labels == 0) | (labels == 1)).all():
@@ -33,7 +33,7 @@ def as_vector(labels: np.ndarray, name: str, noun: str = "label") -> np.ndarray:
 
 
 def number_classes(parts: list[np.ndarray]) -> tuple[np.ndarray, list[str]]:
-    """Every part's labels as int64 from 0, in sorted order, and each class's name."""
+    """Return the labels of all sets as int64 from 0, in sorted order, and each class's name."""
     if any(map(np.iscomplexobj, parts)):
         raise InputError(f"the labels are complex; number the classes or, {FOR_VALUES}")
     y, names = _number(parts, "label")
@@ -48,7 +48,7 @@ def number_classes(parts: list[np.ndarray]) -> tuple[np.ndarray, list[str]]:
 
 
 def match_classes(labels: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """The number [m] that each of further ``labels`` has among the classes ``names``."""
+    """Return the number [m] that each of the ``labels`` has among the known classes ``names``."""
     places, given = _number([as_vector(labels, "it")], "label", any_values=True)
     exact = {name: number for number, name in enumerate(names)}
     by_value = {name_value(name): number for name, number in exact.items()}
@@ -60,7 +60,7 @@ def match_classes(labels: np.ndarray, names: Sequence[str]) -> np.ndarray:
 
 
 def number_clients(parts: list[np.ndarray]) -> tuple[np.ndarray, list[str]]:
-    """Every part's client ids as int64 from 0, in sorted order, and each client's name."""
+    """Return all sets' client ids as int64 from 0, in sorted order, and each client's name."""
     client, names = _number(parts, "client id")
     if len(names) > MAX_CLIENTS:
         raise InputError(
@@ -70,12 +70,15 @@ def number_clients(parts: list[np.ndarray]) -> tuple[np.ndarray, list[str]]:
 
 
 def number_groups(groups: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """The groups as int64 from 0, in sorted order, and each group's name."""
+    """Return the groups as int64 from 0, in sorted order, and each group's name."""
     return _number([groups], "group", any_values=True)
 
 
 def name_value(name: str) -> float | str:
-    """The number that a name spells, if any, so that the classes ``1`` and ``1.0`` are one."""
+    """Return the number that a name spells, or else the name.
+
+    So ``1`` and ``1.0`` are one class.
+    """
     try:
         return float(name)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Stored arrays, rearranged as [samples, channels, ...]."""
+"""Rearranges stored arrays as [samples, channels, ...]."""
 
 import itertools
 import math
@@ -17,10 +17,11 @@ _MAX_CHANNELS = 4
 def sample_axes(
     inputs: Sequence[Shape], targets: Sequence[Shape], given: int | None, found: str
 ) -> tuple[int, int]:
-    """The axis of ``inputs`` and that of ``targets`` which run over samples.
+    """Return the axis of the inputs and the axis of the targets that run over the samples.
 
-    Both come in pieces of these shapes, which may differ along those axes alone. ``found`` says
-    what the shapes are, for a refusal.
+    ``inputs`` and ``targets`` list the shapes of the pieces in which each is stored. The pieces may
+    differ only along the sample axis. ``given`` is the user's ``data.sample_axis``. ``found``
+    describes the shapes for an error message.
     """
     last, last_target = len(inputs[0]) - 1, len(targets[0]) - 1
     pairs = fitting_axes(inputs, targets)
@@ -43,7 +44,7 @@ def sample_axes(
         raise InputError(f"{found}, which fit in several ways; store the samples first in both")
     own = alike if alike in owns else owns[0]
     if given is None and len(set(targets)) == 1 and targets[0][own] < max(targets[0]):
-        # As when a row is missing, and the columns are equal in number.
+        # This happens when a row is missing and both arrays have equally many columns.
         raise InputError(
             f"{found}, which leaves only {targets[0][own]} samples; give one target for each "
             f"sample or, if that is right, set data.sample_axis to {chosen[0]}"
@@ -52,7 +53,7 @@ def sample_axes(
 
 
 def fitting_axes(inputs: Sequence[Shape], targets: Sequence[Shape]) -> list[tuple[int, int]]:
-    """Every pair that `sample_axes` could choose."""
+    """Return every pair of axes that `sample_axes` could choose."""
     return [
         (axis, own)
         for axis, own in itertools.product(_free_axes(inputs), _free_axes(targets))
@@ -61,7 +62,7 @@ def fitting_axes(inputs: Sequence[Shape], targets: Sequence[Shape]) -> list[tupl
 
 
 def _free_axes(shapes: Sequence[Shape]) -> list[int]:
-    """The axes along which arrays of ``shapes`` can be joined."""
+    """Return the axes along which arrays of these ``shapes`` can be concatenated."""
     return [
         axis
         for axis in range(len(shapes[0]))
@@ -70,7 +71,10 @@ def _free_axes(shapes: Sequence[Shape]) -> list[int]:
 
 
 def channels_first(x: np.ndarray, config: DataConfig) -> np.ndarray:
-    """[m, ...] as [m, features] or [m, channels, ...]. Complex values become channels I and Q."""
+    """Rearrange ``x`` [m, ...] as [m, features] or [m, channels, ...].
+
+    Complex values become an I and a Q channel.
+    """
     if x.dtype.kind not in "biufc":
         raise InputError(f"the inputs are of type {x.dtype}; store them as one array of numbers")
     if config.shape is not None:
@@ -91,7 +95,7 @@ def channels_first(x: np.ndarray, config: DataConfig) -> np.ndarray:
 
 
 def _channel_axis(shape: Shape, given: int | None) -> int | None:
-    """The channel axis of one sample; None for a vector or a grey image."""
+    """Return the channel axis of one sample, or None for a vector or a grey image."""
     if given is not None:
         if not -len(shape) <= given < len(shape):
             raise InputError(

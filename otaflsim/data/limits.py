@@ -1,4 +1,4 @@
-"""What the data layer refuses before it allocates."""
+"""The size limits that the data layer checks before it allocates memory."""
 
 import math
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ MAX_CLIENTS = 100_000
 MAX_CLASSES = 10_000
 MAX_CLASS_CLIENT_PAIRS = 20_000_000
 MAX_VALUES = 2**31
-"""Input values in one source: 8 GiB as float32."""
+"""The largest number of input values in one source, which is 8 GiB as float32."""
 MAX_FILES = 2_000_000
 MAX_FILE_BYTES = 2**31
-"""One file that is read whole, after any decompression."""
+"""The largest size, after any decompression, of a file that is read whole."""
 MAX_ARCHIVE_BYTES = 2**35
 
 

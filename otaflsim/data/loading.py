@@ -1,4 +1,4 @@
-"""From a ``[data]`` table to each client's tensors."""
+"""Turns a ``[data]`` table into each client's tensors."""
 
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
@@ -10,10 +10,10 @@ from otaflsim.data.samples import Samples
 
 
 def load(config: DataConfig, key: Key, *, classes: bool = True) -> Federation:
-    """Read, split, deal and scale the data, as tensors on the CPU.
+    """Read, split, partition and scale the data, and return it as tensors on the CPU.
 
-    Without ``classes``, the targets are values. The last source stays in memory, so another seed
-    or partition of it is quick.
+    With ``classes=False`` the targets are continuous values. The last source stays in memory, so
+    that loading it with another seed or partition is quick.
     """
     from otaflsim.data.dealing import deal, hold_out, kept_rows
     from otaflsim.data.readers import read
@@ -52,7 +52,7 @@ def load(config: DataConfig, key: Key, *, classes: bool = True) -> Federation:
     dealt["train"] = [
         own[kept_rows(len(own), most, key, i)] for i, own in enumerate(dealt["train"])
     ]
-    # Ids often follow a site or a date, so the last ones would be no fair sample.
+    # Natural ids often follow a site or a date, so the last clients would not be a fair sample.
     is_natural, count = config.partition == "natural", len(dealt["train"])
     training, new = hold_out(count, config.new_clients, key.child("new") if is_natural else None)
 
@@ -91,7 +91,7 @@ def load(config: DataConfig, key: Key, *, classes: bool = True) -> Federation:
 
 
 def has_validation_set(config: DataConfig, *, classes: bool = True) -> bool:
-    """Whether the data comes with validation samples or classes, so that none need be drawn."""
+    """Return whether the data comes with validation samples or classes, so that none are drawn."""
     from otaflsim.data.readers import read
 
     if config.has_tasks:

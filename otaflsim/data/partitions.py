@@ -1,7 +1,7 @@
-"""How many samples of each class each client gets.
+"""Decides how many samples of each class each client gets.
 
-Every function here works on counts [classes, clients]; ``sizes`` [classes] is what there is to
-deal. None redraws until it is lucky, so each ends in bounded time.
+The functions here work on counts [classes, clients]. ``sizes`` [classes] is the number of samples
+in each class. No function uses rejection sampling, so each ends in bounded time.
 """
 
 import numpy as np
@@ -18,7 +18,7 @@ def dirichlet(
     concentration: float,
     min_samples: int | None = None,
 ) -> np.ndarray:
-    """Deal each class by a symmetric Dirichlet, then top up the clients that are short."""
+    """Divide each class by a symmetric Dirichlet draw, then top up clients with too few samples."""
     even_share = sizes.sum() // clients
     minimum = min_samples or max(1, min(_MIN_SAMPLES, even_share // 2))
     if minimum > even_share:
@@ -37,7 +37,7 @@ def dirichlet(
 
 
 def iid(sizes: np.ndarray, rng: np.random.Generator, clients: int) -> np.ndarray:
-    """Shuffle all samples and deal them evenly."""
+    """Shuffle all samples and divide them evenly among the clients."""
     return _count(sizes, rng.permutation(sizes.sum()) % clients, clients)
 
 
@@ -58,10 +58,12 @@ def shards(
 def class_shares(
     sizes: np.ndarray, rng: np.random.Generator, clients: int, classes_per_client: int
 ) -> np.ndarray:
-    """Each client's share [classes, clients] of its own classes, zero for the others.
+    """Return each client's share [classes, clients] of each class.
 
-    Clients in turn take the least taken classes, ties broken at random. Shares are drawn from
-    U(0.4, 0.6) and normalised within each class.
+    It is 0 for a class that the client does not hold.
+
+    The clients in turn take the classes with the fewest holders, and ties are broken at random. The
+    shares are drawn from U(0.4, 0.6) and normalised within each class.
     """
     present = np.flatnonzero(sizes)
     if not len(present) / clients <= classes_per_client <= len(present):
@@ -80,7 +82,10 @@ def class_shares(
 
 
 def follow(train: np.ndarray, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Deal held-out samples in proportion to the ``train`` counts, first one to each client."""
+    """Divide held-out samples in proportion to the ``train`` counts.
+
+    Each client is first given one.
+    """
     due = sizes[:, None] * train / np.maximum(train.sum(1, keepdims=True), 1)
     first = np.zeros_like(train)
     left = sizes.copy()
@@ -93,7 +98,10 @@ def follow(train: np.ndarray, sizes: np.ndarray, rng: np.random.Generator) -> np
 
 
 def _apportion(sizes: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Whole numbers that sum to ``sizes``, each unbiased and within 1 of its exact share."""
+    """Round shares by ``weights`` to whole numbers that sum to ``sizes``.
+
+    Each number is unbiased, and within 1 of its exact share.
+    """
     edges = np.cumsum(weights, axis=1)
     edges = np.divide(edges, edges[:, -1:], out=np.zeros_like(edges), where=edges[:, -1:] > 0)
     edges = np.floor(edges * sizes[:, None] + rng.random((len(sizes), 1)))
@@ -101,7 +109,10 @@ def _apportion(sizes: np.ndarray, weights: np.ndarray, rng: np.random.Generator)
 
 
 def _top_up(counts: np.ndarray, minimum: int, preference: np.ndarray) -> None:
-    """Give each short client samples of its favourite classes, from their largest holders."""
+    """Give each client below ``minimum`` samples of its likeliest classes.
+
+    They are taken from the clients that hold the most of those classes.
+    """
     totals = counts.sum(0)
     donors: dict[int, list[int]] = {}
     for client in np.flatnonzero(totals < minimum).tolist():
@@ -122,7 +133,7 @@ def _top_up(counts: np.ndarray, minimum: int, preference: np.ndarray) -> None:
 
 
 def _count(sizes: np.ndarray, owners: np.ndarray, clients: int) -> np.ndarray:
-    """Counts from the owner of each sample, the samples being sorted by label."""
+    """Return the counts [classes, clients], given the owner of each sample in label order."""
     counts = np.zeros((len(sizes), clients), np.int64)
     np.add.at(counts, (np.repeat(np.arange(len(sizes)), sizes), owners), 1)
     return counts

@@ -11,22 +11,24 @@ from otaflsim.core.transfer import in_precision, to_device_of
 
 @dataclass(frozen=True)
 class Samples:
-    """Inputs ``x`` [m, ...] (images: [m, channels, height, width]) and their targets.
+    """A set of inputs ``x`` [m, ...] and their targets ``y``.
 
-    ``y`` holds int64 labels [m] or, for an objective without classes, values [m, ...].
+    Images have the shape [m, channels, height, width]. ``y`` holds int64 labels [m] or, for an
+    objective without classes, continuous values [m, ...].
     """
 
     x: torch.Tensor
     y: torch.Tensor
     ordered: bool = False
-    """Whether a client that adapts on a few takes the first ones, as with a sequence of pilots."""
+    """Whether the order matters, as in a sequence of pilots. A client that adapts on a few samples
+    then takes the first ones."""
 
     def __len__(self) -> int:
         return self.y.shape[0]
 
     @cached_property
     def labels(self) -> np.ndarray:
-        """``y`` on the host, where reading it makes no GPU wait."""
+        """``y`` as a numpy array on the CPU, which can be read without waiting for a GPU."""
         return self.y.cpu().numpy()
 
     @cached_property
@@ -35,12 +37,15 @@ class Samples:
         return np.unique(self.labels)
 
     def take(self, rows: np.ndarray) -> Samples:
-        """The samples at ``rows``, in that order."""
+        """Return the samples at ``rows``, in that order."""
         index = to_device_of(self.y, rows, torch.int64)
         return Samples(self.x.index_select(0, index), self.y.index_select(0, index))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Samples:
-        """On ``device``. Integers, such as token ids, and complex values keep their kind."""
+        """Return the samples on ``device``, in the precision of ``dtype``.
+
+        Integers, such as token ids, stay integers, and complex values stay complex.
+        """
         y = in_precision(self.y, dtype)
         moved = Samples(in_precision(self.x, dtype).to(device), y.to(device), self.ordered)
         vars(moved)["labels"] = self.labels if y is self.y else y.cpu().numpy()

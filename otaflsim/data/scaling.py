@@ -1,4 +1,4 @@
-"""Stored values, as the tensors that a model sees."""
+"""Scales stored values into the tensors that a model sees."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ class Scaling:
 
     @classmethod
     def standard(cls, source: Source, rows: np.ndarray) -> Scaling:
-        """Gives each channel of ``rows`` mean 0 and variance 1; a constant one becomes 0."""
+        """Return the scaling that gives each channel of ``rows`` mean 0 and variance 1.
+
+        A constant channel becomes 0.
+        """
         means, variances = (moment[rows] for moment in source.moments)
         mean = means.mean(0, dtype=np.float64)
         deviation = np.sqrt(means.var(0, dtype=np.float64) + variances.mean(0))
@@ -35,7 +38,7 @@ class Scaling:
         return cls(mean, np.where(deviation > 1e-11 * np.abs(mean), deviation, 1))
 
     def apply(self, stored: np.ndarray) -> np.ndarray:
-        """The inputs [m, channels, ...] that a model sees."""
+        """Scale the ``stored`` inputs [m, channels, ...] to those that a model sees."""
         if self.tokens:
             if (stored % 1).any() or stored.min() < 0:
                 raise InputError(
@@ -51,7 +54,7 @@ class Scaling:
         return values.astype(np.float32, copy=False)
 
     def take(self, source: Source, groups: list[np.ndarray]) -> list[Samples]:
-        """The samples of each group of rows, as slices of one new tensor."""
+        """Return the scaled samples of each group of rows, as slices of one new tensor."""
         if not groups:
             return []
         rows = np.concatenate(groups)

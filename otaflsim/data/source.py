@@ -1,4 +1,4 @@
-"""A data set as read, before it is split and dealt."""
+"""A data set as it was read, before it is split and partitioned among the clients."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _BLOCK_VALUES = 2**17
 
 @dataclass(frozen=True)
 class Stored:
-    """One part of a data set: inputs [m, channels, ...], targets and, maybe, owners [m].
+    """One set of a data set: its inputs [m, channels, ...], targets and any client ids [m].
 
     The targets are labels [m] or, for an objective without classes, numbers [m, ...].
     """
@@ -47,7 +47,7 @@ class Source:
 
     x: np.ndarray
     y: np.ndarray
-    """Each sample's class or, if there are `values`, their bin."""
+    """Each sample's class. If the targets are continuous `values`, it is the sample's bin."""
     rows: dict[Part, np.ndarray]
     """The rows of each part that the data set came with."""
     class_names: list[str]
@@ -96,7 +96,7 @@ class Source:
 
     @cached_property
     def checksum(self) -> str:
-        """Of the samples, whichever file they came from."""
+        """A checksum of the samples, which does not depend on the file that they came from."""
         ids = [own for own in (self.client, self.group) if own is not None]
         return checksum([self.x, self.targets, *self.rows.values(), *ids])
 
@@ -120,13 +120,13 @@ class Source:
 
 
 def blocks(samples: int, sample_size: int) -> Iterator[slice]:
-    """Slices over ``samples`` rows, each small enough to stay in the processor's cache."""
+    """Yield slices over ``samples`` rows, each small enough to stay in the processor's cache."""
     step = max(1, _BLOCK_VALUES // sample_size)
     return (slice(start, start + step) for start in range(0, samples, step))
 
 
 def checksum(arrays: Iterable[np.ndarray]) -> str:
-    """The SHA-256 of the arrays' types, shapes and values."""
+    """Return the SHA-256 of the arrays' types, shapes and values."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(f"{array.dtype.str}{array.shape}".encode())

@@ -1,4 +1,4 @@
-"""Which rows of a source train, validate and test."""
+"""Splits the rows of a data set into training, validation and test sets."""
 
 from functools import partial
 
@@ -49,7 +49,8 @@ def without_copies(source: Source, rows: Rows, config: DataConfig) -> Rows:
                     f"set of other samples or, {OR_ALLOW_COPIES}"
                 )
             if source.client is not None and not config.novel_classes:
-                # Every client needs a score, so one that has only copies gives up the originals.
+                # Every client needs a score. So a client whose held-out samples are all copies
+                # keeps them, and the originals leave the training set.
                 owners = source.client[rows[part]]
                 is_spared = ~np.isin(owners, owners[is_new])
                 is_original = np.isin(source.first_copy[kept["train"]], originals[is_spared])
@@ -59,14 +60,16 @@ def without_copies(source: Source, rows: Rows, config: DataConfig) -> Rows:
 
 
 def split_samples(source: Source, stored: Rows, config: DataConfig, key: Key) -> Rows:
-    """Add the parts that ``stored`` lacks, by drawing them from its training rows.
+    """Draw the test and validation sets that ``stored`` lacks from its training rows.
 
-    The test set is drawn class by class and the validation set from all rows at once; under the
-    natural partition, both are drawn client by client. Copies and groups are drawn whole.
+    The test set is drawn class by class, and the validation set from all rows at once. Under the
+    natural partition, both are drawn client by client. Identical samples stay in one set, and so do
+    the samples of one group.
     """
     rows = dict(stored)
     owners = source.client if config.partition == "natural" else None
-    # Deciles of a few groups' targets are too fine to have a test group each.
+    # With continuous targets and few groups, there are too few groups to give each decile one for
+    # testing, so that draw is not stratified.
     is_stratified = owners is not None or source.values is None or source.group is None
     draws: list[tuple[Part, float | None, float, np.ndarray]] = [
         ("test", config.test_fraction, _TEST_FRACTION, source.y),
@@ -101,7 +104,7 @@ def split_samples(source: Source, stored: Rows, config: DataConfig, key: Key) ->
 
 
 def split_classes(source: Source) -> Rows:
-    """All rows, by label: the first 64% of the classes train, 20% test and the rest validate."""
+    """Split all rows by class: the first 64% of classes train, 20% test and the rest validate."""
     classes = len(source.class_names)
     first_test, first_validation = round(0.64 * classes), round(0.84 * classes)
     if min(first_validation - first_test, classes - first_validation) < 2:
@@ -138,10 +141,11 @@ def _units(source: Source, config: DataConfig) -> np.ndarray:
 def _hold_out(
     strata: np.ndarray, fraction: float, key: Key, is_stratified: bool, units: np.ndarray
 ) -> np.ndarray:
-    """Draw a mask on about ``fraction`` of the rows, in whole ``units``.
+    """Draw a mask that holds out about ``fraction`` of the rows, in whole ``units``.
 
-    Every stratum keeps a unit. If ``is_stratified``, each gives its own share, and at least one
-    unit where it can. Units that span several strata give their share together.
+    A unit is a set of rows that must stay together. Every stratum keeps at least one unit for
+    training. If ``is_stratified``, each stratum gives its own share, and at least one unit where it
+    can. Units that span several strata give their share together.
     """
     _, first, units = np.unique(units, return_index=True, return_inverse=True)
     order = np.argsort(key.numpy().random(len(strata))[first], kind="stable")
@@ -185,7 +189,10 @@ def _check_drawn(
     part: Part,
     config: DataConfig,
 ) -> None:
-    """Refuse a draw that copies or groups left empty, for all or for one of ``clients``."""
+    """Refuse a split in which copies or groups left the held-out set empty.
+
+    If ``clients`` are named, each of them must have a held-out sample.
+    """
     is_tied = np.bincount(units)[units] > 1
     lacking = is_tied & ~(np.isin(strata, strata[held]) if clients else held.any())
     if not lacking.any():

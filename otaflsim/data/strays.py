@@ -1,4 +1,4 @@
-"""Labels and ids that are probably slips, or no classes at all."""
+"""Detects labels and ids that are probably typing errors, or measurements and not classes."""
 
 import difflib
 import re
@@ -21,7 +21,7 @@ _OR_ALLOW = "set data.allow_odd_labels = true"
 
 
 def refuse_strays(source: Source) -> None:
-    """Refuse classes, clients or groups that a slip of the hand may have made."""
+    """Refuse classes, clients or groups that a typing error may have created."""
     classes = source.class_names if source.values is None else []
     named = {"labels": classes, "client ids": source.client_names, "groups": source.group_names}
     for noun, names in named.items():
@@ -45,7 +45,7 @@ def _bare(name: str) -> str:
 
 
 def _refuse_measurements(names: list[str]) -> None:
-    """Rounded measurements repeat, and so pass for classes."""
+    """Refuse labels that look like rounded measurements, which repeat and so pass for classes."""
     fractions = [v for v in map(name_value, names) if isinstance(v, float) and v % 1]
     if len(fractions) > _MOST_FRACTIONS:
         raise InputError(
@@ -55,7 +55,7 @@ def _refuse_measurements(names: list[str]) -> None:
 
 
 def _refuse_typos(names: list[str], sizes: np.ndarray) -> None:
-    """A class of one sample whose name is almost that of a common class is a typing error."""
+    """Refuse a class of one sample whose name is almost that of a common class."""
     common = [name for name, size in zip(names, sizes, strict=True) if size >= _RARITY]
     by_digits: dict[str, list[str]] = {}
     for name in common:
@@ -72,5 +72,5 @@ def _refuse_typos(names: list[str], sizes: np.ndarray) -> None:
 
 
 def _is_word_of(word: str, text: str) -> bool:
-    """Whether ``text`` is ``word`` with a remark or markup around it."""
+    """Return whether ``text`` is ``word`` with a remark or markup around it."""
     return word in text and bool(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text))

@@ -1,4 +1,4 @@
-"""Targets that are values, as in regression, and not class labels."""
+"""Handles targets that are continuous values, as in regression, and not class labels."""
 
 import numpy as np
 
@@ -8,7 +8,10 @@ _BINS = 10
 
 
 def as_values(targets: np.ndarray) -> np.ndarray:
-    """Finite ``targets`` [m, ...] in double precision, real or complex; [m] becomes [m, 1]."""
+    """Return finite real or complex ``targets`` [m, ...] in double precision.
+
+    Targets [m] become [m, 1].
+    """
     if targets.dtype.kind not in "biufc":
         raise InputError(
             'the targets are not numbers; for class labels, use objective = "classification"'
@@ -25,9 +28,10 @@ def as_values(targets: np.ndarray) -> np.ndarray:
 
 
 def deciles(targets: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """Bins [m] and their names, which stand in for classes when samples are split and dealt.
+    """Return each sample's bin [m], and the bins' names.
 
-    They are the deciles, among the rows ``train``, of the real part of the first target.
+    The bins stand in for classes when samples are split and partitioned. They are the deciles,
+    among the rows ``train``, of the real part of the first target.
     """
     first = targets.reshape(len(targets), -1)[:, 0].real
     shares = np.arange(1, _BINS + 1) / _BINS

@@ -1,4 +1,4 @@
-"""Clients' samples that the user already holds."""
+"""Builds a federation from tensors that the user already holds."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ _FORM = "(x_train, y_train, x_test, y_test)"
 def from_tensors(
     clients: Iterable[Sequence[Any]], *, classes: bool = True, new_clients: int | None = None
 ) -> Federation:
-    """A federation of ``(x_train, y_train, x_test, y_test)`` tensors or arrays, one a client.
+    """Build a federation from one ``(x_train, y_train, x_test, y_test)`` tuple per client.
 
-    Inputs are [m, ...] and are neither scaled nor rearranged. Labels are [m], whole and from 0;
-    without ``classes``, targets are values [m, ...]. The last ``new_clients`` are held out.
+    The entries are tensors or arrays. Inputs are [m, ...], and are neither scaled nor rearranged.
+    Labels are integers [m] from 0. With ``classes=False`` the targets are continuous values
+    [m, ...]. The last ``new_clients`` clients are held out of training.
     """
     from otaflsim.data.dealing import hold_out
     from otaflsim.data.source import checksum
@@ -73,7 +74,7 @@ def split_validation(federation: Federation, fraction: float, key: Key) -> Feder
 
 
 def keep_at_most(federation: Federation, most: int, key: Key) -> Federation:
-    """Keep a random ``most`` of each client's training samples, and of each new client's."""
+    """Keep at most ``most`` random training samples of each client, new clients included."""
     from otaflsim.data.dealing import kept_rows
 
     everyone, cut = [*federation.train, *federation.new_train], len(federation.train)

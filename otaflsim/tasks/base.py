@@ -1,4 +1,4 @@
-"""From a law of tasks to each client's tensors."""
+"""Draws each client's tensors from a distribution of tasks."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -19,7 +19,11 @@ from otaflsim.data.source import Source
 
 
 class Client(NamedTuple):
-    """A client's address. New clients count from 0 too, so neither group depends on the other."""
+    """Identifies a client.
+
+    New clients are numbered from 0 too, so that the draws of one group do not depend on the size of
+    the other.
+    """
 
     is_new: bool
     number: int
@@ -34,7 +38,7 @@ class Tasks(ABC):
 
     @abstractmethod
     def draw(self, client: Client) -> tuple[np.ndarray, np.ndarray]:
-        """A client's inputs and targets: its training samples in order, and then its test set."""
+        """Draw a client's inputs and targets: its ordered training samples, then its test set."""
 
     @property
     def classes(self) -> int:
@@ -48,7 +52,7 @@ class Tasks(ABC):
 
     @property
     def checksum(self) -> str:
-        """Of what the tasks are drawn from. The seed and the keys decide the rest."""
+        """A checksum of what the tasks are drawn from. The seed and the config decide the rest."""
         return hashlib.sha256(str(self.config.name).encode()).hexdigest()
 
     @property
@@ -103,7 +107,10 @@ class Tasks(ABC):
         )
 
     def _held_out(self, count: int, key: str) -> int:
-        """The validation share of ``count``, which ``key`` sets. Each side keeps at least one."""
+        """Return how many of ``count`` samples are held out for validation.
+
+        At least one sample stays on each side. ``key`` is the config key that sets ``count``.
+        """
         if not (fraction := self.config.validation_fraction):
             return 0
         if count == 1:

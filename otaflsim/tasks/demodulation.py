@@ -32,7 +32,10 @@ _FADING, _GRID = Rayleigh(), Grid()
 
 @dataclass(frozen=True)
 class Demodulation(Tasks):
-    """A client is a device. A sample is the I and Q of y = h·distort(s) + z, labelled by s."""
+    """Demodulation tasks, in which each client is a device with its own channel.
+
+    A sample is the I and Q of y = h·distort(s) + z, and its label is the symbol s.
+    """
 
     @property
     def symbols(self) -> np.ndarray:
@@ -44,12 +47,15 @@ class Demodulation(Tasks):
 
     @property
     def noise_power(self) -> float:
-        """E|z|². The fading has unit mean power, and the distortion keeps the symbols' power."""
+        """The noise power E|z|².
+
+        The fading has unit mean power, and the distortion keeps the symbols' power.
+        """
         assert self.config.symbol_snr_db is not None
         return float(np.mean(abs(self.symbols) ** 2) / 10 ** (self.config.symbol_snr_db / 10))
 
     def points(self, client: Client) -> np.ndarray:
-        """Where each of a device's symbols arrives without noise, complex [classes]."""
+        """Return the noiseless received constellation of a device, complex [classes]."""
         if self.config.modulation == "4pam":
             return self.symbols * (-1) ** client.number
         sent = self.symbols
@@ -91,12 +97,13 @@ def classical_error_rate(
     pilots: int,
     channel: Literal["mmse", "ls", "widely-linear", "known"] = "mmse",
 ) -> float:
-    """The symbol error rate of minimum-distance decisions, on the new clients of a run.
+    """Return the symbol error rate of minimum-distance decisions on the new clients of a run.
 
-    ``data`` and ``seed`` are the run's. From a device's first ``pilots`` symbols s, the receiver
-    estimates h = Σs*y / (Σ|s|² + E|z|²) for ``mmse``, and without the noise term for ``ls``. Both
-    ignore the distortion, whereas ``widely-linear`` fits y = μs + νs* by least squares. With
-    ``known``, the receiver is told h and the distortion, which is the optimum.
+    ``data`` is the run's ``[data]`` table, and ``seed`` is its seed. The receiver estimates the
+    channel from a device's first ``pilots`` symbols s, in the way that ``channel`` names. ``mmse``
+    estimates h = Σs*y / (Σ|s|² + E|z|²), and ``ls`` leaves out the noise term. Both ignore the IQ
+    distortion. ``widely-linear`` fits y = μs + νs* by least squares. With ``known``, the receiver
+    is told h and the distortion, which is the optimum.
     """
     config = DataConfig.parse(dict(data), "data")
     if config.name != "demodulation" or not config.new_clients:
@@ -107,7 +114,9 @@ def classical_error_rate(
     train, errors = tasks.sizes[0], []
     held = min(train - tasks.validation_size, config.samples_per_client or train)
     if not isinstance(pilots, int | np.integer) or not 1 <= pilots <= held:
-        raise InputError(f"pilots: a device holds {held}; give 1 to {held}, not {pilots!r}")
+        raise InputError(
+            f"pilots: a device holds {held} training symbols; give 1 to {held}, not {pilots!r}"
+        )
     for client in (client for client in tasks.clients if client.is_new):
         x, labels = tasks.draw(client)
         y, s = x @ [1, 1j], tasks.symbols[labels[:pilots]]

@@ -24,15 +24,20 @@ class _Character:
 
     @cached_property
     def drawings(self) -> np.ndarray:
-        """[20, 1, 28, 28]. Decoding is slow, and most runs use only some of the characters."""
+        """The character's drawings [20, 1, 28, 28].
+
+        They are decoded on first use, because decoding is slow and most runs use only some
+        characters.
+        """
         return np.stack([decode(name, content, _SIDE)[:1] for name, content in self.files.items()])
 
 
 @dataclass(frozen=True)
 class Omniglot(Tasks):
-    """A client draws its characters and their labels. Its samples run through the labels in turn.
+    """Omniglot tasks, in which each client classifies a few randomly drawn characters.
 
-    A drawing is for training, validation or testing in all the clients that have its character.
+    A client's samples run through its labels in turn. A drawing has the same role (training,
+    validation or test) in all the clients that have its character.
     """
 
     @property
@@ -85,7 +90,10 @@ class Omniglot(Tasks):
 
 @lru_cache(1)
 def _read(path: Path, state: str) -> tuple[list[list[_Character]], str]:
-    """The characters of each of the two sets, and a checksum. They are kept while ``state`` is."""
+    """Read the characters of the two sets, and return them with a checksum.
+
+    The result is cached until ``state``, the fingerprint of the files, changes.
+    """
     if not (path.is_dir() or path.name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz"))):
         raise InputError(f"is no folder or archive; {_WHOLE}")
     archives = [path / file for file in published_files("omniglot")]

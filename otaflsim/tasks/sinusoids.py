@@ -6,7 +6,10 @@ from otaflsim.tasks.base import Client, Tasks
 
 
 class Sinusoids(Tasks):
-    """y = A·sin(x − φ), with a client's A uniform on [0.1, 5] and φ on [0, π], and x on [−5, 5]."""
+    """Regression tasks y = A·sin(x − φ), with x uniform on [−5, 5].
+
+    Each client draws A uniformly from [0.1, 5] and φ from [0, π].
+    """
 
     def draw(self, client: Client) -> tuple[np.ndarray, np.ndarray]:
         amplitude, phase = self.stream(client, "sine").uniform([0.1, 0], [5, np.pi])

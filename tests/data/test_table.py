@@ -125,7 +125,7 @@ def test_other_columns_and_listed_ones_are_read(source, tmp_path, column, x_key)
         ("a,y\n,0\n", {}, "line 2: '' in column 'a' is no number"),
         ("a,y\nnan,0\n", {}, "line 2: 'nan'"),
         ("a,y\n1,N/A\n", {}, "line 2: 'N/A' in column 'y' is a missing value"),
-        ('a,y\n1,"x\n2,z\n', {}, "mend its quotes"),
+        ('a,y\n1,"x\n2,z\n', {}, "correct its quotes"),
         (",a,y\n0,1,0\n1,1,1\n", {}, "may be a row index"),
         ("a,y,label\n1,0,0\n", {}, "has both 'y' and 'label'; set data.y_key"),
         ("1,0\n2,1\n", {}, "set data.y_key"),

@@ -95,7 +95,11 @@ def test_whole_numbers_in_a_table_are_values(source, tmp_path):
 @pytest.mark.parametrize(
     ("text", "table", "message"),
     [
-        ("a,y\n1,2\n2,fm\n", {}, "line 3: 'fm' in column 'y' is no number; mend it, or for class"),
+        (
+            "a,y\n1,2\n2,fm\n",
+            {},
+            "line 3: 'fm' in column 'y' is no number; correct it, or for class",
+        ),
         ("a,y\n1,2\n2,NA\n", {}, "line 3: 'NA' in column 'y' is no number; fill in the missing"),
         ("a;y\n1;1.500\n", {}, "line 2: '1.500' may be a fraction or thousands"),
         ("site,a,y\nA,1,2\nB,3,4\nTotal,4,6\n", {"x_key": "a"}, "line 4: 'Total'"),

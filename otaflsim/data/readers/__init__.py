@@ -1,4 +1,4 @@
-"""Files in, a `Source` out. The last one is kept until its files or its settings change."""
+"""Reads files into a `Source`. The last source is cached until its files or settings change."""
 
 from pathlib import Path
 
@@ -35,12 +35,12 @@ _last: dict[tuple[object, ...], Source] = {}
 
 
 def read(config: DataConfig, *, classes: bool = True) -> Source:
-    """The samples that ``config`` names. Callers must not change them.
+    """Read the samples that ``config`` names. Callers must not change the result.
 
-    Without ``classes``, their targets are values.
+    With ``classes=False`` the targets are continuous values.
     """
     if config.loader is not None:
-        # Never kept: nothing says which files a loader reads.
+        # A loader's result is never cached, because the files that it reads are unknown.
         try:
             return Source.join(call_loader(config.loader, config, classes=classes), classes=classes)
         except InputError as error:
@@ -105,5 +105,5 @@ def _read_parts(path: Path, config: DataConfig, classes: bool) -> Parts:
             "give the images with their targets in an .npz file or by data.loader"
         )
     if config.partition == "natural" and any(own.client is None for own in parts.values()):
-        raise InputError("does not say whose each sample is; choose another data.partition")
+        raise InputError("has no client ids, which natural needs; choose another data.partition")
     return parts

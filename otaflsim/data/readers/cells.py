@@ -15,7 +15,7 @@ from otaflsim.data.readers.names import Role
 
 
 def has_client_cells(chosen: dict[Role, Variable], config: DataConfig) -> bool:
-    """Whether the inputs and the targets are both cell arrays of arrays."""
+    """Return whether the inputs and the targets are both cell arrays of arrays."""
     if not all(role in chosen and _holds_arrays(chosen[role]) for role in ("x", "y")):
         return False
     if config.partition != "natural":
@@ -28,7 +28,7 @@ def has_client_cells(chosen: dict[Role, Variable], config: DataConfig) -> bool:
 
 
 def join_cells(chosen: dict[Role, Variable], config: DataConfig) -> dict[Role, Variable]:
-    """Each role as one array [m, ...], and the client of each sample.
+    """Join the cells of each variable into one array [m, ...], and add each sample's client id.
 
     Clients are numbered from 1, as their cells are, unless ``chosen`` has an id for each cell.
     """
@@ -74,7 +74,7 @@ def _holds_arrays(variable: Variable) -> bool:
 
 
 def _arrays(cells: list[Variable]) -> list[np.ndarray]:
-    """With equally many axes, since MATLAB drops a last axis of length one."""
+    """Read the cells as arrays with equally many axes. MATLAB drops a last axis of length one."""
     arrays = [cell.whole(check_size) for cell in cells]
     for cell, array in zip(cells, arrays, strict=True):
         if not array.size:
@@ -86,7 +86,7 @@ def _arrays(cells: list[Variable]) -> list[np.ndarray]:
 
 
 def _odd_one(inputs: list[Shape], targets: list[Shape]) -> int:
-    """The first cell that does not fit those before it; 0 if all do."""
+    """Return the index of the first cell whose shape does not fit the earlier ones, or 0."""
     counts = range(1, len(inputs) + 1)
     odd = bisect_left(counts, True, key=lambda n: not fitting_axes(inputs[:n], targets[:n]))
     return odd % len(inputs)

@@ -1,4 +1,4 @@
-"""Which columns of a table are inputs, targets, client ids and groups."""
+"""Finds the columns of a table that hold the inputs, targets, client ids and groups."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,10 @@ _ROW_NUMBERS = {"unnamed0", "id", "idx", "index", "sampleid"}
 def find_columns(
     path: Path, config: DataConfig, classes: bool
 ) -> tuple[Sheet, list[int], list[int], int | None, int | None]:
-    """The table, and the places of its inputs, its targets, and any client ids and groups."""
+    """Return the table, and the column indices of its inputs, targets, client ids and groups.
+
+    The last two are None if the table has no such column.
+    """
     given = _listed(config.y_key)
     if classes and len(given) > 1:
         raise InputError(f"data.y_key lists {len(given)} columns; give one or, {FOR_VALUES}")
@@ -48,7 +51,9 @@ def find_columns(
                 "client_key or, for an autoencoder under regression, list the same columns in both"
             )
     if not inputs:
-        raise InputError("has no column left for inputs; add one, or mend the keys")
+        raise InputError(
+            "has no column left for inputs; add one, or correct data.x_key, y_key and client_key"
+        )
     for column in inputs if config.x_key is None else []:
         if not names[column] or plain(names[column]) in _ROW_NUMBERS:
             # In a table sorted by class, it would give the label away.
@@ -64,7 +69,7 @@ def _listed(key: object) -> tuple[object, ...]:
 
 
 def _find_sheet(path: Path, given: tuple[object, ...], title: str | None) -> Sheet:
-    """Without a header, the columns are named by their numbers."""
+    """Find the table that has the label column. Without a header, columns are named by number."""
     numbered = isinstance(given[0], int)
     wanted = set(USUAL["y"]) if given == (None,) else {plain(str(key)) for key in given}
     sheet = Sheet.find(

@@ -1,4 +1,4 @@
-"""Columns that tell a row's place in its table, and so can give its target away."""
+"""Detects columns that reveal a row's position in its table, and so can leak its target."""
 
 import numpy as np
 
@@ -40,12 +40,16 @@ def refuse_sorted_features(x: np.ndarray, name: str, labels: np.ndarray) -> None
 
 
 def _may_hide_a_counter(x: np.ndarray) -> bool:
-    """A lone input is there on purpose."""
+    """Return whether ``x`` is worth checking. A single input column is taken to be intended."""
     return x.ndim == 2 and len(x) >= _FEWEST_ROWS and x.shape[1] > 1
 
 
 def _is_sorted(column: np.ndarray) -> bool:
-    """Whether it only rises or only falls. One that is constant for half the rows may by chance."""
+    """Return whether a column only rises or only falls.
+
+    A column that is constant for half the rows does not count, because it may be monotone by
+    chance.
+    """
     half = (len(column) - 1) // 2
     return bool(_is_monotone(column) and (column[half:] != column[:-half]).all())
 
@@ -55,7 +59,7 @@ def _is_monotone(x: np.ndarray) -> np.ndarray:
 
 
 def _is_row_number(column: np.ndarray) -> bool:
-    """Whether whole numbers are in order, or lie too densely to be distinct by chance."""
+    """Return whether a column holds distinct integers, in order or too dense for chance."""
     if len(set(column[:_FEWEST_ROWS])) < _FEWEST_ROWS or (column % 1).any():
         return False
     steps, gaps = np.diff(column), np.diff(np.sort(column))
@@ -66,7 +70,11 @@ def _is_row_number(column: np.ndarray) -> bool:
 
 
 def _is_clock(column: np.ndarray, runs: np.ndarray) -> bool:
-    """Whether nearly all steps are alike, and it differs between ``runs``, as a sweep does not."""
+    """Return whether a column looks like a time stamp.
+
+    Nearly all its steps must be alike. Its mean must also differ between ``runs``, which rules out
+    a repeated sweep.
+    """
     steps = np.diff(column)
     usual = np.median(steps)
     means = np.bincount(runs, column) / np.bincount(runs)
@@ -75,7 +83,10 @@ def _is_clock(column: np.ndarray, runs: np.ndarray) -> bool:
 
 
 def _runs(labels: np.ndarray) -> np.ndarray | None:
-    """Each row's run of one label, if that changes less than half as often as in shuffled rows."""
+    """Number the runs of equal labels, and return each row's run.
+
+    Return None unless the label changes less than half as often as it would in shuffled rows.
+    """
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
     changes = labels[1:] != labels[:-1]
     return np.r_[0, changes.cumsum()] if changes.mean() < (1 - shares @ shares) / 2 else None

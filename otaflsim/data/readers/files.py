@@ -1,4 +1,4 @@
-"""The files of a folder or an archive, read into memory. Nothing is ever extracted to disk."""
+"""Reads the files of a folder or an archive into memory. Nothing is ever extracted to disk."""
 
 import gzip
 import hashlib
@@ -22,7 +22,7 @@ Entry = tuple[str, int, Callable[[], Any]]
 
 
 def read_files(path: Path, wanted: Callable[[str], object]) -> dict[PurePosixPath, bytes]:
-    """The content of each file whose base name is ``wanted``, sorted, with .gz undone."""
+    """Read each file whose base name is ``wanted``, in sorted order. Decompress any .gz file."""
     found = {}
     listed = held = 0
     for count, (name, size, open_entry) in enumerate(_entries(path), 1):
@@ -43,7 +43,7 @@ def read_files(path: Path, wanted: Callable[[str], object]) -> dict[PurePosixPat
 
 
 def by_name(files: dict[PurePosixPath, bytes]) -> dict[str, bytes]:
-    """``files`` by base name, which must then be unambiguous."""
+    """Index ``files`` by base name. Raise `InputError` if two different files share a name."""
     first: dict[str, PurePosixPath] = {}
     for member, content in files.items():
         if files[first.setdefault(member.name, member)] != content:
@@ -54,7 +54,7 @@ def by_name(files: dict[PurePosixPath, bytes]) -> dict[str, bytes]:
 
 
 def fingerprint(path: Path) -> str:
-    """Changes whenever the file, or any file in the folder, is written, moved or removed."""
+    """Return a hash that changes when any file at ``path`` is written, moved or removed."""
     digest = hashlib.sha256()
     files = _walk(path) if path.is_dir() else [("", path.stat())] if path.exists() else []
     for name, status in files:
@@ -88,7 +88,7 @@ def _entries(path: Path) -> Iterator[Entry]:
 
 
 def _walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """Every visible file below ``root``, by its relative name. Links are followed."""
+    """Yield the relative name and status of every visible file below ``root``, following links."""
     folders: list[tuple[str, str, tuple[str, ...]]] = [(str(root), "", ())]
     count = 0
     while folders:
@@ -98,7 +98,10 @@ def _walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
         try:
             entries = [entry for entry in os.scandir(folder) if not _hidden(entry.name)]
         except OSError as error:
-            raise InputError(f"{folder} cannot be listed ({error.strerror}); mend it") from None
+            raise InputError(
+                f"{folder} cannot be listed ({error.strerror}); check that it exists and that you "
+                "may read it"
+            ) from None
         if (count := count + len(entries)) > limits.MAX_FILES:
             raise InputError(f"{root} holds over {limits.MAX_FILES:,} files; choose a subfolder")
         for entry in entries:

@@ -1,4 +1,4 @@
-"""IDX files, named as those of MNIST and EMNIST are."""
+"""Reads IDX files that are named like those of MNIST and EMNIST."""
 
 import math
 import re
@@ -20,7 +20,10 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 def read_idx(
     path: Path, config: DataConfig, prefix: str | tuple[str, ...] = "", *, classes: bool = True
 ) -> Parts:
-    """The IDX files in a folder or archive whose names start with ``prefix``; empty if none."""
+    """Read the IDX files in a folder or archive whose names start with ``prefix``.
+
+    The result is empty if there are none.
+    """
     files = by_name(
         read_files(path, lambda name: name.startswith(prefix) and _NAME.fullmatch(name))
     )

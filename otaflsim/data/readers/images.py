@@ -1,4 +1,4 @@
-"""Image files in a folder for each class, with or without train and test folders above."""
+"""Reads image files from one folder per class, with or without train and test folders above."""
 
 import io
 from pathlib import Path, PurePosixPath
@@ -39,9 +39,10 @@ PART_FOLDERS: dict[str, Part] = {
 
 
 def read_images(path: Path, size: int | None = None) -> Parts:
-    """The images of a folder or archive, ordered by name; empty if there are none.
+    """Read the images of a folder or archive in name order. The result is empty if there are none.
 
-    They are grey if all are, and RGB otherwise. ``size`` scales and crops each to a square.
+    The images stay grey if all of them are grey, and otherwise become RGB. With ``size``, each is
+    scaled and cropped to a square of that many pixels a side.
     """
     files = read_files(path, lambda name: name.lower().endswith((*_FORMATS, *_UNREAD)))
     if not files:
@@ -76,7 +77,7 @@ def _parts(members: list[PurePosixPath]) -> list[Part]:
 
 
 def _decode_all(files: dict[PurePosixPath, bytes], size: int | None) -> np.ndarray:
-    """[m, channels, height, width]."""
+    """Decode all image files into one array [m, channels, height, width]."""
     images: list[np.ndarray] = []
     first = next(iter(files))
     for member, content in files.items():
@@ -95,7 +96,7 @@ def _decode_all(files: dict[PurePosixPath, bytes], size: int | None) -> np.ndarr
 
 
 def decode(member: PurePosixPath, content: bytes, size: int | None) -> np.ndarray:
-    """One image file as [channels, height, width]."""
+    """Decode one image file into an array [channels, height, width]."""
     if member.suffix.lower() in _UNREAD:
         raise InputError(f"{member} is of a format that is not read; save it as PNG")
     try:

@@ -1,4 +1,4 @@
-"""The JSON files of the LEAF benchmark, which hold each user's ``x`` and ``y``."""
+"""Reads the JSON files of the LEAF benchmark, which hold each user's ``x`` and ``y``."""
 
 import json
 import re
@@ -21,7 +21,10 @@ Users = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 def read_leaf(path: Path, config: DataConfig, *, classes: bool = True) -> Parts:
-    """One file, a folder of them, or such folders as train/ and test/; empty if it is none."""
+    """Read one LEAF file, a folder of them, or a folder with train/ and test/ folders of them.
+
+    The result is empty if ``path`` is none of these.
+    """
     parts: Parts = {}
     for part, files in _files(path).items():
         users: Users = {}
@@ -76,7 +79,7 @@ def _read_users(file: Path) -> Users:
     try:
         stored = json.loads(content)
     except ValueError as error:
-        raise InputError(f"is not valid JSON ({error}); mend it") from None
+        raise InputError(f"is not valid JSON ({error}); correct the file at that place") from None
     try:
         pairs = {user: (own["x"], own["y"]) for user, own in stored["user_data"].items()}
         listed = set(map(str, stored.get("users", pairs)))

@@ -1,4 +1,4 @@
-"""Samples from a user's function."""
+"""Reads samples from a user's function."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,13 +18,13 @@ _FORMS = "return (x, y), (x_train, y_train, x_test, y_test) or a dict of arrays"
 
 
 def call_loader(reference: str, config: DataConfig, *, classes: bool = True) -> Parts:
-    """Call the function that ``reference`` names, and read its arrays as a file's."""
+    """Call the function that ``reference`` names, and read its arrays like those of a file."""
     function = load_reference(reference)
     try:
         arrays = function()
     except Exception as error:  # a user's function can raise anything
         problem = " ".join(f"{type(error).__name__}: {error}".split())
-        raise InputError(f"calling {reference} failed ({problem}); mend it") from error
+        raise InputError(f"calling {reference} failed ({problem}); correct the function") from error
     if isinstance(arrays, tuple | list) and len(arrays) in _ORDERS:
         arrays = dict(zip(_ORDERS[len(arrays)], arrays, strict=True))
     if not isinstance(arrays, Mapping):

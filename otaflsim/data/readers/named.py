@@ -1,4 +1,4 @@
-"""The named data sets, from their official files or from class folders."""
+"""Reads the named data sets from their official files or from class folders."""
 
 import re
 from pathlib import Path
@@ -25,7 +25,7 @@ _MINI_CLASSES: dict[Part, int] = {"train": 64, "test": 20, "validation": 16}
 
 
 def read_named(name: str, path: Path, config: DataConfig) -> Parts:
-    """A named data set from its archive, the folder that holds that, or the unpacked folder."""
+    """Read a named data set from its archive, the archive's folder, or the unpacked folder."""
     if len(files := published_files(name)) == 1 and (path / files[0]).is_file():
         path /= files[0]
     parts = _read_official(name, path, config)
@@ -106,7 +106,7 @@ def _read_mini_caches(path: Path) -> Parts:
 
 
 def _pool_classes(parts: Parts) -> Stored:
-    """miniImageNet's three sets of classes as one set of samples."""
+    """Pool miniImageNet's training, validation and test classes into one set of samples."""
     found = {part: len(np.unique(stored.y)) for part, stored in parts.items()}
     if found != _MINI_CLASSES:
         counts = ", ".join(f"{count} {part}" for part, count in found.items())

@@ -1,4 +1,4 @@
-"""Finding a variable or a column by the name that the user gave, or by a usual one."""
+"""Finds a variable or a column by the name that the user gave, or by a common name."""
 
 from typing import Literal
 
@@ -19,14 +19,14 @@ USUAL: dict[Role, list[str]] = {
 
 
 def is_usual(name: object, role: Role, part: Part) -> bool:
-    """Whether ``name`` is such as ``y``, ``y_train``, ``YTrain`` or ``train/labels``."""
+    """Return whether ``name`` is a common name for this role, such as ``y`` or ``train/labels``."""
     words = [plain(word) for word in USUAL[role]]
     forms = [form for word in words for form in (word + part, part + word)]
     return plain(str(name)) in forms + (words if part == "train" else [])
 
 
 def choose(names: list[str], role: Role, part: Part, given: object, key: str) -> int | None:
-    """The place in ``names`` of the ``given`` name, or else of the one usual name, if any."""
+    """Return the index in ``names`` of the ``given`` name, or of the one common name, or None."""
     if given is not None:
         return find(names, given, key)
     usual = [index for index, name in enumerate(names) if is_usual(name, role, part)]
@@ -38,7 +38,10 @@ def choose(names: list[str], role: Role, part: Part, given: object, key: str) ->
 
 
 def find(names: list[str], given: object, key: str) -> int:
-    """The place of ``given`` in ``names``: spelt exactly or, failing that, in other letter case."""
+    """Return the index of ``given`` in ``names``.
+
+    An exact match wins over one in other letter case.
+    """
     name = str(given).strip().removeprefix("/")
     places = [index for index, known in enumerate(names) if known == name]
     places = places or [index for index, known in enumerate(names) if plain(known) == plain(name)]

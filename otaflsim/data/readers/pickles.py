@@ -1,4 +1,4 @@
-"""Pickles that hold plain values and numpy arrays, and nothing else."""
+"""Loads pickles that hold only plain values and numpy arrays, and refuses all others."""
 
 import io
 import pickle
@@ -27,6 +27,6 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 
 def unpickle(content: bytes) -> dict[str, Any]:
-    """A pickled dict, written by Python 2 or 3, with its keys as text."""
+    """Load a dict that Python 2 or 3 pickled, and return it with its keys as text."""
     table = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
     return {key.decode() if isinstance(key, bytes) else key: v for key, v in table.items()}

@@ -1,4 +1,4 @@
-"""A table with a sample in each row."""
+"""Reads a table that has one sample in each row."""
 
 from collections import Counter
 from contextlib import suppress
@@ -22,9 +22,9 @@ _TOTALS = {"total", "totals", "grandtotal", "sum", "mean", "average"}
 
 
 def read_table(path: Path, config: DataConfig, *, classes: bool = True) -> Parts:
-    """A table under a header that names its targets, or with those columns given by number.
+    """Read a table whose target columns are named in its header or given by number.
 
-    Without ``classes``, the targets are numbers [m, columns].
+    With ``classes=False`` the targets are numbers [m, columns].
     """
     sheet, inputs, targets, client, group = find_columns(path, config, classes)
     names, x, kept = sheet.header, [], []
@@ -63,7 +63,7 @@ def _numbers(cells: pd.DataFrame, names: list[str], otherwise: str) -> np.ndarra
     words = cells.apply(texts).to_numpy()
     values = np.array([list(map(number, row)) for row in words], float)
     for row, column in np.argwhere(~np.isfinite(values)):
-        text, remedy = words[row, column].strip(), f"mend it, or {otherwise}"
+        text, remedy = words[row, column].strip(), f"correct it, or {otherwise}"
         if text.lower() in _MISSING:
             remedy = "fill in the missing value, or remove its row"
         elif "," in text and number(text.replace(",", "").replace(".", "")) is not None:

@@ -1,4 +1,4 @@
-"""Samples from named arrays: which array is which, and which of its rows to read."""
+"""Reads samples from named arrays: finds the role of each array, and the rows to read."""
 
 import math
 import re
@@ -25,14 +25,17 @@ _NOUNS = {"y": "label", "client": "client id", "group": "group", "snr": "SNR"}
 
 
 def read_variables(path: Path, config: DataConfig, *, classes: bool = True) -> Parts:
-    """The samples of an .npz, MATLAB or HDF5 file."""
+    """Read the samples of an .npz, MATLAB or HDF5 file."""
     remedy = "save it as HDF5, which MATLAB's -v7.3 is, and set data.max_samples"
     with open_variables(path, partial(check_size, remedy=remedy)) as variables:
         return from_variables(variables, config, classes=classes)
 
 
 def from_variables(variables: list[Variable], config: DataConfig, *, classes: bool = True) -> Parts:
-    """The training set and, if there is one, the test set. Without ``classes``, of values."""
+    """Read the training set and, if there is one, the test set.
+
+    With ``classes=False`` the targets are continuous values.
+    """
     roles: list[Role] = ["x", "y"]
     if config.partition == "natural":
         roles.append("client")
@@ -80,7 +83,7 @@ def from_variables(variables: list[Variable], config: DataConfig, *, classes: bo
 
 
 def seeks_test_set(config: DataConfig) -> bool:
-    """Whether the user may expect to be scored on a test set that the file holds."""
+    """Return whether the user may expect to be scored on a test set that the file holds."""
     return config.test_fraction is None and not config.novel_classes
 
 
@@ -137,7 +140,7 @@ def _missing(variables: list[Variable], role: Role, part: Part, config: DataConf
 def _read(
     chosen: dict[Role, Variable], config: DataConfig, classes: bool, axis: int | None
 ) -> Stored:
-    """``axis`` is the inputs' axis of samples, if it is known."""
+    """Read one set from its variables. ``axis`` is the inputs' sample axis, or None if unknown."""
     x = chosen["x"]
     if not x.shape:
         x.whole(check_size)  # an object has no shape, and reading it says why
@@ -173,7 +176,7 @@ def _read(
 def _values(
     x: Variable, y: Variable, config: DataConfig, given: int | None
 ) -> tuple[int, np.ndarray]:
-    """The axis of ``x`` that runs over samples, and the targets [m, ...]."""
+    """Return the axis of ``x`` that runs over the samples, and the targets [m, ...]."""
     values = y.whole(check_size)
     found = f"{x.name} has shape {list(x.shape)} and {y.name} {list(y.shape)}"
     # MATLAB's users keep samples in rows or in columns, and its vectors have two axes.
@@ -186,7 +189,10 @@ def _values(
 
 
 def _read_rows(x: Variable, axis: int, keep: np.ndarray) -> np.ndarray:
-    """The kept samples, on the first axis. Only they need fit in memory."""
+    """Read the samples that ``keep`` marks, with the sample axis first.
+
+    Only those samples have to fit in memory.
+    """
     sample = x.shape[:axis] + x.shape[axis + 1 :]
     check_size((int(keep.sum()), *sample), "set data.max_samples")
     if keep.all():
