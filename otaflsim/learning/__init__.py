@@ -1,1 +1,1 @@
-"""Models, the gradient engine, algorithms and evaluation. None of it knows the radio."""
+"""Models, the gradient engine, algorithms and evaluation. None of them depends on the radio."""

@@ -1,4 +1,4 @@
-"""Which of their samples the clients put in a batch."""
+"""Draws the samples that the clients put in a batch."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def batch_length(held: int, size: int | Literal["full"]) -> int:
 
 
 def first_rows(key: Key, client: int, held: Samples, count: int) -> np.ndarray:
-    """Return the start of a client's fixed order, so that a larger ``count`` only adds samples."""
+    """Return the first ``count`` rows of a client's fixed order. A larger count only adds rows."""
     if held.ordered:
         return np.arange(min(count, len(held)))
     return key.child("adaptation", client).numpy().permutation(len(held))[:count]

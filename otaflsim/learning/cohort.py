@@ -1,4 +1,4 @@
-"""A chunk of clients that compute together, and the problem that they work on."""
+"""A cohort of clients that compute together, and the learning task that they work on."""
 
 from __future__ import annotations
 
@@ -26,56 +26,61 @@ State: TypeAlias = "dict[str, torch.Tensor]"
 
 @dataclass(frozen=True)
 class Task:
-    """What stays fixed through a run. It holds no test or validation data."""
+    """The parts of a learning problem that stay fixed through a run.
+
+    A task holds no test or validation data.
+    """
 
     engine: Engine
-    """Runs the model on each client's flat weights."""
+    """The gradient engine, which runs the model on each client's flat weight vector."""
     train: Sequence[Samples]
     """Every client's training data."""
     classes: int
-    """The number of classes, or 0 if the targets are values. Labels run from 0."""
+    """The number of classes, or 0 if the targets are continuous values. Labels run from 0."""
     key: Key
-    """``Key(seed)``. Draw from a child of it, named for the purpose."""
+    """The run's root random key, ``Key(seed)``. For each purpose, draw from a child key that is
+    named after it."""
     objective: Objective = field(default_factory=Classification)
-    """What is learnt."""
+    """The training loss and the test score."""
 
     def losses(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """The objective's loss [m] of each sample, from the model's ``outputs`` [m, ...]."""
+        """Return each sample's loss [m] under the objective, given the ``outputs`` [m, ...]."""
         return self.objective.loss(self.objective.predictions(outputs, targets), targets)
 
     @cached_property
     def mean_size(self) -> float:
-        """Training samples per client."""
+        """The mean number of training samples per client."""
         return sum(map(len, self.train)) / len(self.train)
 
     @cached_property
     def features(self) -> Features:
-        """The model, cut before its classifier."""
+        """The model, split into its feature extractor and its classifier."""
         return Features(self.engine, self.train[0].x[:2])
 
     @cached_property
     def pooled(self) -> Samples:
-        """All training data together, for centralised references."""
+        """All clients' training data together, for centralised baselines."""
         return Batch.of(self.train).samples
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Several clients' samples, one client after another and never padded."""
+    """The samples of several clients, concatenated client by client without padding."""
 
     samples: Samples
     sizes: list[int]
     rows: list[np.ndarray] = field(default_factory=list)
-    """Where each client's samples lie in its training data, for a batch that a cohort drew."""
+    """The row indices of each client's samples in its training data, if a cohort drew the batch."""
 
     @classmethod
     def of(cls, parts: Sequence[Samples]) -> Batch:
+        """Concatenate the samples of several clients into one batch."""
         joined = Samples(torch.cat([p.x for p in parts]), torch.cat([p.y for p in parts]))
         return cls(joined, [len(part) for part in parts])
 
     @classmethod
     def at(cls, data: Sequence[Samples], rows: list[np.ndarray]) -> Batch:
-        """The samples at each client's ``rows`` of its ``data``, copied once."""
+        """Return the batch of each client's ``rows`` of its ``data``, which are copied once."""
         sizes, first = [len(own) for own in rows], data[0]
         index = to_device_of(first.y, np.concatenate(rows), torch.int64)
         x = first.x.new_empty(len(index), *first.x.shape[1:])
@@ -85,7 +90,7 @@ class Batch:
         return cls(Samples(x, to_device_of(first.y, y)), sizes, rows)
 
     def client_means(self, values: torch.Tensor) -> torch.Tensor:
-        """The mean [n] of per-sample ``values`` [total] for each client."""
+        """Return each client's mean [n] of the per-sample ``values`` [total]."""
         if len(set(self.sizes)) == 1:
             return values.view(len(self.sizes), -1).mean(1)
         counts = np.array(self.sizes)
@@ -111,14 +116,16 @@ class Inferred(list["torch.Tensor"]):
 
 
 class Cohort:
-    """n clients in one round, or in one evaluation. Row i of any tensor is ``clients[i]``'s.
+    """A group of n clients that compute together, in one round or in one evaluation.
+
+    Row i of any tensor belongs to the client ``clients[i]``.
 
     Attributes:
-        task: what stays fixed through the run.
-        clients: their ids.
-        round: the zero-based round.
-        weights: [n, d], the shared weights as each client received them. Read only.
-        buffers: [n, b], each client's copy of the BatchNorm statistics, which training updates.
+        task: the parts of the learning problem that stay fixed through the run.
+        clients: the clients' ids.
+        round: the zero-based number of the round.
+        weights: the shared weights [n, d] as each client received them. Do not change them.
+        buffers: each client's copy [n, b] of the BatchNorm statistics, which training updates.
         train: each client's training data.
         keys: each client's random key for this round.
     """
@@ -134,7 +141,10 @@ class Cohort:
         round: int,
         step: int | None = None,
     ) -> None:
-        """``step`` addresses the random draws in place of ``round``, if a round has several."""
+        """Set up the cohort.
+
+        If a round has several steps, ``step`` indexes the random draws in place of ``round``.
+        """
         self.task = task
         self.clients = list(clients)
         self.round = round
@@ -146,7 +156,10 @@ class Cohort:
         self._batches, self._passes = count(1), count(1)
 
     def recall(self, name: str, default: torch.Tensor) -> torch.Tensor:
-        """A copy [n, k] of what the clients kept as ``name``; ``default`` for those new to it."""
+        """Return a copy [n, k] of the private tensor that the clients kept as ``name``.
+
+        A client that has kept none gets ``default``.
+        """
         rows = zip(self._private, default.expand(len(self.clients), -1), strict=True)
         return torch.stack(
             [
@@ -156,55 +169,66 @@ class Cohort:
         )
 
     def using(self, *, buffers: torch.Tensor) -> Cohort:
-        """The same clients and random streams, for a second model with statistics of its own."""
+        """Return a cohort for a second model, with its own BatchNorm statistics ``buffers``.
+
+        It has the same clients and shares their random streams.
+        """
         other = copy.copy(self)
         other.buffers = buffers
         return other
 
     def batch(self, size: int | Literal["full"]) -> Batch:
-        """A fresh batch for each client, without replacement; a smaller client gives all it has."""
+        """Draw a fresh batch of ``size`` samples for each client, without replacement.
+
+        A client with fewer samples gives all that it has.
+        """
         place, held = (self._key, self._step, next(self._batches)), list(map(len, self.train))
         return Batch.at(self.train, draw_rows(*place, self.clients, held, size))
 
     def forward(self, weights: torch.Tensor, batch: Batch, *, track: bool = True) -> torch.Tensor:
-        """Training-mode outputs [total, ...]. ``track=False`` leaves `buffers` as they are."""
+        """Run the model in training mode, and return its outputs [total, ...].
+
+        With ``track=False`` the BatchNorm statistics in `buffers` are not updated.
+        """
         buffers = self.buffers if track else self.buffers.clone()
         return self._forward(weights, batch.samples.x, batch.sizes, buffers, training=True)
 
     def infer(self, weights: torch.Tensor, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Evaluation-mode outputs for each client's ``inputs``."""
+        """Run the model in evaluation mode, and return each client's outputs for its ``inputs``."""
         sizes = [len(x) for x in inputs]
         with torch.no_grad():
             outputs = self._forward(weights, torch.cat(list(inputs)), sizes, self.buffers, False)
         return Inferred(outputs.split(sizes), weights, self.buffers)
 
     def features(self, weights: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """As `forward`, but the inputs of the classifier."""
+        """Run the model as `forward` does, but return the inputs of its classifier."""
         return self._body().forward(self.task.features.below_head(weights), batch)
 
     def infer_features(
         self, weights: torch.Tensor, inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
-        """As `infer`, but the inputs of the classifier."""
+        """Run the model as `infer` does, but return the inputs of its classifier."""
         return list(self._body().infer(self.task.features.below_head(weights), inputs))
 
     def loss(self, weights: torch.Tensor, batch: Batch, *, track: bool = True) -> torch.Tensor:
-        """Each client's mean loss [n] under the objective."""
+        """Return each client's mean loss [n] on ``batch`` under the objective."""
         return self._mean_losses(batch, self.forward(weights, batch, track=track))
 
     def gradient(
         self, weights: torch.Tensor | Weights, batch: Batch, *, track: bool = True
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each client's gradient [n, d] of its `loss`, and that loss [n]."""
+        """Return each client's gradient [n, d] of its `loss`, and that loss [n]."""
         gradient, loss = self._gradient(self.task.engine.by_name(weights), batch, track)
         return gradient.flat(), loss
 
     def descend(
         self, weights: torch.Tensor | Weights, batch: Batch, alpha: float
     ) -> tuple[Weights, torch.Tensor]:
-        """w − α∇f(w) and ‖∇f(w)‖ [n]. Only `gradient` and `descend` take these weights.
+        """Take one gradient step, and return w − α∇f(w) and the gradient's norm ‖∇f(w)‖ [n].
 
-        It is quicker than subtracting a `gradient`, as no client needs its own dense layers.
+        The new weights are in an internal form that only `gradient` and `descend` accept. This is
+        quicker than subtracting a `gradient`, because no client needs its own copy of the dense
+        layers.
         """
         weights = self.task.engine.by_name(weights)
         return self._gradient(weights, batch, True)[0].step(weights, alpha)

@@ -1,6 +1,7 @@
-"""How many samples a client processes in a round, in units of one sample's gradient.
+"""Counts the work that a client does in a round, in units of one sample's gradient.
 
-A forward pass is a third of that, its backward pass two thirds, and a Hessian-vector product two.
+A forward pass is a third of a unit, and its backward pass is two thirds. A Hessian-vector product
+is two units.
 """
 
 from __future__ import annotations
@@ -25,7 +26,10 @@ _WORK = ("local", "train", "descend", "batches", "_meta_gradient_at")
 
 
 def declared_samples(algorithm: Algorithm, task: Task, clients: Sequence[int]) -> np.ndarray | None:
-    """Return the algorithm's own count [n], unless a subclass may have changed its work since."""
+    """Return the counts [n] that the algorithm declares in ``samples_processed``.
+
+    Return None if it declares none, or if a subclass may have changed the work that they count.
+    """
     kind = type(algorithm)
     is_inherited = kind.samples_processed.__module__.startswith("otaflsim.")
     if not still_holds(kind, "samples_processed", _WORK) or is_inherited > is_built_in(algorithm):

@@ -1,4 +1,7 @@
-"""Personalised scores. Test targets are read here alone, after the algorithm has predicted."""
+"""Computes the personalised scores.
+
+Only this module reads test targets, and it does so after the algorithm has predicted.
+"""
 
 import math
 from collections import defaultdict
@@ -22,7 +25,7 @@ PERSONALISED = "accuracy"
 TEST_LOSS = "test_loss"
 NEW = "_new"
 SUMMARIES = ("_mean", "_pooled", "_worst_decile")
-"""What the headline's name ends in, for each way to sum it up over clients."""
+"""The suffixes of the main score's columns, one for each way to summarise it over clients."""
 
 
 class Score(NamedTuple):
@@ -40,7 +43,7 @@ def score(
     tests: Sequence[Samples],
     checks: Sequence[Samples] = (),
 ) -> list[Score]:
-    """The scores of a cohort's clients on their ``tests`` and on any validation ``checks``."""
+    """Score a cohort's clients on their ``tests``, and on any validation sets ``checks``."""
     inputs = [test.x for test in tests]
     if checks:
         inputs = [torch.cat([x, check.x]) for x, check in zip(inputs, checks, strict=True)]
@@ -64,10 +67,11 @@ def judge(
     kind: str | None = "logits",
     may_rule_out: bool = False,
 ) -> list[Score]:
-    """Score outputs that hold each client's test samples and then its checks, client by client.
+    """Score the ``predicted`` outputs, which hold each client's test and then validation samples.
 
-    ``kind`` is `scores_of` the personalised outputs. They ``may_rule_out`` a class if they are not
-    a network's own.
+    ``checks`` are the validation sets. ``kind`` is the result of `scores_of` for the personalised
+    outputs. Set ``may_rule_out`` if the outputs are not a network's own, and so may give a class
+    zero probability.
     """
     headline, may_rule_out = objective.headline, may_rule_out and objective.has_classes
     parts = [part for pair in zip(tests, checks, strict=True) for part in pair] if checks else tests
@@ -101,14 +105,14 @@ def judge(
 
 
 def scores_of(algorithm: Algorithm, outputs: Sequence[torch.Tensor]) -> str | None:
-    """Whether the class scores ``outputs`` are ``logits`` or ``probabilities``, if it is known."""
+    """Return whether the class scores are ``logits`` or ``probabilities``, or None if unknown."""
     if isinstance(outputs, Inferred) and outputs.is_untouched:
         return "logits"
     return algorithm.scores_are if still_holds(type(algorithm), "scores_are", ["predict"]) else None
 
 
 def best_class(scores: torch.Tensor) -> torch.Tensor:
-    """The label [m] of the highest of ``scores`` [m, classes]."""
+    """Return the label [m] with the highest of the ``scores`` [m, classes]."""
     best, label = scores.max(1)
     _require_finite(best)
     return label
@@ -176,7 +180,7 @@ class _ByPart:
 
 
 def _on_host(ratios: list[tuple[str, Ratio]]) -> list[Score]:
-    """In one transfer, as each would make a GPU wait."""
+    """Copy the ratios to the CPU in one transfer, because each transfer makes a GPU wait."""
     numbers = [number for _, ratio in ratios for number in ratio]
     tensors = [n.double().reshape(()) for n in numbers if isinstance(n, torch.Tensor)]
     moved = iter(torch.stack(tensors).tolist() if tensors else ())
@@ -186,7 +190,7 @@ def _on_host(ratios: list[tuple[str, Ratio]]) -> list[Score]:
 
 
 def _by_metric(scores: Iterable[Score]) -> dict[str, list[Score]]:
-    """A client with nothing to divide by has no score."""
+    """Group the scores by metric, and leave out those whose divisor is zero."""
     by_metric = defaultdict(list)
     for entry in scores:
         if entry.divisor:

@@ -12,12 +12,16 @@ VARIANCE = 8.0
 _JITTER = 1e-3
 _QUADRATURE_POINTS = 20
 _SERIES_TERMS = 40
-# Each chain factors a kernel of its own, so they take turns once these pass so many values.
+# Each chain factorises its own kernel matrix. The chains are processed in groups, so that a group's
+# matrices stay within this many values.
 _FACTORED_VALUES = 2**23
 
 
 class GpTree:
-    """Each node parts its classes in two by 2-means on their mean embeddings, and holds one GP."""
+    """A tree of binary GP classifiers.
+
+    Each node splits its classes in two, by 2-means on their mean embeddings, and holds one GP.
+    """
 
     def __init__(
         self,
@@ -38,7 +42,7 @@ class GpTree:
         ]
 
     def loss(self, z: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        """The sum over nodes of the mean −log p of half their samples, given the other half."""
+        """Sum, over the nodes, the mean −log p of half their samples given the other half."""
         _require_finite(z)
         total = 0 * z.sum()  # a client with one class has no node, and a zero gradient
         for left, right in self.nodes:
@@ -56,7 +60,7 @@ class GpTree:
     def predict(
         self, z: torch.Tensor, y: torch.Tensor, query: torch.Tensor, classes: int
     ) -> torch.Tensor:
-        """Class probabilities [m, classes] for ``query``: products along the paths of the tree."""
+        """Return the class probabilities [m, classes] of ``query``, as products along paths."""
         probabilities = query.new_zeros(len(query), classes)
         probabilities[:, self._labels] = 1
         for left, right in self.nodes:
@@ -69,7 +73,10 @@ class GpTree:
     def _goes_left(
         self, z: torch.Tensor, is_left: torch.Tensor, query: torch.Tensor
     ) -> torch.Tensor:
-        """The mean over chains of exp E log σ(f), as pFedGP's authors compute it: [m]."""
+        """Return the probability [m] that each query belongs to the node's left side.
+
+        It is the mean over chains of exp E log σ(f), as pFedGP's authors compute it.
+        """
         gram = kernel(z, z) + _JITTER * torch.eye(len(z), dtype=z.dtype, device=z.device)
         kappa = is_left.to(z) - 0.5
         omega = gibbs(gram.detach(), kappa, self._rng, self._chains, self._sweeps)
@@ -89,7 +96,7 @@ def _chains_together(samples: int) -> int:
 
 
 def kernel(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """8·exp(−‖u − u′‖²/2) between the rows of ``a`` and ``b``, each scaled to unit length."""
+    """Return 8·exp(−‖u − u′‖²/2) between the rows of ``a`` and ``b``, scaled to unit length."""
     a, b = (torch.nn.functional.normalize(rows, dim=1) for rows in (a, b))
     return VARIANCE * (a @ b.T - 1).exp()
 
@@ -97,7 +104,7 @@ def kernel(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def predictive(
     gram: torch.Tensor, cross: torch.Tensor, kappa: torch.Tensor, omega: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The latent mean and variance [chains, m], given ω [chains, n] and ``cross`` [n, m].
+    """Return the latent mean and variance [chains, m], given ω [chains, n] and ``cross`` [n, m].
 
     Given ω, the labels act as observations κ/ω with noise variance 1/ω.
     """
@@ -112,7 +119,7 @@ def predictive(
 def gibbs(
     gram: torch.Tensor, kappa: torch.Tensor, rng: np.random.Generator, chains: int, sweeps: int
 ) -> torch.Tensor:
-    """ω [chains, n] after ``sweeps`` of f | ω and ω | f, from the prior. κ is ±½."""
+    """Return ω [chains, n] after Gibbs ``sweeps`` of f | ω and ω | f from the prior. κ is ±½."""
 
     def normal() -> torch.Tensor:
         return torch.from_numpy(rng.standard_normal((chains, len(kappa)))).to(gram)
@@ -134,7 +141,7 @@ def gibbs(
 
 
 def polya_gamma(c: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
-    """PG(1, c), from its series of exponentials. The terms left out enter by their mean."""
+    """Draw from PG(1, c) by its series of exponentials. The omitted terms enter by their mean."""
     halves = torch.arange(_SERIES_TERMS).to(c) + 0.5
     scales = 1 / (2 * math.pi**2 * halves**2 + c[..., None] ** 2 / 2)
     terms = torch.from_numpy(rng.standard_exponential(tuple(scales.shape), np.float32)).to(c)

@@ -9,16 +9,16 @@ from otaflsim.learning.cohort import Cohort, State, Task
 
 
 def with_newcomers(task: Task, train: Sequence[Samples]) -> Task:
-    """A task for tests alone, whose new clients take the ids after those of ``task``."""
+    """Return a task for testing only, in which new clients take the ids after the others."""
     return replace(task, train=[*task.train, *train])
 
 
 def first_visit(
     algorithm: Algorithm, server: State, task: Task, clients: Sequence[int], round: int
 ) -> list[State]:
-    """What new ``clients`` keep private, such as a head, after one round's local work.
+    """Let new ``clients`` train for one round, and return their private state, such as a head.
 
-    Their upload is thrown away.
+    Their upload is discarded.
     """
     weights, buffers = algorithm.broadcast(server, task, clients), server["buffers"]
     blank: list[State] = [{} for _ in clients]
@@ -38,7 +38,10 @@ def ready_for_test(
     round: int,
     private: Sequence[State] | None = None,
 ) -> Cohort:
-    """New ``clients`` after ``round`` rounds and their `first_visit`, which gave ``private``."""
+    """Return the cohort in which new ``clients`` are tested after ``round`` rounds.
+
+    ``private`` is the result of their `first_visit`, which is run here if it is not given.
+    """
     private = private or first_visit(algorithm, server, task, clients, round)
     weights, key = algorithm.broadcast(server, task, clients), task.key.child("evaluation")
     return Cohort(task, clients, weights, server["buffers"], private, key, round)

@@ -13,23 +13,24 @@ from otaflsim.learning.prototypes import nearest_prototype
 
 
 class NovelTrials(Settings):
-    """A trial deals some unseen classes evenly to new clients.
+    """Sets the trials in which new clients classify classes that training never saw.
 
-    Each client halves its samples at random into support and query, and classifies the queries by
-    their nearest prototype.
+    A trial divides the samples of some unseen classes evenly among new clients. Each client splits
+    its samples at random into a support half and a query half. It classifies the queries by their
+    nearest prototype, which is a class's mean embedding in the support half.
     """
 
     ways: int = Field(5, ge=2)
-    """Classes in a trial."""
+    """The number of classes in a trial."""
     clients: PositiveInt = 10
-    """New clients in a trial."""
+    """The number of new clients in a trial."""
     validation_trials: PositiveInt = 500
-    """Trials on the validation classes, at each evaluation."""
+    """The number of trials on the validation classes at each evaluation."""
     test_trials: int = Field(1000, ge=2)
-    """Trials on the test classes, at each evaluation."""
+    """The number of trials on the test classes at each evaluation."""
 
     def check(self, held_out: Samples) -> None:
-        """Refuse trials that ``held_out`` cannot fill."""
+        """Raise `InputError` if ``held_out`` has too few classes or samples for a trial."""
         _, counts = held_out.y.unique(return_counts=True)
         if len(counts) < self.ways:
             raise InputError(f"novel.ways: only {len(counts)} classes are held out; ask for fewer")
@@ -40,7 +41,7 @@ class NovelTrials(Settings):
             )
 
     def accuracies(self, embedded: Samples, key: Key, trials: int) -> np.ndarray:
-        """The mean accuracy over clients of each trial [trials], from embeddings [m, f]."""
+        """Return each trial's mean accuracy over clients [trials], given embeddings [m, f]."""
         from otaflsim.learning.evaluation import best_class
 
         labels = embedded.labels

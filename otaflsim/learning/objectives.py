@@ -1,4 +1,4 @@
-"""What is learnt: the loss that clients descend, and the score by which they are tested."""
+"""Objectives: the loss that the clients minimise, and the score by which they are tested."""
 
 from __future__ import annotations
 
@@ -15,35 +15,44 @@ Ratio: TypeAlias = "tuple[torch.Tensor | float, torch.Tensor | float]"
 
 
 class Objective(Component):
-    """A loss on targets that are values [m, ...]. Its fields are the keys of ``[objective]``."""
+    """A training loss and a test score. Its fields are the keys of ``[objective]``.
+
+    By default the targets are continuous values [m, ...].
+    """
 
     has_classes: ClassVar[bool] = False
     headline: ClassVar[str] = "test_loss"
-    """The column of `score`, by which validation selects a round."""
+    """The name of the column that holds `score`. Validation selects the best round by it."""
 
     @abstractmethod
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """The real loss [m] of each sample."""
+        """Return the real-valued loss [m] of each sample."""
 
     def metrics(self, outputs: torch.Tensor, targets: torch.Tensor) -> dict[str, Ratio]:
-        """Further columns, each as (sum, count) over one client's test samples."""
+        """Return further result columns, each as (sum, count) over one client's test set."""
         return {}
 
     def output_size(self, targets: torch.Tensor) -> int:
-        """The outputs that ``[model]`` is built with: one for each real number in a target."""
+        """Return the number of outputs that ``[model]`` is built with.
+
+        By default there is one for each real number in a target.
+        """
         return math.prod(targets.shape[1:]) * (2 if targets.is_complex() else 1)
 
     def predictions(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """A model's ``outputs`` as `loss` takes them. Of ``targets``, only the form is read."""
+        """Convert a model's ``outputs`` to the form that `loss` takes.
+
+        Only the shape and type of ``targets`` may be read.
+        """
         return outputs
 
     def score(self, outputs: torch.Tensor, targets: torch.Tensor) -> Ratio:
-        """The `headline` of one client."""
+        """Return one client's `headline` score, as a sum and its divisor."""
         return self.loss(outputs, targets).double().sum(), len(targets)
 
 
 class Classification(Objective):
-    """Cross-entropy of logits against class labels, scored by accuracy."""
+    """Classification trains on the cross-entropy of the logits, and is scored by accuracy."""
 
     has_classes: ClassVar[bool] = True
     headline: ClassVar[str] = "accuracy"
@@ -60,7 +69,10 @@ class Classification(Objective):
 
 
 class Regression(Objective):
-    """The mean of |ŷ − y|² over real or complex targets, scored by NMSE = Σ|ŷ − y|²/Σ|y|²."""
+    """Regression trains on the mean of |ŷ − y|², and is scored by NMSE = Σ|ŷ − y|²/Σ|y|².
+
+    The targets may be real or complex.
+    """
 
     headline: ClassVar[str] = "test_nmse"
 
@@ -68,7 +80,11 @@ class Regression(Objective):
         return _power(outputs - targets).flatten(1).mean(1)
 
     def predictions(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """In the targets' shape. For complex ones, real outputs are [real parts, imaginary]."""
+        """Reshape ``outputs`` to the shape of the targets.
+
+        For complex targets, real outputs are read as all real parts followed by all imaginary
+        parts.
+        """
         shape, given = targets.shape[1:], outputs.shape[1:]
         if targets.is_complex() and not outputs.is_complex():
             if given == (2 * shape.numel(),):
@@ -94,7 +110,7 @@ class Regression(Objective):
 
 
 class Mse(Regression):
-    """The loss of regression, scored by that mean of |ŷ − y|² itself, and not by the NMSE."""
+    """Regression that is scored by the mean squared error itself, and not by the NMSE."""
 
     headline: ClassVar[str] = "test_loss"
 
@@ -117,7 +133,7 @@ OBJECTIVES: Family[Objective] = Family(
 
 
 def merit(headline: str, value: float) -> float:
-    """A score, signed so that more is better."""
+    """Return the score ``value``, with its sign chosen so that a larger result is better."""
     return value if headline == Classification.headline else -value
 
 

@@ -19,7 +19,7 @@ _ONE_ROUND = "a single round has no earlier gradient to remember; raise rounds"
 
 
 def clip(gradient: torch.Tensor, norm: float) -> torch.Tensor:
-    """``gradient`` [..., d], with each vector shortened to ``norm`` if it is longer."""
+    """Clip each vector of ``gradient`` [..., d] to the length ``norm`` if it is longer."""
     return gradient * (norm / gradient.norm(dim=-1, keepdim=True).clamp(min=norm))
 
 
@@ -27,7 +27,7 @@ class Optimizer(Component):
     """Turns the received gradient into a change of the shared weights."""
 
     def step(self, server: State, gradient: torch.Tensor, rate: float, round: int) -> State:
-        """``server`` after the update of the zero-based ``round``, at the step size ``rate``."""
+        """Return ``server`` after the step of size ``rate`` in the zero-based ``round``."""
         direction, memory = self.direction(server, gradient, round)
         return {**server, **memory, "weights": server["weights"].sub(direction, alpha=rate)}
 
@@ -35,18 +35,24 @@ class Optimizer(Component):
     def direction(
         self, server: State, gradient: torch.Tensor, round: int
     ) -> tuple[torch.Tensor, State]:
-        """The direction [d] to step against, and the entries of ``server`` to keep for later."""
+        """Return the direction [d] to step against, and the optimiser's new state.
+
+        The entries of that state are stored in ``server`` for the next round.
+        """
 
     def ineffective_keys(self, rounds: int) -> dict[str, str]:
-        """As the algorithm's method of this name, and with keys that begin ``optimizer.``."""
+        """Return the keys that have no effect in so short a run, as the algorithm's method does.
+
+        Each key begins with ``optimizer.``.
+        """
         return {}
 
 
 class Sgd(Optimizer):
-    """A plain gradient step."""
+    """The server takes a plain gradient step, with optional momentum."""
 
     momentum: Decay | None = None
-    """As in torch's SGD."""
+    """The momentum, as in torch's SGD. By default there is none."""
 
     def direction(
         self, server: State, gradient: torch.Tensor, round: int
@@ -65,14 +71,14 @@ def _moving_average(server: State, name: str, value: torch.Tensor, decay: float)
 
 
 class Adam(Optimizer):
-    """One persistent Adam, with bias correction."""
+    """The server runs Adam with bias correction, and keeps its moments from round to round."""
 
     beta1: Decay = 0.9
-    """Decay of the first moment."""
+    """The decay rate β₁ of the first moment."""
     beta2: Decay = 0.999
-    """Decay of the second moment."""
+    """The decay rate β₂ of the second moment."""
     epsilon: PositiveFloat = 1e-8
-    """Added to the root of the second moment."""
+    """The constant ε that is added to the square root of the second moment."""
 
     def direction(
         self, server: State, gradient: torch.Tensor, round: int
@@ -89,22 +95,23 @@ class Adam(Optimizer):
 
 
 class Adota(Optimizer):
-    """An adaptive step for heavy-tailed interference, after ADOTA-FL.
+    """The server takes an adaptive step that suits heavy-tailed interference, after ADOTA-FL.
 
-    D ← β₁D + (1−β₁)g; v ← v + |D|^α (``adagrad``) or β₂v + (1−β₂)|D|^α (``adam``); the
-    direction is D/(v + ε)^(1/α).
+    From the gradient g it updates the momentum D ← β₁D + (1−β₁)g. Under the ``adagrad`` rule v ← v
+    + |D|^α, and under the ``adam`` rule v ← β₂v + (1−β₂)|D|^α. The direction of the step is D/(v +
+    ε)^(1/α).
     """
 
     rule: Literal["adagrad", "adam"] = "adagrad"
-    """How v accumulates."""
+    """The rule by which v accumulates: a sum (``adagrad``) or a moving average (``adam``)."""
     tail_index: float = Field(2.0, gt=0, le=2)
-    """α. Set it to the tail index of the interference."""
+    """The exponent α. Set it to the tail index of the interference."""
     beta1: Decay = 0.9
-    """Decay of the momentum D."""
+    """The decay rate β₁ of the momentum D."""
     beta2: Decay | None = None
-    """Decay of v under the ``adam`` rule; 0.99 by default."""
+    """The decay rate β₂ of v under the ``adam`` rule. Default: 0.99."""
     epsilon: PositiveFloat = 1e-8
-    """Added to v."""
+    """The constant ε that is added to v."""
 
     @model_validator(mode="after")
     def _check_rule(self) -> Self:
@@ -135,7 +142,7 @@ AnyOptimizer = Annotated[Optimizer, BeforeValidator(OPTIMIZERS.build)]
 
 
 def preferring(name: str, **defaults: float) -> Callable[[object], Optimizer]:
-    """As ``OPTIMIZERS.build``, for a method that has its own default rule and settings."""
+    """Return a builder like ``OPTIMIZERS.build`` with another default optimiser and settings."""
 
     def build(value: object) -> Optimizer:
         table = {"name": value} if isinstance(value, str) else value

@@ -14,15 +14,21 @@ if TYPE_CHECKING:
 
 
 def top(engine: Engine, count: int, key: str) -> torch.Tensor:
-    """A mask [d] of the last ``count`` layers to run. ``key`` is the setting that asks."""
+    """Return a mask [d] of the last ``count`` layers in the forward pass.
+
+    ``key`` is the config key that an error names.
+    """
     names = engine.layers
     if count >= len(names):
-        raise InputError(f"{key}: the model has only {len(names)} layers, so none would be left")
+        raise InputError(
+            f"{key}: the model has only {len(names)} layers, so none would be left for its body; "
+            "use a deeper model, or fewer layers in the head"
+        )
     return _mask(engine, names[-count:])
 
 
 def batch_norms(engine: Engine) -> torch.Tensor:
-    """A mask [d] of the layers that keep running statistics."""
+    """Return a mask [d] of the layers that keep running statistics."""
     statistics = (name.rpartition(".") for name in engine.buffer_layout)
     return _mask(engine, {layer for layer, _, leaf in statistics if leaf.startswith("running_")})
 
@@ -31,7 +37,7 @@ class Features:
     """A classifier cut before its last dense layer, whose inputs are the features."""
 
     def __init__(self, engine: Engine, sample: torch.Tensor) -> None:
-        """``sample`` is a batch on which the cut is checked."""
+        """Split the model, and check on the batch ``sample`` that the parts reproduce the whole."""
         from otaflsim.learning.engine.looped import seeded_globally
         from otaflsim.learning.engine.modules import layer_of, outputs_of, sharing_frozen
 
@@ -63,12 +69,12 @@ class Features:
         self._head = slice(start, start + self._classifier.size)
 
     def below_head(self, weights: torch.Tensor) -> torch.Tensor:
-        """The `body`'s share of ``weights`` [n, d]."""
+        """Return the part of ``weights`` [n, d] that belongs to the `body`."""
         before, after = weights[:, : self._head.start], weights[:, self._head.stop :]
         return torch.cat([before, after], 1) if after.shape[1] else before
 
     def logits(self, weights: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
-        """The head of one client's ``weights`` [d], applied to features ``z`` [m, size]."""
+        """Apply the head of one client's ``weights`` [d] to the features ``z`` [m, size]."""
         own = weights[None, self._head]
         return self._classifier.forward(
             own, z, [len(z)], buffers=own[:, :0], training=False, keys=[Key(0)]

@@ -8,13 +8,13 @@ from otaflsim.learning.cohort import Cohort
 
 
 def class_means(z: torch.Tensor, y: torch.Tensor, classes: int) -> torch.Tensor:
-    """The mean [classes, f] of embeddings ``z`` [m, f] by label; zero for an absent class."""
+    """Return each class's mean [classes, f] of embeddings ``z`` [m, f], or zero if it is absent."""
     members = (y == torch.arange(classes, device=y.device)[:, None]).to(z.dtype)
     return members @ z / members.sum(1, keepdim=True).clamp(min=1)
 
 
 def squared_distances(z: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
-    """‖z − c‖² [m, k] for ``z`` [m, f] and ``centres`` [k, f]."""
+    """Return ‖z − c‖² [m, k] for ``z`` [m, f] and ``centres`` [k, f]."""
     # Centring first keeps the expansion accurate when all embeddings share a large offset.
     origin = centres.detach().mean(0)
     z, centres = z - origin, centres - origin
@@ -24,7 +24,7 @@ def squared_distances(z: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
 def nearest_prototype(
     support: torch.Tensor, labels: np.ndarray, query: torch.Tensor, classes: int
 ) -> torch.Tensor:
-    """Scores [m, classes] for ``query``: minus the squared distance to each class's prototype.
+    """Return the scores [m, classes] of ``query``: minus its squared distance to each prototype.
 
     A class without ``support`` embeddings scores −∞.
     """
@@ -37,7 +37,7 @@ def nearest_prototype(
 
 
 def prototype_loss(z: torch.Tensor, y: torch.Tensor, support_size: int, ways: int) -> torch.Tensor:
-    """L_S: the queries' mean cross-entropy against the prototypes of the support set.
+    """Return L_S, the queries' mean cross-entropy against the prototypes of the support set.
 
     The first ``support_size`` rows of ``z`` [m, f] are the support. With no query it is zero.
     """
@@ -48,14 +48,14 @@ def prototype_loss(z: torch.Tensor, y: torch.Tensor, support_size: int, ways: in
 
 
 def local_margin(centroids: torch.Tensor) -> torch.Tensor:
-    """The mean distance, not squared, between the pairs of two or more ``centroids``."""
+    """Return the mean distance, not squared, between the pairs of two or more ``centroids``."""
     return torch.pdist(centroids).mean()
 
 
 def triplet_loss(
     z: torch.Tensor, y: torch.Tensor, centroids: torch.Tensor, margin: torch.Tensor | float
 ) -> torch.Tensor:
-    """L_T: the mean over classes k of the mean of max(0, D(c_k, u) − D(c_k, v) + margin).
+    """Return L_T, the mean over classes k of the mean of max(0, D(c_k, u) − D(c_k, v) + margin).
 
     u runs over the embeddings of class k and v over all the others. It needs two classes.
     """

@@ -1,4 +1,4 @@
-"""The sign that the shared weights have become useful only after the clients adapt them."""
+"""Detects a runaway, in which the shared weights are useful only after the clients adapt them."""
 
 import math
 from collections.abc import Mapping
@@ -9,24 +9,24 @@ from otaflsim.core.runaway import HARMFUL_DROP, has_suffered
 
 @dataclass
 class RunawayWatch:
-    """Whether the unadapted accuracy has fallen back to chance while the gradient norm has grown.
+    """Detects that the unadapted accuracy has fallen to chance while the gradient norm has grown.
 
-    To resume, let a new watch `observe` the earlier rows.
+    To resume a run, let a new watch `observe` the earlier rows.
     """
 
     chance: float
-    """A blind guess's accuracy."""
+    """The accuracy of a blind guess."""
     rows: int = 0
     best_accuracy: float = -math.inf
     lowest_norm: float = math.inf
     flag: int = 0
-    """Of the last row that was observed."""
+    """The ``runaway`` value of the last row that was observed."""
     best_personalised: float = -math.inf
     has_harmed: bool = False
-    """Whether a row that was observed met `harms`."""
+    """Whether `harms` was true for any row that was observed."""
 
     def peek(self, row: Mapping[str, float]) -> int:
-        """The ``runaway`` value of ``row``, which later rows are not compared with."""
+        """Return the ``runaway`` value of ``row``, without remembering the row."""
         if self.rows < 2 or not {"accuracy_unadapted", "grad_norm"} <= row.keys():
             return 0
         best_gain, gain = self.best_accuracy - self.chance, row["accuracy_unadapted"] - self.chance
@@ -34,12 +34,12 @@ class RunawayWatch:
         return int(self.flag or (has_fallen and row["grad_norm"] > 3 * self.lowest_norm))
 
     def harms(self, row: Mapping[str, float]) -> bool:
-        """Whether ``row`` is of a runaway, and its personalised accuracy has suffered."""
+        """Return whether ``row`` shows a runaway that has lowered the personalised accuracy."""
         accuracy = row.get("accuracy", math.nan)
         return bool(self.peek(row)) and has_suffered(accuracy, self.best_personalised)
 
     def observe(self, row: Mapping[str, float]) -> int:
-        """The ``runaway`` value of a regular evaluation's ``row``, which is remembered."""
+        """Return the ``runaway`` value of a regular evaluation's ``row``, and remember the row."""
         self.has_harmed |= self.harms(row)
         self.flag = self.peek(row)
         self.best_personalised = max(self.best_personalised, row.get("accuracy", -math.inf))
@@ -50,7 +50,7 @@ class RunawayWatch:
 
 
 def runaway_warning(round: int, advice: str) -> str:
-    """The text for the first row that is harmed. ``advice`` is ``Algorithm.runaway_advice``."""
+    """Return the warning for the first harmful runaway, ending in ``Algorithm.runaway_advice``."""
     return (
         f"runaway by round {round}: the unadapted accuracy fell back to chance "
         "while the gradient norm grew, and the personalised accuracy is now "

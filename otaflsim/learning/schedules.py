@@ -1,4 +1,4 @@
-"""Step sizes that change with the round. None reads ``rounds``, so a run can be extended."""
+"""Step-size schedules. None depends on the run's ``rounds``, so a run can be extended."""
 
 import math
 from abc import abstractmethod
@@ -9,44 +9,47 @@ from otaflsim.core.family import Component, Family
 
 
 class Schedule(Component):
-    """A factor on the step size. Its fields are the keys of ``algorithm.schedule``."""
+    """Multiplies the step size by a factor in each round.
+
+    Its fields are the keys of ``algorithm.schedule``.
+    """
 
     @abstractmethod
     def factor(self, round: int) -> float:
-        """For the zero-based ``round`` t."""
+        """Return the factor on the step size in the zero-based ``round`` t."""
 
 
 class InverseTime(Schedule):
-    """(1 + t/τ)^(−p), the decay that convergence proofs assume."""
+    """The factor in round t is (1 + t/τ)^(−p), the decay that convergence proofs assume."""
 
     rounds: PositiveFloat = 100.0
-    """τ."""
+    """The time constant τ, in rounds."""
     power: PositiveFloat = 1.0
-    """p."""
+    """The exponent p."""
 
     def factor(self, round: int) -> float:
         return math.pow(1 + round / self.rounds, -self.power)
 
 
 class Step(Schedule):
-    """γ^⌊t/T⌋: constant, with a cut every T rounds."""
+    """The factor in round t is γ^⌊t/T⌋, so the step size drops every T rounds."""
 
     rounds: PositiveInt = 100
-    """T."""
+    """The number T of rounds between two drops."""
     gamma: float = Field(0.5, gt=0, lt=1)
-    """γ."""
+    """The factor γ by which each drop multiplies the step size."""
 
     def factor(self, round: int) -> float:
         return self.gamma ** (round // self.rounds)
 
 
 class Cosine(Schedule):
-    """Half a cosine from 1 down to a floor, which holds from round T on."""
+    """The factor falls along half a cosine from 1 to a floor, and stays there from round T on."""
 
     rounds: PositiveInt = 300
-    """T."""
+    """The round T in which the factor reaches the floor."""
     floor: float = Field(0.01, gt=0, lt=1)
-    """The last factor."""
+    """The final factor."""
 
     def factor(self, round: int) -> float:
         height = (1 + math.cos(math.pi * min(1, round / self.rounds))) / 2

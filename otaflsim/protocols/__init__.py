@@ -1,4 +1,7 @@
-"""Who computes and who sends when. A protocol is a function from one `RunState` to the next."""
+"""Protocols decide which clients compute and send, and when.
+
+A protocol is a function from one `RunState` to the next.
+"""
 
 from otaflsim.core.family import Family
 from otaflsim.protocols.base import Protocol

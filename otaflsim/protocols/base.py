@@ -1,4 +1,4 @@
-"""The seam between a protocol and the training loop."""
+"""The interface between a protocol and the training loop."""
 
 from abc import abstractmethod
 from typing import Annotated, ClassVar, NamedTuple
@@ -28,23 +28,24 @@ class Step(NamedTuple):
 
 
 class Protocol(Component):
-    """Decides who computes and who sends when. Its fields are the keys of ``[protocol]``.
+    """Decides which clients compute and send, and when. Its fields are the keys of ``[protocol]``.
 
-    The jobs in flight, their models and ``round.memory`` are checkpointed, so it resumes with no
-    code of its own.
+    A checkpoint stores the jobs in flight, their models and ``round.memory``. So a protocol needs
+    no code of its own to resume a run.
     """
 
     employs_everyone: ClassVar[bool] = False
     """Whether ``clients_per_round`` defaults to all clients, whatever the algorithm's default."""
 
     round_seconds: Seconds | None = None
-    """The least time from the start of one round to that of the next. It turns the clock on."""
+    """The shortest time, in seconds, from the start of one round to the start of the next. Setting
+    it turns the simulated clock on."""
 
     @abstractmethod
     def direct(self, round: ProtocolRound) -> None:
         """Run one round, by calling the methods of ``round``."""
 
-    # What the rest of otaflsim asks of a protocol.
+    # The rest of otaflsim calls the methods below.
 
     def step(self, parties: Parties, state: RunState) -> Step:
         """Run the round that follows ``state``, and leave ``state`` unchanged.
@@ -57,7 +58,7 @@ class Protocol(Component):
 
     @property
     def steps_per_round(self) -> int:
-        """How often a client may compute and send in one round."""
+        """The number of times that a client may compute and send in one round."""
         return 1
 
     @property
@@ -69,16 +70,19 @@ class Protocol(Component):
         """Raise `BadKey`, with a key of the whole config, if the other tables do not suit."""
 
     def senders(self, places: int, population: int) -> int:
-        """Return how many send together when ``places`` clients work, or raise `InputError`."""
+        """Return how many clients send together when ``places`` clients compute at once.
+
+        Raise `InputError` if the protocol cannot work with that number.
+        """
         return places
 
     def link_for(self, link: Link) -> Link:
-        """Return the config's ``link`` as the clients meet it under this protocol."""
+        """Return the link that the clients use under this protocol, given the config's ``link``."""
         return link
 
 
 def require_devices(key: str, devices: Devices | None) -> None:
-    """Refuse a ``key`` of the protocol that tells the clients apart by their computing times."""
+    """Raise `BadKey` for a ``key`` that needs computing times, if ``[devices]`` is absent."""
     if devices is None:
         raise BadKey(
             f"protocol.{key}",

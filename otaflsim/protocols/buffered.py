@@ -16,18 +16,20 @@ from otaflsim.protocols.round import ProtocolRound
 
 
 class Buffered(Protocol):
-    """Clients work at their own pace, and the server steps whenever K of them have finished.
+    """Asynchronous FedBuff: the server steps whenever K clients have finished computing.
 
-    The air cannot store a sum, so those who have finished wait, and the K send together. The
-    server gets (1/K)·Σ(1 + τ)^(−a)·Δ, where τ counts its steps since a client fetched the model.
+    Clients work at their own pace. The channel cannot store a partial sum, so the clients that have
+    finished wait, and all K send together. The server receives (1/K)·Σ(1 + τ)^(−a)·Δ. Here Δ is a
+    client's update, and its staleness τ is the number of server steps since it fetched the model.
     """
 
     employs_everyone: ClassVar[bool] = True
 
     size: PositiveInt = 10
-    """K, the clients who send together."""
+    """The buffer size K: the number of clients that send together."""
     staleness_exponent: float = Field(0.5, ge=0, le=10)
-    """a. At 0, a stale update counts as much as a fresh one."""
+    """The exponent a of the staleness weight (1 + τ)^(−a). At 0, a stale update counts as much as a
+    fresh one."""
 
     def direct(self, round: ProtocolRound) -> None:
         round.broadcast(round.choose())

@@ -1,4 +1,4 @@
-"""The clients' uploads on their way through one round of the link."""
+"""Carries the clients' uploads through one round of the link."""
 
 from __future__ import annotations
 
@@ -19,30 +19,33 @@ from otaflsim.links import LinkState, Reception, costs
 from otaflsim.links.open_round import OpenRound
 from otaflsim.links.transport import MAIN_STREAM
 
-_LINK_REMEDY = 'the updates were, so check the scheme in deep fades, or try dtype = "float64"'
+_LINK_REMEDY = (
+    'the clients\' updates were finite, so check the scheme in deep fades, or try dtype = "float64"'
+)
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """What one round of the link has brought to the server."""
+    """What the server has received from one round of the link."""
 
     senders: list[int] = field(default_factory=list)
-    """The ids of those who sent, heard or not."""
+    """The ids of the clients that sent, whether or not their uploads arrived."""
     means: dict[str, torch.Tensor] | None = None
-    """The mean of each side value, and the estimated mean of each stream, among them ``update``.
-    It is None if no upload arrived."""
+    """The mean of each side value, and the estimated mean of each stream. The model update is the
+    stream ``update``. It is None if no upload arrived."""
     each: torch.Tensor | None = None
     """Each sender's update [senders, d], if the link was asked to keep them apart."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The losses, the link's errors and its costs."""
     snr_db: float | None = None
-    """The mean SNR, or None if nothing was sent."""
+    """The mean SNR in dB, or None if nothing was sent."""
     exact: torch.Tensor | None = None
-    """The mean update [d] that the link was to deliver."""
+    """The exact mean update [d], which the link estimates."""
     wanted: float = 0.0
-    """What that mean counts beside another cell's: its senders, or their samples."""
+    """The weight of the exact mean when cells are averaged: the number of senders, or of their
+    samples."""
     arrived: float = 0.0
-    """What the estimate counts, which leaves out the uploads that are lost."""
+    """The weight of the estimate when cells are averaged. It leaves out the lost uploads."""
     heard: list[int] = field(default_factory=list)
     """The ids of the senders whose uploads are in the means."""
 
@@ -53,11 +56,11 @@ class DenseUpload(NamedTuple):
     update: Factored
     logs: State
     reception: Reception | None = None
-    """The round's, if all its uploads have gone already, together with those of other runs."""
+    """The round's reception, if its uploads were already sent in a batch with other runs."""
 
 
 class Collector:
-    """Adds each chunk of uploads to the link's running sum, so that memory follows the chunk."""
+    """Adds each chunk of uploads to the link's running sum, so that only one chunk is in memory."""
 
     def __init__(
         self,
@@ -67,9 +70,10 @@ class Collector:
         separate: bool,
         damping: dict[int, float] | None,
     ) -> None:
-        """Means take the device and type of ``like``. ``separate`` asks for each update too.
+        """Start collecting the uploads of the round ``opened``.
 
-        Each client multiplies its update by its ``damping``.
+        The means take the device and type of ``like``. With ``separate``, each client's update is
+        delivered too. Each client multiplies its update by its entry of ``damping``.
         """
         self._opened, self._task, self._like, self._separate = opened, task, like, separate
         self._damping, self._by_size = damping, False
@@ -90,7 +94,10 @@ class Collector:
         return self._opened.senders
 
     def report(self, chunk: Sequence[int], upload: Upload | DenseUpload) -> None:
-        """Show the scheduler what these candidates would send. Their logs are the round's."""
+        """Report the norms of these candidates' updates to the scheduler.
+
+        The round's logs are then averaged over the candidates.
+        """
         if isinstance(upload, DenseUpload):
             require_finite("a client's update", [lengths := upload.update.norms[0]])
         else:
@@ -155,7 +162,7 @@ class Collector:
 
     @cached_property
     def receptions(self) -> dict[str, Reception]:
-        """What the server has of each stream. Reading it ends the transmission."""
+        """The server's reception of each stream. Reading this property ends the transmission."""
         return self._opened.close(self._side_words)
 
     @cached_property
@@ -171,7 +178,8 @@ class Collector:
         weights = to_device_of(self._like, shares)
         for name, values in entries.items():
             values = values.to(weights.dtype)
-            # A dot product's rounding would depend on where a run's logs lie among its team's.
+            # A dot product's rounding would depend on a run's position among the runs that are
+            # batched with it.
             part = (
                 (weights * values).sum()
                 if values.ndim == 1

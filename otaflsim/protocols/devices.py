@@ -18,22 +18,26 @@ _ROUNDING = 1e-9  # a battery that holds five rounds exactly must last for five
 
 
 class Devices(Settings):
-    """The clients' processors. This table turns the clock on.
+    """The clients' processors and batteries. This table turns the simulated clock on.
 
-    For n samples a client spends c = n·``cycles_per_sample`` cycles. At its frequency f they take
-    (c/f)·(1 + ``jitter``·X) seconds with X ~ Exp(1), and ``capacitance``·c·f² joules.
+    To process n samples, a client spends c = n·``cycles_per_sample`` cycles. At its clock frequency
+    f, these take (c/f)·(1 + ``jitter``·X) seconds, with X ~ Exp(1). They cost ``capacitance``·c·f²
+    joules.
     """
 
     cycles_per_sample: float = Field(1e7, gt=0, le=1e18)
-    """For one sample's gradient. A Hessian-vector product counts as two."""
+    """The processor cycles that one sample's gradient takes. A Hessian-vector product counts as two
+    gradients."""
     clock_hz: Hertz | tuple[Hertz, Hertz] = 1e9
-    """f, or ``[low, high]``, between which each client's is drawn once, uniformly."""
+    """The clock frequency f in hertz. With ``[low, high]``, each client draws its own frequency
+    once, uniformly from that range."""
     jitter: float = Field(0.0, ge=0, le=1e3)
-    """The mean of an exponential delay, as a share of the computing time."""
+    """The mean of a random exponential delay, as a fraction of the computing time."""
     capacitance: float = Field(1e-28, ge=0, le=1)
     """The processor's switched capacitance, in J·s² for each cycle."""
     battery_joules: PositiveFloat | None = None
-    """What each client may spend on computing and sending. By default there is no limit."""
+    """The energy, in joules, that each client may spend on computing and sending. By default there
+    is no limit."""
 
     def clocks(self, key: Key, population: int) -> np.ndarray:
         """Draw each client's f [population], in hertz."""
@@ -64,21 +68,28 @@ class Devices(Settings):
 
 
 class Batteries:
-    """A copy of the clients' charge, for one round to draw on. Without a state they never empty."""
+    """A copy of the clients' battery charge, which one round draws on.
+
+    With an empty ``state`` the batteries are unlimited.
+    """
 
     def __init__(self, state: State, population: int) -> None:
         self.is_limited = bool(state)
         self.left = state["left"].numpy().copy() if state else np.full(population, np.inf)
-        """Joules [population]. An upload that was begun is finished, so this may fall below 0."""
+        """The joules [population] that are left. An upload that has begun is always finished, so an
+        entry may fall below 0."""
         self._needed = state["needed"].numpy().copy() if state else np.zeros(population)
 
     @property
     def alive(self) -> np.ndarray:
-        """[population]: who could pay for its latest computation again. The others have left."""
+        """Whether each client [population] has the energy to repeat its latest computation.
+
+        The others have dropped out of the run.
+        """
         return (self.left > 0) & (self.left >= self._needed * (1 - _ROUNDING))
 
     def pay(self, clients: list[int], joules: np.ndarray) -> np.ndarray:
-        """Charge ``clients`` for their computing, and return who could pay [n]."""
+        """Deduct the energy of computing from ``clients``, and return which had enough [n]."""
         self._needed[clients] = joules
         able = self.alive[clients]
         self.left[clients] -= joules * able

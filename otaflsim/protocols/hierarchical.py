@@ -1,4 +1,4 @@
-"""Two tiers, after Aygün, Kazemi, Gündüz and Duman (arXiv 2112.11167)."""
+"""Hierarchical federated learning, after Aygün, Kazemi, Gündüz and Duman (arXiv 2112.11167)."""
 
 from typing import Literal, Self
 
@@ -24,18 +24,21 @@ _MOST_SHARING = 13  # a cell and the most neighbours that a link takes
 class Hierarchical(Synchronous):
     """Edge servers train with their own clients, and a cloud averages them over an exact backhaul.
 
-    Client n is in cell n mod C. The cloud averages the edge servers' models before their last
-    step, and takes that step itself, on the mean of their last estimates.
+    Client n is in cell n mod C. The cloud averages the edge servers' models as they are before the
+    last edge round. It then takes the last step itself, with the mean of the edge servers' last
+    estimates.
     """
 
     cells: PositiveInt = 4
-    """C, the number of edge servers."""
+    """The number C of cells. Each cell has one edge server."""
     edge_rounds: int = Field(1, ge=1, le=10_000)
-    """How often each cell's clients compute and send in one round."""
+    """The number of times that each cell's clients compute and send in one round."""
     band: Literal["turns", "shared"] = "turns"
-    """The cells' uplinks take ``turns``, or go at once and interfere as ``link.neighbours`` do."""
+    """How the cells use the band. With ``turns``, their uplinks take turns. With ``shared``, they
+    send at once and interfere, as the cells of ``link.neighbours`` do."""
     distance_m: Metres | None = None
-    """Between edge servers that share the band. Default: twice the radius of ``link.cell``."""
+    """The distance, in metres, between edge servers that share the band. Default: twice the radius
+    of ``link.cell``."""
 
     def direct(self, round: ProtocolRound) -> None:
         servers, shares = [round.server] * self.cells, [0.0] * self.cells

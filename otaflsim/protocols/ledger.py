@@ -1,4 +1,4 @@
-"""What a round is charged on the clock and on the batteries, as columns of the metrics."""
+"""Records a round's costs in time and energy, as columns of the metrics."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ COLUMNS = (*COSTS, "late", "staleness", ALIVE)
 
 
 def first_totals(parties: Parties) -> Metrics:
-    """Return this run's further costs before the first round, and the share that is alive."""
+    """Return the initial time and energy columns of this run, and the fraction of clients alive."""
     devices = parties.devices
     present = {
         "elapsed_seconds": parties.has_clock,
@@ -30,20 +30,20 @@ def first_totals(parties: Parties) -> Metrics:
 
 
 def unspent(jobs: Iterable[Job], time: float) -> float:
-    """Return the joules that ``jobs`` have yet to spend at ``time``, each at its even rate."""
+    """Return the joules that ``jobs`` have yet to spend at ``time``, each at a constant power."""
     return sum(j.joules * (j.finish - time) / (j.finish - j.start) for j in jobs if j.finish > time)
 
 
 @dataclass
 class Ledger:
-    """Adds up one round."""
+    """Adds up the costs and measurements of one round."""
 
     compute_energy: float = 0.0
     downlink_seconds: float = 0.0
     missed: int = 0
-    """The clients who were chosen, and did not hear the model, could not pay or were dropped."""
+    """The number of chosen clients that missed the broadcast, lacked energy or were dropped."""
     staleness: list[int] = field(default_factory=list)
-    """Of each job that reached the uplink."""
+    """The staleness of each job that reached the uplink."""
     snr_db: float | None = None
     _steps: list[Metrics] = field(default_factory=list)
 
@@ -55,7 +55,7 @@ class Ledger:
             self.snr_db = whole.snr_db if self.snr_db is None else self.snr_db
 
     def metrics(self, parties: Parties, seconds: float, alive: float) -> Metrics:
-        """Return the measurements of a round that took so many ``seconds``."""
+        """Return the metrics of a round that lasted ``seconds``."""
         metrics = merged(self._steps, [1] * len(self._steps))
         if not (totals := first_totals(parties)):
             return metrics

@@ -1,4 +1,4 @@
-"""The clients and the server, as a protocol directs them."""
+"""The clients and the server, whose actions a protocol directs."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ C = TypeVar("C", bound=Cohort)
 
 @dataclass(frozen=True)
 class Parties:
-    """What stays fixed through a run. Its methods take a state, and never change one."""
+    """The parts of a run that stay fixed. Its methods take a state, and never change one."""
 
     algorithm: Algorithm
     link: Link
@@ -55,11 +55,12 @@ class Parties:
     in_chunks: Callable[[Callable[[Sequence[int]], Any], Sequence[int]], Iterable[Any]]
     """Applies a function to chunks of the clients, and gives the results in order."""
     dense: Callable[[torch.Tensor, int, Sequence[int]], Iterable[Computed]] | None = None
-    """Does the clients' work for some weights and a round, if the dense route covers this run."""
+    """Computes the clients' updates for given weights and a round, if the dense route (the fast
+    path for dense networks) covers this run."""
     devices: Devices | None = None
     has_clock: bool = False
     steps_per_round: int = 1
-    """The methods below take a state whose ``round`` counts these steps."""
+    """The steps in one round. The methods below take a state whose ``round`` counts steps."""
 
     @property
     def key(self) -> Key:
@@ -92,7 +93,10 @@ class Parties:
         time: float | None,
         cell: int,
     ) -> Cast:
-        """Send the algorithm's broadcast to ``clients``. ``state`` is this cell's downlink's."""
+        """Send the algorithm's broadcast to ``clients``.
+
+        ``state`` is that of this cell's downlink.
+        """
         if not self.has_real_downlink:
             return Cast(clients, None, {}, state)
         values = partial(self.algorithm.broadcast, server, self.task)
@@ -156,12 +160,12 @@ class Parties:
     def collector(
         self, opened: OpenRound, state: RunState, cell: int, damping: dict[int, float] | None
     ) -> Collector:
-        """Return what carries the clients' uploads through a round that the link has opened."""
+        """Return the collector that carries the uploads through the link's round ``opened``."""
         separate = self.algorithm.needs_each_upload
         return Collector(opened, self.task, state.server["weights"], separate, damping)
 
     def update(self, server: State, delivery: Delivery, step: int) -> State:
-        """Return the server's next tensors. The server stands still if no upload has arrived."""
+        """Return the server's next tensors. They are unchanged if no upload has arrived."""
         if delivery.means is not None:
             # The algorithm gets a dict of its own, which it may fill and return.
             server, means = dict(server), dict(delivery.means)
@@ -177,7 +181,7 @@ class Parties:
         return server
 
     def remember(self, state: RunState, uplink: Collector, cell: int) -> RunState:
-        """Return ``state`` with all that the clients and the link keep of a closed ``uplink``."""
+        """Return ``state`` with the clients' and the link's new state after a closed ``uplink``."""
         link = uplink.link_state
         assert isinstance(link.clients, StoredClients)
         written = link.clients.written
@@ -189,10 +193,13 @@ class Parties:
         )
 
     def note(self, activity: str, clients: Collection[int], start: float, end: float) -> None:
-        """Hear what ``clients`` do between two times. Only an inspected round keeps that."""
+        """Record what ``clients`` do between two times.
+
+        Only an inspected round keeps the record.
+        """
 
     def note_jobs(self, activity: str, jobs: Iterable[Job], until: float = 0.0) -> None:
-        """Hear of ``jobs``, whose clients wait from their finish ``until`` then."""
+        """Record ``jobs``, and their clients' wait from the job's end to the time ``until``."""
 
     def _cohort(
         self, kind: type[C], broadcast: Broadcast, chunk: Sequence[int], state: RunState

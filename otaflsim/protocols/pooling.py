@@ -1,4 +1,4 @@
-"""Several cells' deliveries and models, and several steps' measurements, as one."""
+"""Combines the deliveries and models of several cells, and the metrics of several steps."""
 
 from __future__ import annotations
 
@@ -15,17 +15,18 @@ Metrics = dict[str, float]
 
 
 def pooled(deliveries: Sequence[Delivery], *, at_once: bool = False) -> Delivery:
-    """Return the mean over all cells' senders, with its own error against their exact mean.
+    """Combine the cells' deliveries into the mean over all senders, and compute that mean's error.
 
-    Cells that send ``at_once`` take as long as the slowest. A client sends in one cell, so the
-    cost in privacy is that of the worst.
+    Cells that send ``at_once`` take as long as the slowest of them. A client sends in only one
+    cell, so the privacy cost is that of the worst cell.
     """
     if len(deliveries) == 1:
         return deliveries[0]
     senders = [client for own in deliveries for client in own.senders]
     heard = [own for own in deliveries if own.means is not None]
     means = mean_state([own.means or {} for own in heard], [own.arrived for own in heard])
-    # A cell's uploads are weighted against its own mean size, and must be against that of all.
+    # A cell weights its uploads by its own mean data size. Rescale them to the mean size over all
+    # cells.
     usual = sum(own.wanted for own in deliveries) / max(len(senders), 1)
     each = [d.each * (d.wanted / len(d.senders) / usual) for d in deliveries if d.each is not None]
     longest = (costs.PRIVACY_COST, *["channel_uses", "airtime_seconds"] * at_once)
@@ -66,7 +67,7 @@ def mean_state(states: Sequence[State], shares: Sequence[float]) -> State:
 def merged(
     rows: Sequence[Metrics], shares: Sequence[float], longest: Iterable[str] = ()
 ) -> Metrics:
-    """Add up the costs, take the largest of those that are ``longest``, and average the rest."""
+    """Merge rows of metrics: add the costs, take the maximum of ``longest``, average the rest."""
     if len(rows) == 1:
         return rows[0]
     rules: dict[str, Callable[[list[float]], float]] = dict.fromkeys(costs.CUMULATIVE, sum)

@@ -24,17 +24,20 @@ _DOWNLINK = "downlink "
 
 
 class ProtocolRound:
-    """What a protocol directs. Each step advances the clock, and is charged.
+    """One round in progress, whose methods a protocol calls.
 
-    A round has at most one `choose`, one `broadcast` and one `send` for each ``cell``, which
-    numbers the servers if there are several. A job that is neither sent nor dropped stays in
-    flight for later rounds.
+    The methods advance the simulated clock, and record the costs in time and energy. A job is one
+    client's local computation. A job that is neither sent nor dropped stays in flight for later
+    rounds.
+
+    A protocol may call `choose`, `broadcast` and `send` at most once per round for each ``cell``.
+    That argument numbers the servers if there are several.
 
     Attributes:
-        index: the zero-based round.
-        population: ids run from 0 to ``population - 1``.
-        places: the most clients who work at once: ``clients_per_round``.
-        needs_everyone: whether the algorithm wants all clients in this round.
+        index: the zero-based number of the round.
+        population: the number of clients. Their ids run from 0 to ``population - 1``.
+        places: the largest number of clients that compute at once, ``clients_per_round``.
+        needs_everyone: whether the algorithm needs all clients in this round.
         server: the algorithm's tensors. `update` replaces them.
         memory: a dict of CPU tensors for the protocol's own use, which is kept for the next round.
     """
@@ -45,7 +48,8 @@ class ProtocolRound:
         self.server = dict(state.server)
         self.memory = {name: tensor.clone() for name, tensor in state.protocol.items()}
         self._parties, self._before, self._time = parties, state, state.time
-        # Within a round the state counts steps, which address the draws and the clients' files.
+        # Within a round, the state's ``round`` counts steps. The step indexes the random draws and
+        # the clients' files.
         self._state = replace(state, round=state.round * parties.steps_per_round)
         self._jobs, self._versions = {job.client: job for job in state.jobs}, dict(state.versions)
         self._batteries = Batteries(state.batteries, self.population)
@@ -57,25 +61,26 @@ class ProtocolRound:
 
     @property
     def time(self) -> float:
-        """Seconds since the run began."""
+        """The simulated time, in seconds since the run began."""
         return self._time
 
     @property
     def jobs(self) -> list[Job]:
-        """The jobs in flight, finished or not, by client."""
+        """The jobs in flight, finished or not, in the order of their clients' ids."""
         return sorted(self._jobs.values())
 
     def by_finish(self, jobs: Sequence[Job]) -> list[Job]:
-        """Sort ``jobs`` from the first to finish. Ties fall at random, anew in each round."""
+        """Sort ``jobs`` by finishing time. Ties are broken at random, afresh in each round."""
         order = self._parties.key.child("ties", self._state.round).numpy().permutation(len(jobs))
         return sorted((jobs[place] for place in order), key=lambda job: job.finish)
 
     def choose(
         self, among: Iterable[int] | None = None, count: int | None = None, *, cell: int = 0
     ) -> list[int]:
-        """Let the link's scheduler pick up to ``count`` clients who are idle and have energy left.
+        """Let the link's scheduler pick up to ``count`` clients that are idle and have energy left.
 
-        By default it fills the `places` that no job holds, from among all clients.
+        It picks from the ids ``among``, by default from all clients. The default ``count`` is
+        `places` minus the number of jobs in flight.
         """
         self._take("choose", cell)
         alive = self._batteries.alive.tolist()
@@ -90,9 +95,10 @@ class ProtocolRound:
     def broadcast(
         self, clients: Iterable[int], server: State | None = None, *, cell: int = 0
     ) -> list[Job]:
-        """Send the model of ``server``, by default `server`, and return the jobs that then start.
+        """Send the model to ``clients``, and return the jobs that they start.
 
-        A client that is in outage, or cannot pay for the work, starts none.
+        The model is that of the argument ``server``, by default the round's own `server`. A client
+        starts no job if its downlink is in outage, or if its battery cannot cover the computation.
         """
         self._take("broadcast", cell)
         parties, state, ids = self._parties, self._state, self._ids(clients, "broadcast")
@@ -122,7 +128,7 @@ class ProtocolRound:
         return jobs
 
     def wait_until(self, time: float) -> None:
-        """Let the clock run on to ``time``, in seconds."""
+        """Advance the simulated clock to ``time``, in seconds."""
         if not (isinstance(time, Real) and self._time <= float(time) < math.inf):
             raise InputError(
                 f"protocol: wait_until({time!r}) at {self._time:.9g} s, but time cannot run "
@@ -133,7 +139,10 @@ class ProtocolRound:
         self._time = float(time)
 
     def drop(self, jobs: Iterable[Job]) -> None:
-        """End ``jobs`` as late. Their clients spend the energy, keep nothing and are idle again."""
+        """End ``jobs`` and count them as late.
+
+        Their clients spend the energy, discard the result and become idle.
+        """
         dropped = self._removed(jobs, "drop")
         self._ledger.missed += len(dropped)
         self._parties.note_jobs("late", dropped)
@@ -141,7 +150,7 @@ class ProtocolRound:
     def send(
         self, jobs: Iterable[Job], weights: Sequence[float] | None = None, *, cell: int = 0
     ) -> Delivery:
-        """Wait for the last of ``jobs``, and let their clients send together.
+        """Wait until all ``jobs`` have finished, and let their clients send together.
 
         The server gets the mean of the uploads, each multiplied by its entry of ``weights``.
         """
@@ -158,19 +167,19 @@ class ProtocolRound:
         return delivery
 
     def update(self, delivery: Delivery) -> None:
-        """Let the algorithm step `server`. It stands still if no upload has arrived."""
+        """Update `server` with the algorithm's step. Nothing changes if no upload has arrived."""
         self.server = self.updated(self.server, delivery)
         if delivery.means is not None:
             self._jobs = {n: j._replace(staleness=j.staleness + 1) for n, j in self._jobs.items()}
 
-    # What only the built-in protocols use.
+    # Only the built-in protocols use the methods below.
 
     def updated(self, server: State, delivery: Delivery) -> State:
         """Return the tensors of any ``server`` after the algorithm's step."""
         return self._parties.update(server, delivery, self._state.round)
 
     def send_at_once(self, cells: Sequence[Sequence[Job]]) -> list[Delivery]:
-        """Do as `send` in each cell, with all the uplinks beginning now."""
+        """Call `send` for each cell, with all the uplinks beginning at the same time."""
         start, ends, deliveries, self._at_once = self._time, [], [], True
         for cell, jobs in enumerate(cells):
             self._time = start
@@ -193,7 +202,10 @@ class ProtocolRound:
         self.next_step()
         before, jobs, parties = self._before, self.jobs, self._parties
         if not (isinstance(self.memory, dict) and all(map(torch.is_tensor, self.memory.values()))):
-            raise InputError("protocol: round.memory must be a dict of tensors; keep nothing else")
+            raise InputError(
+                "protocol: round.memory must be a dict of tensors; store any other value as a "
+                "tensor"
+            )
         time = max(self._time, before.time + least_seconds) if parties.has_clock else 0.0
         if parties.has_clock and time == before.time and self._batteries.alive.any():
             time += self._idle_seconds()
@@ -217,7 +229,7 @@ class ProtocolRound:
         return after, metrics, self._ledger.snr_db
 
     def _idle_seconds(self) -> float:
-        """Return how long a server that found nobody waits for a moving channel to change."""
+        """Return how many seconds a server that found no client waits for the channel to change."""
         doppler_hz = self._parties.link.channel.doppler_hz
         return 1 / doppler_hz if doppler_hz and not (self._senders or self._jobs) else 0.0
 
@@ -244,9 +256,10 @@ class ProtocolRound:
     def _uplink(
         self, jobs: dict[int, Job], damping: dict[int, float] | None, cell: int
     ) -> Delivery:
-        """Carry the uploads of ``jobs``. They are computed only now, so that none is ever held.
+        """Compute the uploads of ``jobs`` and send them over the link.
 
-        A scheduler that reads reports has all its candidates compute, and the senders again.
+        They are computed only now, so that no upload is stored between rounds. If the scheduler
+        reads reports, all its candidates compute, and the senders then compute again.
         """
         parties, clients, opened = self._parties, sorted(jobs), self._opened.pop(cell, None)
         if opened is None and not clients:
@@ -289,7 +302,7 @@ class ProtocolRound:
         self._time += seconds
 
     def _take(self, method: str, cell: int) -> None:
-        """A second call would meet the same fading and noise."""
+        """Refuse a second call of ``method`` for a cell, which would reuse the fading and noise."""
         if not (isinstance(cell, int) and cell >= 0):
             raise InputError(f"protocol: {method} got cell={cell!r}; number the cells from 0")
         if (method, cell) in self._taken:

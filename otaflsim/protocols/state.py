@@ -7,32 +7,30 @@ from typing import NamedTuple, Protocol, Self
 from otaflsim.learning.cohort import State
 
 Visits = tuple[int, ...]
-"""For each client, the one-based step in which it last saved its tensors, or 0 if it never has.
-
-It is empty until the first client saves. A step is a round, or one of its edge rounds.
-"""
+"""For each client, the one-based step in which it last saved its tensors, or 0 if it never has. The
+tuple is empty until the first client saves. A step is a round, or one of its edge rounds."""
 
 
 class Job(NamedTuple):
-    """One client's computation, from the model that it received."""
+    """One client's local computation, which starts from the model that it received."""
 
     client: int
     start: float
-    """Seconds on the clock, at the end of the downlink."""
+    """The time at which it starts, in seconds. That is the end of the downlink."""
     finish: float
-    """When its upload is ready."""
+    """The time at which its upload is ready, in seconds."""
     joules: float
-    """What the computation costs."""
+    """The energy that the computation costs, in joules."""
     staleness: int
-    """The steps that the server has taken since."""
+    """The number of steps that the server has taken since the job started."""
     round: int
-    """The zero-based round in which it started. Under two tiers this counts the edge rounds."""
+    """The zero-based round in which it started. Under ``hierarchical`` this counts edge rounds."""
     cell: int
-    """The server whose model it has."""
+    """The number of the server whose model it started from."""
 
     @property
     def version(self) -> tuple[int, int]:
-        """What the jobs that started from one broadcast have in common."""
+        """The round and the cell, which identify the broadcast that the job started from."""
         return self.round, self.cell
 
 
@@ -41,25 +39,27 @@ class Broadcast(NamedTuple):
 
     server: State
     step: int
-    """It fixes the downlink's noise, the clients' batches and their step size."""
+    """The step of the broadcast. It fixes the downlink's noise, and the clients' batches and step
+    size."""
     record: State
-    """The downlink's, from which a client's copy is made again."""
+    """The downlink's record, from which a client's received copy can be reproduced."""
 
 
 @dataclass(frozen=True)
 class RunState:
-    """All that the next round depends on. It is never changed, so a round can be repeated."""
+    """Everything that the next round depends on. It is immutable, so a round can be repeated."""
 
     server: State
     """The algorithm's tensors, among them ``weights`` [d] and ``buffers`` [b]."""
     round: int = 0
     """The number of finished rounds, which is also the zero-based index of the next."""
     visits: Visits = ()
-    """Names the private tensors that the algorithm keeps for each client."""
+    """Identifies the stored version of each client's private tensors."""
     link: State = field(default_factory=dict)
     """The link's own tensors, such as a scheduler's queues. They are on the CPU."""
     link_visits: Visits = ()
-    """Names the tensors that the link keeps for each client, such as its compression error."""
+    """Identifies the stored version of the link's tensors for each client, such as its compression
+    error."""
     rounds_sent: tuple[int, ...] = ()
     """The number of rounds in which each client has sent. It is empty if nobody ever sits out."""
     time: float = 0.0

@@ -16,12 +16,14 @@ _ROUNDING = 1e-9  # a job that takes exactly as long as the deadline is in time
 
 
 class Synchronous(Protocol):
-    """The chosen clients start from the same model, and those who finish in time send together."""
+    """The chosen clients start from the same model, and those that finish in time send together."""
 
     deadline_seconds: Seconds | None = None
-    """The longest wait for the clients, from the end of the downlink."""
+    """The longest time that the server waits for the clients, in seconds from the end of the
+    downlink."""
     first: PositiveInt | None = None
-    """Wait only for so many clients. The others are late."""
+    """The number of clients that the server waits for. It takes those that finish first, and drops
+    the others as late."""
 
     def direct(self, round: ProtocolRound) -> None:
         jobs = round.broadcast(round.choose())

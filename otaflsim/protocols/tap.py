@@ -1,4 +1,4 @@
-"""A round that keeps a copy of all that goes through its uplink."""
+"""Records a copy of everything that goes through a round's uplink, for inspection."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ from otaflsim.protocols.state import Job, RunState
 
 
 class Tap(Collector):
-    """Its copies outlast a round that diverges."""
+    """A collector that keeps a copy of each update. The copies survive a round that diverges."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Tap(Collector):
 
     @property
     def has_uploads(self) -> bool:
-        """Whether somebody was chosen, and all who were have sent."""
+        """Whether at least one client was chosen, and all chosen clients have sent."""
         return bool(self.chunks) and sum(len(ids) for ids, _ in self.chunks) == len(self.senders)
 
     def reception(self) -> Reception | None:
@@ -54,7 +54,11 @@ class Tap(Collector):
         return replace(self.receptions[MAIN_STREAM], per_client=per_client, state=LinkState())
 
     def sent(self) -> SentRound:
-        """Return the updates, if it `has_uploads`. Call it before the round's old files go."""
+        """Return the updates that were sent.
+
+        It needs `has_uploads`, and must be called before the clients' files from before this round
+        are deleted.
+        """
         parties, before, senders = self._parties, self._before, self.senders
         remembered = InMemory(dict(zip(senders, before.clients.load(senders), strict=True)))
         uplink, state = self._opened.main_uplink, replace(before, clients=remembered)
@@ -64,7 +68,7 @@ class Tap(Collector):
 
 @dataclass(frozen=True)
 class TappedParties(Parties):
-    """Parties whose rounds are tapped."""
+    """Parties that record their uplinks and their clients' activities, for inspection."""
 
     taps: list[Tap] = field(default_factory=list)
     """The latest uplink that had senders, or else the latest of all, once one has begun."""

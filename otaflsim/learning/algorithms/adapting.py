@@ -1,4 +1,4 @@
-"""Personalisation by a few gradient steps from the shared weights."""
+"""Personalises the shared weights by a few gradient steps on each client."""
 
 from __future__ import annotations
 
@@ -16,16 +16,20 @@ class Adapting(Algorithm):
     """Before it is tested, a client takes steps w ← w − α∇f(w), all on the same samples."""
 
     adapt_steps: NonNegativeInt = 1
-    """Steps of size α before a client is tested."""
+    """The number of gradient steps of size α that a client takes before it is tested."""
     adapt_samples: PositiveInt | None = None
-    """The training samples that those steps see, drawn once for each client. Where clients are
-    tasks, they are its first ones. Default: all of them, or for ``per-fedavg`` one batch."""
+    """The number of training samples that those steps use. They are drawn once for each client. If
+    each client is a task, they are its first samples. Default: all its samples, or one batch for
+    ``per-fedavg``."""
 
 
 def adapt(
     algorithm: Adapting, cohort: Cohort, alpha: float, usual: int | Literal["full"]
 ) -> torch.Tensor:
-    """The adapted weights [n, d]. ``usual`` is the batch that stands in for ``adapt_samples``."""
+    """Return the adapted weights [n, d].
+
+    ``usual`` is the batch size if ``adapt_samples`` is unset.
+    """
     samples = algorithm.adapt_samples
     batch, weights = _first(cohort, samples) if samples else cohort.batch(usual), cohort.weights
     for _ in range(algorithm.adapt_steps):

@@ -1,4 +1,4 @@
-"""The seam between an algorithm and the round loop."""
+"""The interface between an algorithm and the training loop."""
 
 from __future__ import annotations
 
@@ -19,29 +19,35 @@ class Upload:
     """What a cohort of n clients sends in one round."""
 
     update: torch.Tensor
-    """[n, d]: gradients or differences, never weights."""
+    """The clients' updates [n, d]. They are gradients or weight differences, never weights."""
     side: State = field(default_factory=dict)
-    """Small values [n, ...] that arrive exactly, if the update does. Each is charged as 32 bits,
-    or as one if it is a bool."""
+    """Side values [n, ...]: small values that arrive without error whenever the update arrives.
+    Each costs 32 bits on the link, or one bit if it is a bool."""
     streams: State = field(default_factory=dict)
-    """Further values [n, k] that go over the link, each with a power scale of its own."""
+    """Further values [n, k] that are sent over the link like the update. Each stream has its own
+    power scaling."""
     logs: State = field(default_factory=dict)
     """Values [n] to average into the metrics. They are not transmitted."""
     private: State = field(default_factory=dict)
-    """All that the clients keep [n, ...] for `Cohort.recall` at their next visit."""
+    """All the tensors [n, ...] that the clients keep. `Cohort.recall` returns them in the next
+    round in which a client takes part."""
     by_size: bool = False
     """Whether the means of `update` and `side` weight each client by its training samples."""
 
 
 @dataclass(frozen=True)
 class Received:
-    """What the server has after the zero-based ``round``: means over the uploads that arrived."""
+    """What the server has received in the zero-based ``round``.
+
+    Its values are means over the uploads that arrived.
+    """
 
     task: Task
-    """What stays fixed through the run."""
+    """The parts of the run that stay fixed: the model, the training data and the objective."""
     round: int
     clients: Sequence[int]
-    """The ids of all who took part, heard or not, in the order of the rows of `each`."""
+    """The ids of all clients that sent, in the order of the rows of `each`. It includes those whose
+    uploads were lost."""
     update: torch.Tensor
     """The link's estimate [d] of the mean update."""
     side: State
@@ -49,22 +55,27 @@ class Received:
     each: torch.Tensor | None = None
     """Each client's update [clients, d], for an algorithm that `needs_each_upload`."""
     extra_steps: int = 0
-    """The steps that edge servers have taken so far beyond one in each round."""
+    """The number of steps that edge servers have taken so far, beyond one step per round."""
     heard: Sequence[int] = ()
-    """The ids of those whose uploads are in the means, which leaves out packets in outage."""
+    """The ids of the clients whose uploads are in the means. It leaves out packets lost to outage.
+    """
 
     @property
     def step(self) -> int:
-        """The zero-based count for a server optimiser: `round`, unless there are edge rounds."""
+        """The zero-based step count for a server optimiser.
+
+        It equals `round` unless there are edge rounds.
+        """
         return self.round + self.extra_steps
 
 
 class Algorithm(Component):
-    """A federated method. Its fields are the keys of ``[algorithm]``.
+    """A federated learning algorithm. Its fields are the keys of ``[algorithm]``.
 
-    All its state is tensors, the server's or the clients', so it resumes with no code of its own.
-    ``server["weights"]`` [d] is what it trains. ``server["buffers"]`` holds the BatchNorm
-    statistics, which the round loop averages exactly.
+    An algorithm keeps all its state in tensors, on the server or on the clients. So it needs no
+    code of its own to resume a run. ``server["weights"]`` [d] holds the weights that it trains.
+    ``server["buffers"]`` holds the BatchNorm statistics, which the training loop averages without
+    error.
     """
 
     embeds: ClassVar[bool] = False
@@ -72,14 +83,16 @@ class Algorithm(Component):
     uses_prototypes: ClassVar[bool] = False
     """Whether it classifies by the nearest class mean, as the novel-class protocol does."""
     needs_class_labels: ClassVar[bool] = False
-    """Whether its rule reads labels, which rules out an objective on values."""
+    """Whether the algorithm reads class labels, which rules out an objective on continuous targets.
+    """
     needs_second_derivatives: ClassVar[bool] = False
     """Whether it differentiates a gradient, which not every model allows."""
     scores_are: ClassVar[Scores] = None
-    """What `predict` gives, where that is not what `Cohort.infer` returned. Unless it is known,
-    a classifier has no ``test_loss``."""
+    """Whether the class scores of `predict` are logits or probabilities. Set it if they are not the
+    unchanged result of `Cohort.infer`. A classifier whose scores are of unknown kind has no
+    ``test_loss``."""
     shares_whole_model: ClassVar[bool] = True
-    """Whether the result of `model` is of use without a client's private part."""
+    """Whether the result of `model` is usable without a client's private weights."""
     serves_new_clients: ClassVar[bool] = True
     """Whether a client that took no part in training can be given a model."""
     shares_buffers: ClassVar[bool] = True
@@ -87,88 +100,104 @@ class Algorithm(Component):
     needs_each_upload: ClassVar[bool] = False
     """Whether the server must tell the clients' updates apart, which rules out superposition."""
     uploads_residuals: ClassVar[bool] = False
-    """Whether an upload is what the server still lacks, so that it is its own error feedback."""
+    """Whether an upload is the difference from what the server already has. Such an upload is its
+    own error feedback."""
     uploads_add_up: ClassVar[bool] = True
-    """Whether uploads are steps, which error feedback, a vote or a clip may reshape."""
+    """Whether uploads are optimisation steps, which error feedback, a majority vote or clipping may
+    alter."""
     participants: ClassVar[int | None] = None
-    """The default of ``clients_per_round``; None is every client."""
+    """The default of ``clients_per_round``. None means every client."""
     sends_over_link: ClassVar[bool] = True
-    """Whether anything is sent, up or down. If not, a run warns of a configured link."""
+    """Whether the algorithm uses the uplink or the downlink. If it does not, a run warns when a
+    link is configured."""
     runaway_advice: ClassVar[str] = (
         'Try smaller step sizes, and link.scheme = "ideal" before blaming the channel'
     )
-    """The end of the warning about a runaway."""
+    """The advice that ends the warning about a runaway, in which the shared weights have become
+    useful only after adaptation."""
 
     def start(self, task: Task) -> State:
-        """The server's state before the first round."""
+        """Return the server's state before the first round."""
         return {"weights": task.engine.weights(), "buffers": task.engine.buffers()}
 
     def samples_per_pass(self, task: Task) -> int:
-        """About how many samples a client puts through the model at once; it sizes the chunks."""
+        """Return about how many samples a client puts through the model at once.
+
+        The training loop uses this to decide how many clients compute together.
+        """
         return 32
 
     def samples_processed(self, task: Task, client: int) -> float | None:
-        """The samples' gradients that a client computes in a round, for ``[devices]`` to time.
+        """Return how many per-sample gradients a client computes in a round.
 
-        A Hessian-vector product counts as two. With None, `local` runs once more to count them.
+        ``[devices]`` turns this count into time and energy. A Hessian-vector product counts as two
+        gradients. If the result is None, `local` is run once more to count them.
         """
         return None
 
     def why_not_stale(self) -> str:
-        """Why an upload from an earlier round's model cannot be used; empty if it can."""
+        """Return the reason why the server cannot use an upload from an earlier round's model.
+
+        The string is empty if it can.
+        """
         return ""
 
     def needs_everyone(self, round: int) -> bool:
-        """Whether all clients take part in this round, whatever ``clients_per_round`` is."""
+        """Return whether all clients take part in this round, whatever ``clients_per_round`` is."""
         return False
 
     def broadcast(self, server: State, task: Task, clients: Sequence[int]) -> torch.Tensor:
-        """What the downlink carries to ``clients``, [d] or [n, d]: their `Cohort.weights`."""
+        """Return the values, [d] or [n, d], that the downlink sends to ``clients``.
+
+        The clients receive them as `Cohort.weights`.
+        """
         return server["weights"]
 
     @abstractmethod
     def local(self, server: State, cohort: Cohort) -> Upload:
-        """The clients' work in one round."""
+        """Do one round's local training for the clients of ``cohort``, and return their upload."""
 
     @abstractmethod
     def update(self, server: State, received: Received) -> State:
-        """The server's next state. Leave the tensors of ``server`` unchanged."""
+        """Return the server's next state. Leave the tensors of ``server`` unchanged."""
 
     def predict(
         self, server: State, cohort: Cohort, inputs: Sequence[torch.Tensor]
     ) -> dict[str, list[torch.Tensor]]:
-        """Each client's class scores or outputs [m, ...] for its ``inputs``, by their metric.
+        """Return each client's class scores or outputs [m, ...] for its ``inputs``.
 
-        The entry ``accuracy`` is required, whatever the objective calls its score. The default
+        The result maps the name of a metric to a list with one tensor per client. The entry
+        ``accuracy`` is required, whatever the objective calls its score. The default implementation
         uses the shared model.
         """
         return {"accuracy": cohort.infer(cohort.weights, inputs)}
 
     def model(self, server: State, task: Task) -> torch.nn.Module:
-        """The module for a run's result, from the server's ``weights`` and ``buffers``."""
+        """Return the trained module for a run's result, built from the server's state."""
         return task.engine.module_with(server["weights"], server["buffers"])
 
     def has_usable_model(self, task: Task) -> bool:
-        """Whether training reaches all of `model`. If not, a run's result has no model."""
+        """Return whether training reaches all of `model`. If not, a run's result has no model."""
         return self.shares_whole_model and (self.shares_buffers or not task.engine.buffer_layout)
 
     def report(self, server: State) -> dict[str, float]:
-        """Further metrics of the server's state, for each row of the results."""
+        """Return further metrics of the server's state, for each row of the results."""
         return {}
 
     def check_run_settings(self, *, rounds: int, novel_classes: bool) -> None:
         """Raise `InputError` if a key of this table does not suit such a run."""
 
     def check_task(self, task: Task) -> None:
-        """Raise `InputError` if the clients' data cannot honour a key of this table."""
+        """Raise `InputError` if a key of this table does not suit the clients' data."""
 
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
-        """Return the keys that a run or a visit this short leaves idle, with reason and remedy.
+        """Return the keys that have no effect with so few rounds or local steps.
 
-        Those that are not at their defaults draw a warning. A table's name covers its keys.
+        The result maps each key to a reason and a remedy. The run warns about those that are not at
+        their defaults. The name of a table stands for all its keys.
         """
         return {}
 
     def upload_size(self, task: Task) -> int:
-        """The length of a client's `Upload.update`, for a scheduler and the check of memory."""
+        """Return the length of a client's `Upload.update`, for scheduling and memory checks."""
         return task.engine.size

@@ -1,4 +1,4 @@
-"""Ditto: a personal model, held near the global one."""
+"""Ditto, in which each client has a personal model that is regularised towards the global one."""
 
 from __future__ import annotations
 
@@ -13,10 +13,13 @@ from otaflsim.learning.cohort import Batch, Cohort, State, Task
 
 
 class Ditto(FedAvg):
-    """FedAvg, beside a private v that descends f(v) + λ‖v − w‖²/2 and is the one tested."""
+    """Ditto: each client trains a personal model v beside FedAvg's global model w.
+
+    The personal model minimises f(v) + λ‖v − w‖²/2, and the client is tested with it.
+    """
 
     penalty: NonNegativeFloat = 1.0
-    """λ."""
+    """The weight λ of the penalty that holds the personal model near the global one."""
 
     def start(self, task: Task) -> State:
         server = super().start(task)

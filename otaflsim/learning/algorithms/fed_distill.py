@@ -18,8 +18,9 @@ from otaflsim.learning.prototypes import class_means, holdings
 class FedDistill(Local):
     """Clients keep their own models, and share only the mean logits of each class.
 
-    A sample of class y with logits z has the loss (1 − λ)·CE(y, z) + λ·CE(softmax t_y, z). The
-    target t_y is the mean over the other clients who hold y. If none was heard, λ is 0.
+    A sample of class y with logits z has the loss (1 − λ)·CE(y, z) + λ·CE(softmax t_y, z), where CE
+    is the cross-entropy. The target t_y is the mean of the logits of the other clients that hold
+    class y. If no upload from such a client has arrived, λ is 0 for that class.
     """
 
     needs_class_labels: ClassVar[bool] = True
@@ -28,7 +29,7 @@ class FedDistill(Local):
     uploads_add_up: ClassVar[bool] = False
 
     distillation: float = Field(0.5, ge=0, le=1)
-    """λ, the weight of the other clients' logits. At 0, each client trains alone."""
+    """The weight λ of the distillation loss. At 0, each client trains alone."""
 
     def start(self, task: Task) -> State:
         server = super().start(task)
@@ -69,9 +70,10 @@ class FedDistill(Local):
     def targets(
         self, server: State, cohort: Cohort, holds: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the others' mean logits [n, classes, classes], and where there are any others.
+        """Return the other clients' mean logits [n, classes, classes], and where they exist.
 
-        With K holders of a class and their mean m, one who was heard takes (K·m − own)/(K − 1).
+        Let K clients hold a class, with mean logits m. A client whose own upload is in that mean
+        removes it, and takes (K·m − own)/(K − 1).
         """
         # New clients have the ids past the population, and were never heard.
         ids = to_device_of(holds, np.minimum(cohort.clients, len(server["heard"])), torch.int64)

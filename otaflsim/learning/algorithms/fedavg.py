@@ -16,14 +16,18 @@ class FedAvg(LocalSgd):
     """Clients train the shared model, and the server adds the mean of their changes."""
 
     weighting: Literal["size", "uniform"] = "size"
-    """Whether a client counts by its number of training samples."""
+    """How the server weights the clients. ``size`` weights each by its number of training samples,
+    and ``uniform`` weights them equally."""
 
     def shared(self, task: Task, round: int) -> torch.Tensor | None:
-        """A mask [d] of the weights that are averaged; None for all. Clients keep the others."""
+        """Return a mask [d] of the weights that are averaged, or None for all of them.
+
+        Each client keeps the other weights private.
+        """
         return None
 
     def train(self, cohort: Cohort, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The clients' ``weights`` [n, d] after a visit, and their losses [n]."""
+        """Train locally from ``weights`` [n, d], and return the new weights and the losses [n]."""
         return self.descend(weights, cohort.gradient, self.batches(cohort))
 
     def samples_processed(self, task: Task, client: int) -> float:
@@ -49,7 +53,7 @@ class FedAvg(LocalSgd):
         return super().has_usable_model(task) and self.shared(task, 0) is None
 
     def own_weights(self, cohort: Cohort) -> torch.Tensor:
-        """The received weights [n, d], with each client's private ones in their place."""
+        """Return the received weights [n, d], with each client's private weights put in."""
         shared = self.shared(cohort.task, cohort.round)
         if shared is None:
             return cohort.weights
@@ -60,16 +64,16 @@ class FedAvg(LocalSgd):
     def upload(
         self, cohort: Cohort, change: torch.Tensor, loss: torch.Tensor, **private: torch.Tensor
     ) -> Upload:
-        """``change`` [n, k] with this method's weighting, and the state to keep."""
+        """Return the upload of ``change`` [n, k], with the weighting and the private state."""
         by_size = self.weighting == "size"
         return Upload(change, logs={"loss": loss}, private=private, by_size=by_size)
 
     def mean_change(self, received: Received) -> torch.Tensor:
-        """The weighted mean [d] of the clients' changes, zero for private weights."""
+        """Return the weighted mean [d] of the clients' changes. It is zero for private weights."""
         return self.spread(received.update, received)
 
     def spread(self, values: torch.Tensor, received: Received) -> torch.Tensor:
-        """Values [..., k] of the shared weights, in their places among all [..., d]."""
+        """Expand ``values`` [..., k] of the shared weights to all weights [..., d], with zeros."""
         shared = self.shared(received.task, received.round)
         if shared is None:
             return values

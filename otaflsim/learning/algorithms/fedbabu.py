@@ -14,12 +14,15 @@ from otaflsim.learning.cohort import Cohort, State, Task
 
 
 class FedBabu(FedPer):
-    """FedAvg below a frozen random head; the whole model is fine-tuned before the test."""
+    """FedBABU: FedAvg trains the body under a frozen random head.
+
+    Each client fine-tunes the whole model before it is tested.
+    """
 
     shares_whole_model: ClassVar[bool] = True
 
     fine_tune_steps: PositiveInt = 10
-    """Steps before the test."""
+    """The number of fine-tuning steps that a client takes before it is tested."""
 
     def local(self, server: State, cohort: Cohort) -> Upload:
         body = self.shared(cohort.task, cohort.round)
@@ -42,6 +45,9 @@ class FedBabu(FedPer):
         return max(self.local_steps, self.fine_tune_steps)
 
     def _with_fixed_head(self, server: State, cohort: Cohort) -> torch.Tensor:
-        """The head never changes, so it is not sent again over a noisy downlink."""
+        """Return the received body with the server's exact head.
+
+        The head never changes, so it is not sent again over a noisy downlink.
+        """
         body = self.shared(cohort.task, cohort.round)
         return torch.where(body, cohort.weights, server["weights"])

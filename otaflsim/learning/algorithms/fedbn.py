@@ -12,7 +12,7 @@ from otaflsim.learning.cohort import Task
 
 
 class FedBn(FedAvg):
-    """FedAvg in which the BatchNorm layers, statistics included, are private."""
+    """FedBN: FedAvg in which each client keeps its own BatchNorm layers and statistics."""
 
     shares_whole_model: ClassVar[bool] = False
     shares_buffers: ClassVar[bool] = False

@@ -18,13 +18,16 @@ from otaflsim.learning.models.base import seeded
 
 
 class FedEm(FedAvg):
-    """Shared components, each trained on the samples it explains, and mixed by private weights."""
+    """FedEM: each client predicts with its own mixture of J shared component models.
+
+    Each component is trained on the samples that it explains. The mixture weights are private.
+    """
 
     scores_are: ClassVar[Scores] = "probabilities"
     shares_whole_model: ClassVar[bool] = False
 
     components: PositiveInt = 3
-    """J. The upload is J times a model's size."""
+    """The number J of component models. An upload is J times the size of one model."""
 
     def start(self, task: Task) -> State:
         engine, server = task.engine, super().start(task)
@@ -36,7 +39,10 @@ class FedEm(FedAvg):
                     getattr(layer, "reset_parameters", lambda: None)()
             components.append(engine.weights_of(module).to(server["weights"]))
             if components[-1].equal(components[0]):
-                raise InputError("model: fedem needs layers with reset_parameters, to start apart")
+                raise InputError(
+                    "model: fedem needs layers with reset_parameters, to give its components "
+                    "different initial weights; add that method to your layers"
+                )
         return {
             "weights": torch.cat(components),
             "buffers": server["buffers"].repeat(len(components)),
@@ -80,7 +86,7 @@ class FedEm(FedAvg):
         return self.components * task.engine.size
 
     def _components(self, cohort: Cohort) -> list[tuple[Cohort, torch.Tensor]]:
-        """Each component's weights [n, d], with a cohort that holds its statistics."""
+        """Return each component's weights [n, d], with a cohort that holds its statistics."""
         weights, buffers = (
             t.tensor_split(self.components, 1) for t in (cohort.weights, cohort.buffers)
         )
@@ -95,7 +101,7 @@ class FedEm(FedAvg):
     def _outputs(
         components: list[tuple[Cohort, torch.Tensor]], inputs: Sequence[torch.Tensor]
     ) -> list[tuple[torch.Tensor, ...]]:
-        """For each client, the outputs [m, ...] of each component."""
+        """Return, for each client, the outputs [m, ...] of each component."""
         return list(
             zip(*(view.infer(weights, inputs) for view, weights in components), strict=True)
         )

@@ -15,14 +15,14 @@ _optimizer = preferring("adam", beta2=0.99, epsilon=1e-3)
 
 
 class FedOpt(FedAvg):
-    """Minus the clients' mean change is the gradient for a server optimiser."""
+    """FedOpt: the server's optimiser takes minus the clients' mean change as its gradient."""
 
     server_rate: PositiveFloat = 0.01
     """The server's step size."""
     optimizer: Annotated[Optimizer, BeforeValidator(_optimizer)] = Field(
         default_factory=lambda: _optimizer({})
     )
-    """The server's rule. By default, Adam with β₂ = 0.99 and ε = 1e-3."""
+    """The server's optimiser. The default is Adam with β₂ = 0.99 and ε = 1e-3."""
 
     def update(self, server: State, received: Received) -> State:
         gradient = -self.mean_change(received)

@@ -13,12 +13,13 @@ from otaflsim.learning.cohort import Task
 
 
 class FedPer(FedAvg):
-    """Body and head train together, and only the body is averaged."""
+    """FedPer: clients train the whole model, share its body, and keep its head private."""
 
     shares_whole_model: ClassVar[bool] = False
 
     head_layers: PositiveInt = 1
-    """The last layers with weights to run, which are private."""
+    """The number of layers in the private head. They are the last layers with weights in the
+    forward pass."""
 
     def shared(self, task: Task, round: int) -> torch.Tensor:
         return ~parts.top(task.engine, self.head_layers, "algorithm.head_layers")

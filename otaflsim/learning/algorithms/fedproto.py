@@ -16,7 +16,12 @@ from otaflsim.learning.prototypes import class_means, holdings, squared_distance
 
 
 class FedProto(LocalSgd):
-    """Clients descend f + λ·mean (z − c_y)², and are tested by the nearest global prototype c."""
+    """FedProto: clients keep their own networks, and share only their class prototypes.
+
+    A prototype c is the mean of a class's features z. A client minimises f + λ·mean (z − c_y)²,
+    where c_y is the global prototype of a sample's class. It classifies by the nearest global
+    prototype.
+    """
 
     needs_class_labels: ClassVar[bool] = True
     scores_are: ClassVar[Scores] = "logits"
@@ -25,9 +30,9 @@ class FedProto(LocalSgd):
     uploads_residuals: ClassVar[bool] = True
 
     momentum: Decay = 0.5
-    """The clients' momentum."""
+    """The momentum of the clients' SGD."""
     penalty: NonNegativeFloat = 1.0
-    """λ."""
+    """The weight λ of the penalty that pulls features towards their global prototypes."""
 
     def start(self, task: Task) -> State:
         server = super().start(task)
@@ -35,7 +40,7 @@ class FedProto(LocalSgd):
         return {**server, "prototypes": prototypes, "known": prototypes.new_zeros(task.classes)}
 
     def why_not_stale(self) -> str:
-        return "it is all that a prototype lacked then, which others have made up for since"
+        return "it is a correction to an old prototype, which other clients have corrected since"
 
     def needs_everyone(self, round: int) -> bool:
         return round == 0
@@ -64,7 +69,8 @@ class FedProto(LocalSgd):
         pairs = zip(features, cohort.train, strict=True)
         means = torch.stack([class_means(z, data.y, classes) for z, data in pairs])
         holds = holdings(cohort).to(means)
-        # Differences, because fading scales whatever is sent.
+        # Clients send differences from the global prototypes, because fading scales whatever is
+        # sent.
         change = ((means - heard) * holds[..., None]).flatten(1)
         side = {"holds": holds, "lengths": means.norm(dim=2)}
         return Upload(change, side, logs={"loss": loss}, private={"weights": end})
@@ -72,8 +78,9 @@ class FedProto(LocalSgd):
     def update(self, server: State, received: Received) -> State:
         holders, lengths = (received.side[name][:, None] for name in ("holds", "lengths"))
         moved = server["prototypes"] + received.update.view(len(holders), -1) / holders
-        # No mean is longer than the mean length. Unchecked, one round's noise would be the next
-        # round's signal, and grow without bound at a low SNR.
+        # A mean of vectors is never longer than their mean length, so clip it to that. Otherwise
+        # one round's noise would be the next round's signal, and would grow without bound at a low
+        # SNR.
         length, most = moved.norm(dim=1, keepdim=True), lengths / holders
         moved = torch.where(length > most, moved * most / length, moved)
         prototypes = torch.where(holders > 0, moved, server["prototypes"])

@@ -1,4 +1,4 @@
-"""FedRep: a shared representation, learned below heads that were fitted first."""
+"""FedRep, which learns a shared representation under private heads."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from otaflsim.learning.cohort import Cohort
 
 
 class FedRep(FedPer):
-    """A client fits its private head, then takes its local steps on the body alone."""
+    """FedRep: a client fits its private head, then takes its local steps on the body alone."""
 
     head_steps: PositiveInt = 20
-    """Steps on the head, before the `local_steps` on the body."""
+    """The number of steps on the head, which come before the `local_steps` on the body."""
 
     def train(self, cohort: Cohort, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         body = self.shared(cohort.task, cohort.round)

@@ -9,7 +9,10 @@ from otaflsim.learning.cohort import Cohort, State, Task
 
 
 class FedSgd(OneStep):
-    """Upload ∇f(w). α only personalises the model for testing."""
+    """Federated SGD: clients upload the gradient ∇f(w) of their loss.
+
+    The step size α is used only to personalise the model before a test.
+    """
 
     def samples_processed(self, task: Task, client: int) -> float:
         return batch_length(len(task.train[client]), self.batch_size)

@@ -13,7 +13,7 @@ from otaflsim.learning.cohort import Cohort, Task
 
 
 class Fomaml(MetaSteps):
-    """First-order MAML: upload ∇f(w − α∇f(w))."""
+    """First-order MAML: clients upload the meta-gradient ∇f(w − α∇f(w))."""
 
     runaway_advice: ClassVar[str] = (
         "FOMAML does this on an ideal link too; "

@@ -1,4 +1,4 @@
-"""kNN-Per: personalisation by local memory."""
+"""kNN-Per, which personalises a shared model with each client's nearest neighbours."""
 
 from __future__ import annotations
 
@@ -15,15 +15,19 @@ from otaflsim.learning.prototypes import squared_distances
 
 
 class KnnPer(FedAvg):
-    """FedAvg, tested with λ·(a vote of the nearest local samples) + (1 − λ)·softmax."""
+    """kNN-Per: FedAvg whose predictions are mixed with a nearest-neighbour vote on local data.
+
+    A client predicts λ·(the vote of its k nearest training samples) + (1 − λ)·softmax.
+    """
 
     needs_class_labels: ClassVar[bool] = True
     scores_are: ClassVar[Scores] = "probabilities"
 
     interpolation: float = Field(0.5, ge=0, le=1)
-    """λ."""
+    """The weight λ of the nearest-neighbour vote."""
     neighbours: PositiveInt = 10
-    """k. A neighbour's vote weighs exp(−‖z − z′‖²/f), for f features."""
+    """The number k of neighbours. A neighbour's vote has the weight exp(−‖z − z′‖²/f), where z and
+    z′ are the feature vectors and f is their length."""
 
     def start(self, task: Task) -> State:
         _ = task.features  # refuses a model that has none

@@ -14,15 +14,17 @@ from otaflsim.learning.cohort import State, Task
 
 
 class LgFedAvg(FedAvg):
-    """FedAvg at first; then only the top layers are averaged."""
+    """LG-FedAvg: after some rounds of plain FedAvg, only the top layers are averaged."""
 
     shares_whole_model: ClassVar[bool] = False
     shares_buffers: ClassVar[bool] = False
 
     pretraining_rounds: NonNegativeInt = 240
-    """Rounds that average all weights; fewer than ``rounds``."""
+    """The number of initial rounds in which all weights are averaged. It must be less than
+    ``rounds``."""
     global_layers: PositiveInt = 2
-    """The last layers with weights to run, which stay shared."""
+    """The number of layers that stay shared. They are the last layers with weights in the forward
+    pass."""
 
     def start(self, task: Task) -> State:
         self.shared(task, self.pretraining_rounds)  # refuses a model with too few layers

@@ -1,4 +1,4 @@
-"""The reference without any communication."""
+"""Local training, the baseline without any communication."""
 
 from __future__ import annotations
 

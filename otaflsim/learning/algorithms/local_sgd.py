@@ -16,22 +16,22 @@ Gradient: TypeAlias = "Callable[[torch.Tensor, Batch], tuple[torch.Tensor, torch
 
 
 class LocalSgd(Scheduled):
-    """Clients run SGD as torch does, with a momentum that starts afresh at each visit."""
+    """Clients run SGD as torch does. The momentum starts from zero in each round."""
 
     participants: ClassVar[int | None] = 5
 
     local_steps: PositiveInt = 20
-    """Steps in a visit, each on a fresh batch."""
+    """The number of SGD steps that a client takes in a round, each on a fresh batch."""
     batch_size: PositiveInt | Literal["full"] = 64
-    """Samples in a batch."""
+    """The number of samples in a batch. ``full`` takes all of a client's training samples."""
     learning_rate: PositiveFloat = 0.01
     """The clients' step size."""
     momentum: Decay = 0.9
-    """The clients' momentum."""
+    """The momentum of the clients' SGD."""
     weight_decay: NonNegativeFloat = 0.0
-    """The clients' L2 coefficient."""
+    """The weight decay (L2 coefficient) of the clients' SGD."""
     clip_norm: PositiveFloat | None = None
-    """Shorten a longer local gradient to this norm."""
+    """The norm to which a local gradient is clipped if it is longer."""
 
     def samples_per_pass(self, task: Task) -> int:
         return max(map(len, task.train)) if self.batch_size == "full" else self.batch_size
@@ -39,16 +39,16 @@ class LocalSgd(Scheduled):
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
         keys = super().ineffective_keys(task, rounds)
         if self.momentum and self.longest_descent() == 1:
-            reason = "it starts afresh at each visit, which has one step"
+            reason = "it starts afresh in each round, and a round has one step"
             keys["momentum"] = f"{reason}; raise algorithm.local_steps"
         return keys
 
     def longest_descent(self) -> int:
-        """The most steps in one call of `descend`."""
+        """Return the largest number of steps in one call of `descend`."""
         return self.local_steps
 
     def batches(self, cohort: Cohort, steps: int | None = None) -> Iterable[Batch]:
-        """A batch for each of ``steps``, or of `local_steps`."""
+        """Yield a fresh batch for each of ``steps`` steps, by default `local_steps`."""
         count = self.local_steps if steps is None else steps
         return (cohort.batch(self.batch_size) for _ in range(count))
 
@@ -59,7 +59,7 @@ class LocalSgd(Scheduled):
         batches: Iterable[Batch],
         only: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """``weights`` [n, d] after a step on each batch, and the mean loss [n] on the way.
+        """Take an SGD step on each batch. Return the weights [n, d] and the mean loss [n].
 
         With a mask ``only`` [d], the other weights stay as they are.
         """

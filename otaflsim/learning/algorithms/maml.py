@@ -12,7 +12,10 @@ from otaflsim.learning.cohort import Cohort, Task
 
 
 class Maml(MetaSteps):
-    """Second-order MAML: upload (I − α∇²f(w))∇f(w − α∇f(w)), by a Hessian-vector product."""
+    """Second-order MAML: clients upload the exact meta-gradient (I − α∇²f(w))∇f(w − α∇f(w)).
+
+    It is computed with a Hessian-vector product.
+    """
 
     needs_second_derivatives: ClassVar[bool] = True
 

@@ -13,16 +13,16 @@ from otaflsim.learning.cohort import Cohort, State
 
 
 class MetaSteps(OneStep):
-    """A client takes steps w ← w − βg along its meta-gradient g, and uploads the sum of the g."""
+    """A client takes steps w ← w − βg along its meta-gradient g, and uploads the sum of those g."""
 
     inner_steps: PositiveInt = 1
-    """Steps of size α inside a meta-gradient, each on a fresh batch."""
+    """The number of inner steps of size α in one meta-gradient, each on a fresh batch."""
     local_steps: PositiveInt = 1
-    """Meta-steps of size β in a round."""
+    """The number of meta-gradient steps of size β that a client takes in a round."""
 
     @abstractmethod
     def _meta_gradient_at(self, weights: torch.Tensor, cohort: Cohort, steps: int) -> Upload:
-        """g [n, d] at ``weights`` [n, d], through so many inner ``steps``."""
+        """Return the meta-gradient [n, d] at ``weights`` [n, d], through ``steps`` inner steps."""
 
     def local(self, server: State, cohort: Cohort) -> Upload:
         inner, count = self.inner_steps, self.local_steps

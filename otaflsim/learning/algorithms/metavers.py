@@ -27,13 +27,16 @@ from otaflsim.learning.algorithms.scheduled import Scheduled
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
 from otaflsim.learning.optimizers import Optimizer, preferring
 
-# Arrays with an entry for each pair of an episode's samples, at the peak of the triplet loss.
+# This is the server's default optimiser.
 
 _optimizer = preferring("adam")
 
 
 class MetaVers(Scheduled):
-    """A shared embedding, trained on episodes with a prototype loss and a triplet loss."""
+    """MetaVers: clients train a shared embedding on few-shot episodes.
+
+    The loss combines a prototype loss L_S and a triplet loss L_T.
+    """
 
     embeds: ClassVar[bool] = True
     uses_prototypes: ClassVar[bool] = True
@@ -41,35 +44,41 @@ class MetaVers(Scheduled):
     participants: ClassVar[int | None] = 5
 
     gamma: float = Field(0.5, ge=0, le=1)
-    """The loss is γ·L_S + (1−γ)·L_T, so 1 and 0 give the single losses."""
+    """The weight γ in the loss γ·L_S + (1−γ)·L_T. At 1 only the prototype loss is used, and at 0
+    only the triplet loss."""
     shots: PositiveInt = 20
-    """K, support samples per class."""
+    """The number K of support samples per class in an episode."""
     queries: PositiveInt = 30
-    """Q, query samples per class."""
+    """The number Q of query samples per class in an episode."""
     ways: Annotated[int, Field(ge=2)] | Literal["all", "random"] = "all"
-    """Classes per episode, at most the client's own. With ``random`` each client fixes a number."""
+    """The number of classes in an episode, limited to those that the client holds. With ``random``,
+    each client draws its own number once."""
     margin: NonNegativeFloat | Literal["adaptive"] = "adaptive"
-    """A fixed triplet margin, or the larger of the local and the global one."""
+    """The margin of the triplet loss. A number fixes it. ``adaptive`` takes the larger of the
+    client's local margin and the global margin."""
     margin_window: PositiveInt = 50
-    """The global margin is the mean of the local margins of this many rounds."""
+    """The number of rounds whose local margins are averaged into the global margin."""
     margin_uplink: Literal["exact", "air"] = "exact"
-    """Local margins travel as exact side values, or over the link with a scale of their own."""
+    """How the local margins reach the server. With ``exact`` they are side values, which arrive
+    without error. With ``air`` they go over the link, with their own power scaling."""
     warmup_rounds: NonNegativeInt = 51
-    """Rounds that use L_S alone, at weight 1."""
+    """The number of initial rounds that use only the prototype loss L_S, with weight 1."""
     learning_rate: PositiveFloat = 1e-3
     """The server's step size."""
     halve_every: PositiveInt | None = None
-    """Halve the learning rate after each so many rounds."""
+    """The number of rounds between halvings of the learning rate."""
     weight_decay: NonNegativeFloat = 0.0
-    """L2 coefficient, added to the gradient at the server."""
+    """The weight decay (L2 coefficient), which the server applies to the received gradient."""
     optimizer: Annotated[Optimizer, BeforeValidator(_optimizer)] = Field(
         default_factory=lambda: _optimizer({})
     )
-    """The server's rule: ``adam``, ``sgd`` or ``adota``."""
+    """The server's optimiser: ``adam``, ``sgd`` or ``adota``."""
     centralised: bool = False
-    """Draw each episode from all clients' data, with as many ways as the client would have."""
+    """Whether each episode is drawn from all clients' data, as a centralised baseline. It still has
+    as many classes as the client's own episode would have."""
     fine_tune_rate: PositiveFloat | None = None
-    """Before a client is tested, it takes one gradient step of this size on one episode."""
+    """The size of one gradient step, on one episode, that a client takes before it is tested. By
+    default it takes none."""
 
     @model_validator(mode="after")
     def _check_margin(self) -> Self:
@@ -135,8 +144,8 @@ class MetaVers(Scheduled):
         most = max(len(data.classes) for data in task.train)
         if isinstance(self.ways, int) and self.ways > most:
             raise InputError(
-                f"algorithm.ways: no client has more than {most} classes; ask for no more, or deal "
-                "more to each"
+                f"algorithm.ways: no client has more than {most} classes; lower it, or give each "
+                "client more classes"
             )
 
     def ineffective_keys(self, task: Task, rounds: int) -> dict[str, str]:
@@ -174,7 +183,10 @@ class MetaVers(Scheduled):
     def _gradient(
         self, server: State, cohort: Cohort, episodes: Sequence[Episode]
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Gradients [n, d], losses [n] and local margins [n]; all zero for a one-class client."""
+        """Return the gradients [n, d], losses [n] and local margins [n].
+
+        All are zero for a client that has only one class.
+        """
         gamma = 1.0 if cohort.round < self.warmup_rounds else self.gamma
         weights = cohort.weights.detach().requires_grad_()
         losses, margins = [], []
@@ -211,9 +223,10 @@ def _global_margin(server: State) -> torch.Tensor:
 def _embed(
     cohort: Cohort, weights: torch.Tensor, episodes: Sequence[Episode], gamma: float
 ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Each episode's embeddings for L_S and for L_T.
+    """Return each episode's embeddings for the prototype loss L_S and for the triplet loss L_T.
 
-    They differ only under BatchNorm, which sees the support and the queries apart for L_S.
+    They differ only under BatchNorm, which normalises the support and the queries separately for
+    L_S.
     """
 
     def outputs(batch: Batch) -> Sequence[torch.Tensor]:

@@ -21,13 +21,14 @@ class OneStep(Adapting, Scheduled):
     scheduled_key: ClassVar[str] = "beta"
 
     alpha: NonNegativeFloat = 0.01
-    """The clients' step size α, with which they also adapt before they are tested."""
+    """The clients' step size α. They also use it to adapt before they are tested."""
     beta: NonNegativeFloat = 0.03
     """The server's step size β."""
     batch_size: PositiveInt | Literal["full"] = 32
-    """Samples for each gradient, drawn afresh for each."""
+    """The number of samples in the batch that is drawn afresh for each gradient. ``full`` takes all
+    of a client's training samples."""
     optimizer: AnyOptimizer = Field(default_factory=lambda: OPTIMIZERS.build("sgd"))
-    """The server's rule: ``sgd``, ``adam`` or ``adota``."""
+    """The server's optimiser: ``sgd``, ``adam`` or ``adota``."""
 
     def samples_per_pass(self, task: Task) -> int:
         return max(map(len, task.train)) if self.batch_size == "full" else self.batch_size

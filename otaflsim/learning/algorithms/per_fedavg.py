@@ -13,10 +13,14 @@ from otaflsim.learning.cohort import Batch, Cohort, State
 
 
 class PerFedAvg(Adapting, FedAvg):
-    """Each local step follows ∇f(w − α∇f(w)), on two batches; the test follows steps of α."""
+    """Per-FedAvg: FedAvg whose local steps follow the first-order meta-gradient ∇f(w − α∇f(w)).
+
+    The inner and the outer gradient use separate batches. A client adapts with steps of size α
+    before it is tested.
+    """
 
     alpha: NonNegativeFloat = 0.01
-    """The inner step size."""
+    """The step size α of the inner step, and of the adaptation before a test."""
 
     def train(self, cohort: Cohort, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         def meta_gradient(w: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:

@@ -15,29 +15,34 @@ from otaflsim.learning.gp_tree import GpTree
 
 
 class PFedGp(FedAvg):
-    """Clients train the embedding for the predictive likelihood of a tree of Pólya-Gamma GPs."""
+    """pFedGP: clients share an embedding, and classify with their own Gaussian processes (GPs).
+
+    They train the embedding to maximise the predictive likelihood of a tree of Pólya-Gamma GPs.
+    """
 
     embeds: ClassVar[bool] = True
     scores_are: ClassVar[Scores] = "probabilities"
 
     local_steps: PositiveInt = 1
-    """Steps in a visit."""
+    """The number of SGD steps that a client takes in a round."""
     batch_size: PositiveInt | Literal["full"] = "full"
-    """Samples in a step. Half condition the GPs, and half are predicted."""
+    """The number of samples in a step. The GPs are conditioned on half of them, and predict the
+    other half."""
     learning_rate: PositiveFloat = 0.05
     """The clients' step size."""
     weight_decay: NonNegativeFloat = 1e-3
-    """The clients' L2 coefficient."""
+    """The weight decay (L2 coefficient) of the clients' SGD."""
     clip_norm: PositiveFloat | None = 50.0
-    """Shorten a longer local gradient to this norm."""
+    """The norm to which a local gradient is clipped if it is longer."""
     weighting: Literal["size", "uniform"] = "uniform"
-    """Whether a client counts by its number of training samples."""
+    """How the server weights the clients. ``size`` weights each by its number of training samples,
+    and ``uniform`` weights them equally."""
     gibbs_steps: PositiveInt = 5
-    """Sweeps of each Markov chain."""
+    """The number of Gibbs sweeps in each Markov chain."""
     chains: PositiveInt = 20
-    """Chains in training."""
+    """The number of Markov chains during training."""
     test_chains: PositiveInt = 30
-    """Chains in the test."""
+    """The number of Markov chains during a test."""
 
     def train(self, cohort: Cohort, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         trees, _ = self._trees(cohort, self.chains)

@@ -26,7 +26,11 @@ _optimizer = preferring("sgd", momentum=0.9)
 
 
 class PFedHn(FedAvg):
-    """The server maps a learned code to a client's weights, and back-propagates their change."""
+    """pFedHN: a hypernetwork on the server generates each client's weights from a learned code.
+
+    The client trains those weights locally. The server back-propagates their change through the
+    hypernetwork.
+    """
 
     needs_each_upload: ClassVar[bool] = True
     serves_new_clients: ClassVar[bool] = False
@@ -35,25 +39,25 @@ class PFedHn(FedAvg):
     participants: ClassVar[int | None] = 1
 
     local_steps: PositiveInt = 50
-    """Steps in a visit."""
+    """The number of SGD steps that a client takes in a round."""
     learning_rate: PositiveFloat = 0.005
     """The clients' step size."""
     weight_decay: NonNegativeFloat = 5e-5
-    """The clients' L2 coefficient."""
+    """The weight decay (L2 coefficient) of the clients' SGD."""
     clip_norm: PositiveFloat | None = 50.0
-    """Shorten a longer local gradient to this norm."""
+    """The norm to which a local gradient is clipped if it is longer."""
     width: PositiveInt = 100
-    """Of the hypernetwork's hidden layers."""
+    """The width of the hypernetwork's hidden layers."""
     server_rate: PositiveFloat = 0.01
     """The hypernetwork's step size."""
     server_weight_decay: NonNegativeFloat = 1e-3
-    """The hypernetwork's L2 coefficient."""
+    """The weight decay (L2 coefficient) of the hypernetwork."""
     optimizer: Annotated[Optimizer, BeforeValidator(_optimizer)] = Field(
         default_factory=lambda: _optimizer({})
     )
-    """The server's rule. By default, SGD with momentum 0.9."""
+    """The server's optimiser. The default is SGD with momentum 0.9."""
     private_head: bool = False
-    """Clients keep their own last layer."""
+    """Whether each client keeps its own last layer."""
 
     def start(self, task: Task) -> State:
         server, shapes = super().start(task), self._shapes(task)
@@ -63,7 +67,7 @@ class PFedHn(FedAvg):
                 "narrow it, or choose a smaller model"
             )
         rng = task.key.child("hypernetwork").numpy()
-        # As torch starts an embedding and dense layers. A layer's last column is its bias.
+        # Initialise as torch does an embedding and dense layers. A layer's last column is its bias.
         draws = [rng.standard_normal(shapes[0])]
         draws += [rng.uniform(-1, 1, shape) / math.sqrt(shape[1] - 1) for shape in shapes[1:]]
         pieces = [torch.from_numpy(draw).flatten().to(server["weights"]) for draw in draws]
@@ -105,7 +109,7 @@ class PFedHn(FedAvg):
         return super().ineffective_keys(task, rounds) | self.optimizer.ineffective_keys(rounds)
 
     def _shapes(self, task: Task) -> list[tuple[int, int]]:
-        """Of the clients' codes, then of each dense layer with its bias."""
+        """Return the shape of the clients' codes, then that of each dense layer with its bias."""
         clients = len(task.train)
         widths = [1 + clients // 4, *[self.width] * _HIDDEN_LAYERS, task.engine.size]
         return [(clients, widths[0]), *((out, inputs + 1) for inputs, out in pairwise(widths))]

@@ -14,20 +14,23 @@ from otaflsim.learning.optimizers import Decay
 
 
 class PFedMe(FedAvg):
-    """A client finds v ≈ argmin f(v) + λ‖v − w‖²/2, moves its w towards v, and is tested with v."""
+    """pFedMe: each client fits a personal model v, and moves the shared weights w towards it.
+
+    The personal model is v ≈ argmin f(v) + λ‖v − w‖²/2. The client is tested with v.
+    """
 
     learning_rate: PositiveFloat = 0.005
-    """η, in w ← w − ηλ(w − v)."""
+    """The step size η of the local update w ← w − ηλ(w − v)."""
     momentum: Decay = 0.0
-    """The momentum of that step."""
+    """The momentum of the local update of w."""
     penalty: PositiveFloat = 15.0
-    """λ."""
+    """The weight λ of the penalty that holds v near w."""
     personal_steps: PositiveInt = 5
-    """Steps on v for each batch."""
+    """The number of gradient steps on the personal model v for each batch."""
     personal_rate: PositiveFloat = 0.01
-    """Their size."""
+    """The step size of the gradient steps on v."""
     server_rate: PositiveFloat = 1.0
-    """β, the share of the mean change that the server takes."""
+    """The factor β by which the server multiplies the clients' mean change."""
 
     def train(self, cohort: Cohort, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         end, loss, _ = self._visit(cohort, weights)
@@ -46,7 +49,10 @@ class PFedMe(FedAvg):
     def _visit(
         self, cohort: Cohort, weights: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The local w [n, d], the losses [n] and the personal v [n, d]."""
+        """Train for one round.
+
+        Return the local w [n, d], the losses [n] and the personal v [n, d].
+        """
         personal = weights
 
         def envelope_gradient(w: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:

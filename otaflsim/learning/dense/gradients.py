@@ -1,4 +1,4 @@
-"""The gradients of n clients in S runs. A large layer's stays a sum of products δᵀx."""
+"""The gradients of n clients in S runs. That of a large layer is kept as a sum of products δᵀx."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from otaflsim.learning.dense.inputs import of_runs
 from otaflsim.learning.engine.gradients import Gradient, Outer
 
 _FORMED_ENTRIES = 2**22
-# A squared norm that is so small a share of its terms has lost too many digits.
+# A squared norm below this fraction of its terms has lost too many digits to cancellation.
 _LEAST_SHARE = 1e-2
 
 
@@ -47,7 +47,7 @@ class Gradients:
     @cached_property
     @torch.no_grad()
     def norms(self) -> Tensor:
-        """‖g‖ [S, n]. For products it follows from ‖δᵀx‖² = Σ δδᵀ ⊙ xxᵀ."""
+        """The norms ‖g‖ [S, n]. For a layer kept as products, ‖δᵀx‖² = Σ δδᵀ ⊙ xxᵀ."""
         squares, lengths, terms = [], [], []
         for layer in self.layers:
             if isinstance(layer, Formed):
@@ -83,7 +83,7 @@ class Gradients:
         return torch.cat(parts, 2)
 
     def formed(self, run: int) -> Iterator[tuple[slice, Tensor]]:
-        """Form one run's gradients [few, d], and give each part with its place."""
+        """Yield one run's explicit gradients [few, d] in groups of clients, with their slice."""
         parts: list[Tensor | list[Outer]] = []
         for layer in self.layers:
             if isinstance(layer, Formed):
@@ -103,7 +103,7 @@ class Gradients:
 
     @cached_property
     def size(self) -> int:
-        """d."""
+        """The number d of parameters."""
         return sum(outputs * (inputs + 1) for outputs, inputs in self.shapes)
 
     def _of(self, run: int, values: Tensor) -> Tensor:

@@ -17,7 +17,10 @@ _GRAM_SAMPLES = 512
 
 
 def keeps_grams(sizes: Sequence[int], inputs: int) -> bool:
-    """Whether clients of these ``sizes`` keep Gram matrices, which never outgrow the samples."""
+    """Return whether clients of these ``sizes`` keep Gram matrices.
+
+    They do so only if those take no more memory than the samples.
+    """
     entries = sum(size**2 for size in sizes)
     return entries <= min(_GRAM_SAMPLES**2 * len(sizes), inputs * sum(sizes))
 
@@ -43,28 +46,28 @@ class Pool:
 class Rows:
     """Some samples of n clients, which all S runs share.
 
-    The first layer's products pass over the samples themselves. For the small products that
-    follow, each client is padded to r rows with repeats that have no share in the loss.
+    The first layer's products use the samples without padding. For the small products that follow,
+    each client is padded to r rows with repeated samples, which have no weight in the loss.
     """
 
     def __init__(self, pool: Pool, clients: Sequence[int], chosen: Sequence[np.ndarray]) -> None:
-        """``chosen`` says where each client's samples lie in its own data."""
+        """Select the samples at the rows ``chosen`` of each client's own data."""
         self._pool, self._clients = pool, list(clients)
         sizes, local = np.array([len(own) for own in chosen]), np.concatenate(chosen)
         self.count, self.rank = len(sizes), int(sizes.max())
-        """n and r."""
+        """The number n of clients, and the number r of rows that each is padded to."""
         self._samples = local + self._pool.starts[self._clients].repeat(sizes)
         places, self._counts = np.arange(self.rank), sizes[:, None]
         ends = self._counts.cumsum(0)
         self._source = np.minimum(ends - self._counts + places, ends - 1).clip(0)
-        """[n, r]: which of the samples each row is."""
+        """The index [n, r] of the sample that fills each row."""
         self._local, self._index = local[self._source], self._samples[self._source]
         self._is_padded = len(local) < self._source.size
         self._grams: dict[Rows | None, Tensor] = {}
 
     @cached_property
     def x(self) -> Tensor:
-        """[samples, I], with no padding."""
+        """The inputs [samples, I], with no padding."""
         return _taken(self._pool.x, self._samples)
 
     @cached_property
@@ -74,7 +77,7 @@ class Rows:
 
     @cached_property
     def share(self) -> Tensor:
-        """[n, r]: the weight of each row in its client's mean."""
+        """The weight [n, r] of each row in its client's mean."""
         return to_device_of(self._pool.x, (np.arange(self.rank) < self._counts) / self._counts)
 
     def padded(self, runs: int = 1) -> Tensor:
@@ -94,7 +97,7 @@ class Rows:
 
     @staticmethod
     def affine_of_all(batches: Sequence["Rows"], weight: Tensor, bias: Tensor) -> list[Tensor]:
-        """Do as `affine` for ``batches`` of one pool, in one product that takes a sample once."""
+        """Apply `affine` to ``batches`` of one pool, in one product that takes each sample once."""
         used = np.unique(np.concatenate([rows._samples for rows in batches]))
         z = times_transposed(_taken(batches[0]._pool.x, used), weight.flatten(0, 1))
         z = z.add_(bias.flatten()).unflatten(1, bias.shape).transpose(0, 1)
@@ -114,7 +117,7 @@ class Rows:
         return times_transposed(outputs.T, self.x.T).unflatten(0, (*delta.shape[:2], -1))
 
     def of_run(self, run: int) -> Tensor:
-        """Return [n, r, I]."""
+        """Return the padded samples [n, r, I], which are the same in every run."""
         return self.padded()
 
     def _gram(self, other: Self) -> Tensor:

@@ -23,15 +23,16 @@ class Architecture:
     shapes: list[tuple[int, int]]
     """Each layer's (O, I)."""
     activations: list[list[Callable[[Tensor], Tensor]]]
-    """What follows each of them."""
+    """The activation functions that follow each layer."""
     scalings: set[int]
-    """The layers that only scale and shift each value, as a LayerNorm ends. Their I is 1."""
+    """The layers that only scale and shift each value, as the end of a LayerNorm does. Their I is
+    1."""
     has_grams: bool
     """Whether the Gram matrices of the first layer's inputs are computed once for the whole run."""
 
     @classmethod
     def of(cls, modules: Sequence[nn.Module], x: Tensor, has_grams: bool) -> Self | None:
-        """Describe ``modules`` that follow one another, if they are such a network for ``x``."""
+        """Describe the sequence ``modules`` for inputs ``x``, or return None if it is not dense."""
         found, is_flat = cls([], [], set(), has_grams), x.ndim == 2
         for module in modules:
             # Removing a pruning or a weight norm leaves a layer whose bias comes first.
@@ -56,14 +57,14 @@ class Architecture:
         return found if found.shapes else None
 
     def is_factored(self, depth: int, rank: int, *, second_order: bool) -> bool:
-        """Whether that layer's gradient on ``rank`` samples is cheaper as its two factors."""
+        """Return whether a layer's gradient on ``rank`` samples is cheaper as its two factors."""
         outputs, inputs = self.shapes[depth]
         if depth == 0:  # a Gram matrix costs r·r·I, and the weight's gradient r·O·I
             return rank <= min(inputs, outputs * (64 if self.has_grams else 2))
         return not second_order and 2 * rank * (inputs + outputs) < inputs * outputs
 
     def values_of_client(self, rank: int, *, second_order: bool) -> int:
-        """About how many values a pass over ``rank`` samples forms for one client."""
+        """Return about how many values a pass over ``rank`` samples forms for one client."""
         # A formed first layer has a copy of the samples in each run. Otherwise the runs share one.
         inputs, is_shared = self.shapes[0][1], self.is_factored(0, rank, second_order=False)
         return rank * (rank + inputs // 16 if is_shared else inputs) + sum(
@@ -91,7 +92,7 @@ class Shared(NamedTuple):
 class Pass(NamedTuple):
     inputs: list[Rows | Hidden]
     outputs: list[Tensor]
-    """Each layer's [S·n, r, O], before its activation."""
+    """Each layer's outputs [S·n, r, O], before its activation."""
     result: Tensor
 
 
@@ -193,7 +194,7 @@ class Network:
         return replace(self, layers=layers)
 
     def meta_gradient(self, passes: Sequence[Pass], loss: Tensor) -> Gradients:
-        """Differentiate the ``loss`` after some steps by the weights before them, which are these.
+        """Differentiate the ``loss`` after some steps by this network's weights, before the steps.
 
         A shared first layer's gradient has a term for each of the ``passes`` that used it.
         """

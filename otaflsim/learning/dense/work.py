@@ -23,9 +23,11 @@ from otaflsim.learning.dense.inputs import Pool, Rows, keeps_grams
 from otaflsim.learning.dense.network import Architecture, Network, Shared
 from otaflsim.learning.evaluation import PERSONALISED
 
-# A chunk's values in one run: what stays near a CPU's cache, and what keeps a GPU busy.
+# The values that a chunk may hold in one run: few enough for a CPU's cache, and enough to keep a
+# GPU busy.
 _CPU_VALUES, _GPU_VALUES = 2**20, 2**24
-# Padding may add this share to a chunk's values, and as many as cost about as much as a new chunk.
+# Padding may add this fraction to a chunk's values, plus as many values as cost about the same as
+# starting a new chunk.
 _PADDING_SHARE, _CPU_PADDING, _GPU_PADDING = 0.2, 2**16, 2**22
 _CHUNK_COPIES = 6
 
@@ -49,7 +51,7 @@ class Computed(NamedTuple):
 
 
 class DenseWork:
-    """Does as `Algorithm.local` and `Algorithm.predict` do, with the same batches."""
+    """Computes the results of `Algorithm.local` and `Algorithm.predict`, with the same batches."""
 
     def __init__(
         self,
@@ -79,7 +81,7 @@ class DenseWork:
         return cls(architecture, algorithm, task, data)
 
     def values_of_run(self, clients: int) -> int:
-        """About how many values one more run holds, in a round of so many clients or in a test."""
+        """Return about how many values one more run holds, in a round or in a test."""
         passes = getattr(self.algorithm, "inner_steps", 0) + 1
         rank = min(self.algorithm.samples_per_pass(self._task), max(self._sizes))
         tested = sum(map(len, chain(self._data.test, self._data.validation or ())))
@@ -89,7 +91,7 @@ class DenseWork:
         return 2 * passes * clients * self._values(rank) + outputs + _CHUNK_COPIES * chunk
 
     def chunks_of_round(self, clients: Sequence[int], most: int) -> Iterator[list[int]]:
-        """Cut ``clients`` into chunks of at ``most`` so many, whose batches are of like size."""
+        """Split ``clients`` into chunks of at most ``most``, whose batches are of similar size."""
         size = self.algorithm.batch_size
         ranks = {
             c: self._sizes[c] if size == "full" else min(self._sizes[c], size) for c in clients
@@ -97,7 +99,7 @@ class DenseWork:
         return self._chunks(ranks, most)
 
     def chunks_of_tests(self, most: int) -> Iterator[list[int]]:
-        """Cut all clients likewise, by the samples that they adapt on and are tested on."""
+        """Split all clients into chunks of similar numbers of adaptation and test samples."""
         adapted_on = np.minimum(self._sizes, self.algorithm.adapt_samples or max(self._sizes))
         ranks = dict(enumerate(np.maximum(adapted_on, self._held_out.sizes).tolist()))
         return self._chunks(ranks, most)
@@ -155,7 +157,7 @@ class DenseWork:
         return Pool(both or data.test)
 
     def _rows_of_test(self, clients: tuple[int, ...]) -> tuple[Rows, Rows]:
-        """They are kept, and with them the Gram matrix of the two."""
+        """Return the clients' adaptation and test rows, cached along with their Gram matrix."""
         if clients not in self._tests:
             key, count, sizes = self._task.key, self.algorithm.adapt_samples, self._sizes
             own = [
@@ -176,7 +178,10 @@ class DenseWork:
         return self._architecture.values_of_client(rank, second_order=self._is_maml)
 
     def _chunks(self, ranks: dict[int, int], most: int) -> Iterator[list[int]]:
-        """The cut does not depend on the number of runs, so neither does the order of the sums."""
+        """Split clients into chunks by their numbers of rows, ``ranks``.
+
+        The split does not depend on the number of runs, so neither does the order of the sums.
+        """
         room = self._room if self._is_on_cpu else max(self._room, _GPU_VALUES)
         free = _CPU_PADDING if self._is_on_cpu else _GPU_PADDING
         values = {rank: self._values(rank) for rank in set(ranks.values())}

@@ -1,4 +1,4 @@
-"""One model, computed for many clients at once, each with weights of its own."""
+"""The gradient engine runs one model for many clients at once, each with its own weights."""
 
 from otaflsim.learning.engine.engine import Engine
 

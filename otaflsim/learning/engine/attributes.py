@@ -1,4 +1,4 @@
-"""What a module's forward pass keeps in its buffers and plain attributes."""
+"""Finds the state that a module's forward pass keeps in its buffers and plain attributes."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -26,9 +26,11 @@ class Kept:
     """The buffers and attributes that a forward pass changes, by name."""
 
     state: dict[str, Tensor] = field(default_factory=dict)
-    """The first values of those that one pass hands to the next. Each client has its own."""
+    """The initial values of those that carry over from one pass to the next. Each client has its
+    own copy."""
     scratch: Collection[str] = ()
-    """Those that a pass can make again, such as a cache or a pruned layer's ``weight``."""
+    """The names of those that a pass can recompute, such as a cache or a pruned layer's ``weight``.
+    """
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -56,16 +58,17 @@ def owner(module: nn.Module, name: str) -> tuple[nn.Module, str]:
 
 
 def have_same_form(old: object, new: object) -> bool:
-    """Whether both are numbers, or both tensors of one shape."""
+    """Return whether both values are numbers, or both are tensors of the same shape."""
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         return old.shape == new.shape
     return isinstance(old, _NUMBERS) and isinstance(new, _NUMBERS)
 
 
 def find_kept(module: nn.Module, sample: Tensor, known: Mapping[str, Tensor]) -> Kept:
-    """Watch a copy train and predict twice. ``known`` is the state that its names declare.
+    """Find what the module keeps between passes, by letting a copy train and predict twice.
 
-    Only the form of ``sample`` is read, so a run and its loaded model find the same.
+    ``known`` is the state that the buffers' names already declare. Only the shape and type of
+    ``sample`` are read, so a run and its loaded model find the same state.
     """
     probe, watch = sharing_frozen(module), _Watch()
     with torch.no_grad():  # an average of the weights would not move at their first values
@@ -109,9 +112,10 @@ def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
 
 @contextmanager
 def restored(module: nn.Module, left: dict[str, Any]) -> Iterator[None]:
-    """Undo what a pass assigns, so that the next client sees nothing of it.
+    """Undo the assignments that a pass makes to attributes, so that the next client sees none.
 
-    The values go to ``left``, where the steps of a number add up as if it had been kept.
+    The assigned values are stored in ``left``. There the increments of a counter add up, as if it
+    had been kept.
     """
     before = attributes(module)
     tables = [(t, dict(t)) for _, layer in _layers(module) for t in (vars(layer), layer._buffers)]
@@ -139,7 +143,7 @@ def _passes(sample: Tensor) -> Iterator[tuple[int, bool, Tensor]]:
 
 
 def _reads(module: nn.Module, name: str, sample: Tensor) -> bool:
-    """Whether a pass uses the number that it finds in ``name``, other than to add to it."""
+    """Return whether a pass uses the number in the attribute ``name``, other than to add to it."""
     probe = sharing_frozen(module)
     setattr(*owner(probe, name), _Unreadable())
     with suppress(Exception):
@@ -162,7 +166,7 @@ class _Unreadable:
 
 
 class _Watch:
-    """The names that passes have bound anew, changed in value, and read before binding them."""
+    """Records the attributes that passes have reassigned, changed in value, and read first."""
 
     def __init__(self) -> None:
         self.rebound: set[str] = set()
@@ -192,7 +196,7 @@ class _Watch:
 
 
 def _layers(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """TorchScript keeps a layer's attributes out of reach."""
+    """Return the named layers, except TorchScript's, whose attributes are out of reach."""
     return [(p, m) for p, m in module.named_modules() if not isinstance(m, torch.jit.ScriptModule)]
 
 
@@ -206,6 +210,6 @@ def _differ(old: Any, new: Any) -> bool:
 
 
 def _as_state(first: Any, last: Tensor, real: Tensor) -> Tensor:
-    """Return ``first`` on the device of ``real``, and in its precision unless it counts."""
+    """Return ``first`` on the device of ``real``, and in its precision unless it is an integer."""
     dtype = real.dtype if last.is_floating_point() else last.dtype
     return torch.as_tensor(first, dtype=dtype, device=real.device).detach()

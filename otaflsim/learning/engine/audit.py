@@ -1,4 +1,4 @@
-"""Holds the engine to plain torch, on a model that no test of this package has seen."""
+"""Checks the engine against plain torch on a user's model, which no test here has seen."""
 
 import random
 import warnings
@@ -24,7 +24,8 @@ Passes = list[tuple[Tensor, Tensor]]
 """The weights [d] and the inputs of each of a client's training passes."""
 
 _KEY = Key(0).child("audit")
-# Errors count from this share of a tensor's own norm, plus this share of all tensors' norm.
+# A difference is an error if it exceeds the first fraction of a tensor's own norm plus the second
+# fraction of the norm of all tensors.
 _OWN, _ALL = 1e-3, 1e-5
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
 _TEST = "its outputs in a test"
@@ -37,7 +38,8 @@ _REMEDY = (
 def audit(module: nn.Module, x: Tensor, *, second_derivatives: bool) -> None:
     """Refuse a ``module`` on the CPU whose gradient or outputs for ``x`` the engine gets wrong.
 
-    A client takes two passes, at other weights, since at the first a stale copy looks right.
+    A client takes two passes, both at perturbed weights, because at the initial weights a stale
+    copy of them would look right.
     """
     engine = Engine(module, compiled=False, sample=x, traces=False)
     if engine.concurrent:  # the batched layers round otherwise, and draw other dropout masks
@@ -57,7 +59,7 @@ def audit(module: nn.Module, x: Tensor, *, second_derivatives: bool) -> None:
 
 def _compare(engine: Engine, passes: Passes) -> None:
     fresh, used, again = (engine.module_with(engine.weights(), engine.buffers()) for _ in range(3))
-    with _refusing("fails in training mode", "mend its forward pass or its hooks"):
+    with _refusing("fails in training mode", "correct its forward pass or its hooks"):
         plain = _by_torch(engine, used, passes)
     with _refusing("cannot be run on each client's own weights", _REMEDY):
         wrong = _first_difference(_by_engine(engine, passes), plain)
@@ -82,7 +84,7 @@ def _compare(engine: Engine, passes: Passes) -> None:
 
 
 def _moved(engine: Engine, number: int) -> Tensor:
-    """The weights [d], each tensor shifted by a tenth of its rms."""
+    """Return the weights [d], with noise of a tenth of its rms added to each tensor."""
     weights = engine.weights()
     noise = torch.from_numpy(_KEY.child(number).numpy().standard_normal(engine.size, np.float32))
     for place in engine.layout.values():
@@ -113,7 +115,7 @@ def _by_torch(engine: Engine, module: nn.Module, passes: Passes) -> dict[str, Te
 
 
 def _pair_draws(parameter: Tensor, key: Key) -> None:
-    """Let the hooks on its gradient draw what they draw in the engine."""
+    """Seed the hooks on a parameter's gradient, so that they draw the same as in the engine."""
     before, after = gradient_hooks(parameter)
     if parameter._backward_hooks:
         parameter._backward_hooks.clear()
@@ -149,7 +151,7 @@ def _differentiate_twice(engine: Engine, weights: Tensor, x: Tensor) -> None:
 
 
 def _projected(outputs: Tensor) -> Tensor:
-    """A scalar that depends on every output."""
+    """Return a scalar that depends on every output."""
     outputs = as_real(outputs)
     direction = _KEY.child("direction").numpy().standard_normal(tuple(outputs.shape))
     return (outputs * torch.from_numpy(direction).to(outputs)).sum()

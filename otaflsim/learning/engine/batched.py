@@ -1,4 +1,4 @@
-"""A model of known layers and functions, for many clients at a time."""
+"""Runs a model of known layers and functions for many clients at a time."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
@@ -19,7 +19,7 @@ from otaflsim.learning.engine.tracing import Unbatchable, trace
 _CPU_TILE = 256
 _DENSE_TILE = 2048
 _ACCELERATOR_TILE = 8192
-# The share of further samples that is worth the passes which padding spares on a CPU.
+# On a CPU, padding may add this fraction of samples, in return for the passes that it saves.
 _CPU_PADDING = 0.05
 
 
@@ -38,14 +38,14 @@ class Batched:
 
     @classmethod
     def of_sequence(cls, model: nn.Module, *, compiled: bool) -> Self | None:
-        """For a plain ``nn.Sequential`` of known layers; None for any other model."""
+        """Return the batched form of a plain ``nn.Sequential`` of known layers, or else None."""
         if (modules := sequence_in(model)) is None:
             return None
         return cls(*[Layers(modules, model, compiled=compiled)] * 2)
 
     @classmethod
     def traced(cls, model: nn.Module, *, compiled: bool) -> Self:
-        """Raises `Unbatchable` for a model that has no such form."""
+        """Trace the model into its batched form. Raise `Unbatchable` if it has none."""
         graphs = (trace(model, training=training) for training in (True, False))
         training, testing = (Graph(graph, model, compiled=compiled) for graph in graphs)
         if any(layer.draws for layer in testing.layers):
@@ -54,13 +54,16 @@ class Batched:
 
     @property
     def chain(self) -> list[nn.Module]:
-        """The modules that follow one another, if training and tests run just those."""
+        """The model's modules in sequence, if training and tests run exactly those.
+
+        Otherwise empty.
+        """
         training, testing = (program.chain for program in self.programs.values())
         forms = [[(repr(m), *map(id, m.parameters())) for m in run] for run in (training, testing)]
         return training if forms[0] == forms[1] else []
 
     def kernel_use(self) -> set[bool]:
-        """Whether the kernel computed it, for each fused layer that has run."""
+        """Return whether the compiled kernel was used, for each fused layer that has run."""
         layers = (layer for program in self.programs.values() for layer in program.layers)
         fused = (layer for layer in layers if isinstance(layer, PooledConvolution))
         return {layer.used_kernel for layer in fused if layer.used_kernel is not None}
@@ -84,7 +87,10 @@ class Batched:
         return join(outputs).contiguous()
 
     def _padded(self, clients: Clients, x: Tensor, sizes: Sequence[int]) -> Tensor:
-        """Unequal clients in one pass: each repeats its last sample, and those outputs are cut."""
+        """Run clients of unequal size in one pass.
+
+        Each is padded with its last sample, and the outputs of the padding are dropped.
+        """
         places, counts = np.arange(max(sizes)), np.array(sizes)[:, None]
         ends = np.array(list(accumulate(sizes)))[:, None]
         rows = np.minimum(ends - counts + places, ends - 1).clip(0).ravel()
@@ -96,7 +102,7 @@ class Batched:
 
 
 def _blocks(sizes: Sequence[int], tile: int) -> Iterator[tuple[int, int]]:
-    """Runs of (clients, samples each). Only a run of one client may exceed ``tile`` samples."""
+    """Yield blocks as (clients, samples each). Only a block of one client may exceed ``tile``."""
     for size, run in groupby(sizes):
         count, most = len(list(run)), max(1, tile // max(1, size))
         for start in range(0, count, most):

@@ -10,7 +10,7 @@ from otaflsim.learning.engine.tracing import Unbatchable
 
 
 class Borrowing:
-    """Does as `torch.func.functional_call` on a copy, but finds each tensor's places only once."""
+    """Acts as `torch.func.functional_call` on a copy, but looks up each tensor's places once."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = sharing_frozen(module)

@@ -1,4 +1,4 @@
-"""What a few clients bring to one pass through the model."""
+"""The weights, statistics and random keys of the clients in one pass through the model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -29,9 +29,10 @@ class Clients:
     keys: Sequence[Key]
     training: bool
     steps: dict[str, Outer] = field(default_factory=dict)
-    """What is added to some of the matrices in ``weights``."""
+    """The low-rank gradient steps that are added to some of the matrices in ``weights``."""
     tape: list[Tap] | None = None
-    """Where dense layers note their uses, if their gradients are to be taken from those."""
+    """The list in which dense layers record their inputs and outputs, if their gradients are to be
+    computed from those."""
     first: int = 0
     """The first client's place in the chunk."""
     generators: list[torch.Generator] = field(default_factory=list)
@@ -41,7 +42,7 @@ class Clients:
         return len(self.keys)
 
     def split(self, counts: list[int]) -> list["Clients"]:
-        """Consecutive groups of ``counts`` clients, as views."""
+        """Split the clients into consecutive groups of ``counts`` clients, as views."""
         if len(counts) == 1:
             return [self]
         weights = {name: split(value, counts) for name, value in self.weights.items()}

@@ -30,7 +30,7 @@ class Kernel:
     pooled: tuple[int, ...]
 
     def __call__(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        """y, with ``bias`` [n, O] added."""
+        """Return the pooled convolution y, with ``bias`` [n, O] added."""
         return _ConvPool.apply(self, x.contiguous(), w, bias)
 
     def forward(
@@ -52,7 +52,7 @@ class Kernel:
         return out
 
     def partial(self, clients: int, corners: Tensor, x: Any, w: Any, g: Any) -> Tensor:
-        """The derivative of ⟨g, y⟩ with respect to whichever of x, w and g is None."""
+        """Return the derivative of ⟨g, y⟩ with respect to whichever of x, w and g is None."""
         if x is None:
             return self.input_gradient(w, g, corners)
         if w is None:
@@ -73,7 +73,7 @@ class Kernel:
 def kernel_for(
     image: tuple[int, ...], filters: tuple[int, ...], padding: tuple[int, ...]
 ) -> Kernel | native.Unavailable | None:
-    """The kernel for images (H, W, C) and filters (O, C, KH, KW); None if they do not suit it."""
+    """Return the kernel for images (H, W, C) and filters (O, C, KH, KW), or None if none suits."""
     (height, width, channels), (outputs, inputs, rows, columns) = image, filters
     pooled = (
         (height + 2 * padding[0] - rows + 1) // 2,
@@ -113,7 +113,7 @@ class _ConvPool(torch.autograd.Function):
 
 
 def _rows(w: Tensor) -> tuple[Tensor, int]:
-    """``w`` with each client's weights contiguous, and the stride between clients."""
+    """Return ``w`` with each client's weights contiguous, and the stride between clients."""
     w = w if w[0].is_contiguous() else w.contiguous()
     return w, w.stride(0)
 

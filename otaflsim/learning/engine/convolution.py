@@ -20,7 +20,7 @@ class Grouped:
 
     @classmethod
     def of(cls, conv: Any, x: Tensor, w: Tensor, clients: int) -> Self | None:
-        """For the module ``conv``; None if it pads its two sides unequally."""
+        """Describe the module ``conv``, or return None if it pads its two sides unequally."""
         padding = conv.padding
         if isinstance(padding, str):
             pairs = zip(conv.dilation, conv.kernel_size, strict=True)

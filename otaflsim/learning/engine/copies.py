@@ -54,12 +54,12 @@ def has_gradient_hooks(module: nn.Module) -> bool:
 
 
 def was_detached(tensor: Tensor) -> bool:
-    """Whether ``tensor`` is the copy of one computed from weights, which it no longer follows."""
+    """Return whether ``tensor`` is a detached copy of a tensor that was computed from weights."""
     return hasattr(tensor, _DETACHED)
 
 
 class _Detaching(TorchFunctionMode):
-    """torch refuses to copy a computed tensor, such as a pruned layer's ``weight``."""
+    """Copies a computed tensor, such as a pruned layer's ``weight``, which torch refuses to do."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not Tensor.__deepcopy__ or args[0].is_leaf:

@@ -1,4 +1,4 @@
-"""The engine: flat weights in, differentiable outputs out."""
+"""The gradient engine, which maps the clients' flat weights to differentiable outputs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -39,8 +39,9 @@ class Engine:
     """
 
     size: int
-    """d, the number of trainable parameters. Tied ones count once and complex ones twice. Frozen
-    ones are constants, which all clients and all copies of the module in here share."""
+    """The number d of trainable parameters. Tied ones count once, and complex ones twice. Frozen
+    parameters are constants, which all clients and all of the engine's copies of the module share.
+    """
     layout: dict[str, slice]
     """Each trainable parameter's place in the flat weights."""
     buffer_layout: dict[str, slice]
@@ -49,7 +50,8 @@ class Engine:
     concurrent: bool
     """Whether several threads may call `forward` at once."""
     slow_because: str
-    """Why the model runs client by client, as "it ..."; empty if it does not."""
+    """The reason why the model runs client by client, as a clause that starts with "it". It is
+    empty if the model is batched."""
 
     def __init__(
         self,
@@ -60,9 +62,11 @@ class Engine:
         trusted: bool = False,
         traces: bool = True,
     ) -> None:
-        """A ``sample`` batch shows the order of the `layers` and what a pass keeps.
+        """Choose the fastest route that computes ``module`` correctly.
 
-        If the engine ``traces``, a fast route is checked on it, unless tracing is ``trusted``.
+        A ``sample`` batch reveals the order of the `layers`, and the state that a pass keeps. With
+        ``traces``, a fast route is tried and checked on that batch. With ``trusted``, the traced
+        route is used without the check.
         """
         self._module, self._sample = sharing_frozen(module), sample
         self._run = route_for(
@@ -102,9 +106,9 @@ class Engine:
 
     @property
     def chain(self) -> list[nn.Module]:
-        """The model as modules that follow one another, and own all its weights in their order.
+        """The model as a sequence of modules that own all its weights, in the same order.
 
-        It is empty if the model is anything else, or has frozen or tied weights.
+        The list is empty if the model is not such a sequence, or has frozen or tied weights.
         """
         modules = self._run.chain if isinstance(self._run, Batched) else []
         owned = [p for module in modules for p in module.parameters() if p.requires_grad]
@@ -112,7 +116,7 @@ class Engine:
 
     @property
     def convolution(self) -> Literal["compiled", "torch"] | None:
-        """What computed the layers that the kernel covers, here or in a `part`.
+        """Whether the compiled kernel or torch computed the convolutions, here or in a `part`.
 
         It is None if the model has none, and until a pass has shown whether the kernel can be used.
         """
@@ -122,7 +126,7 @@ class Engine:
         return None if not used else "compiled" if all(used) else "torch"
 
     def part(self, module: nn.Module, sample: Tensor) -> Self:
-        """An engine for a part of this model, whose passes count towards `convolution`."""
+        """Return an engine for a part of this model, whose passes count towards `convolution`."""
         engine = type(self)(module, compiled=self.compiled, sample=sample, trusted=self.concurrent)
         self._batched += engine._batched
         self._looped += engine._looped
@@ -139,7 +143,7 @@ class Engine:
 
     @torch.no_grad()
     def activations(self, x: Tensor) -> int:
-        """The values that the layers put out for one sample like the rows of ``x``."""
+        """Count the values that the layers output for one sample like the rows of ``x``."""
         module, sizes = sharing_frozen(self._module).eval(), [2 * x[0].numel()]
         for layer in module.modules():
             layer.register_forward_hook(
@@ -150,23 +154,26 @@ class Engine:
         return sum(sizes) // 2
 
     def weights(self) -> Tensor:
-        """A copy of the module's trainable parameters, [d]."""
+        """Return a copy of the module's trainable parameters, [d]."""
         return self._flatten(self._weights.values())
 
     def weights_of(self, module: nn.Module) -> Tensor:
-        """The trainable parameters [d] of another module of this kind, on its own device."""
+        """Return the trainable parameters [d] of another module of this kind, on its own device."""
         return torch.cat([weight.flatten() for weight in _trainable(module).values()])
 
     def buffers(self) -> Tensor:
-        """A copy of the module's running statistics, [b]."""
+        """Return a copy of the module's running statistics, [b]."""
         return self._flatten(self._buffers.values())
 
     def module_with(self, weights: Tensor, buffers: Tensor) -> nn.Module:
-        """A copy of the module that holds ``weights`` [d] and ``buffers`` [b]."""
+        """Return a copy of the module that holds ``weights`` [d] and ``buffers`` [b]."""
         return self._fill(copied(self._module), weights, buffers)
 
     def modules_with(self, weights: Iterable[Tensor], buffers: Iterable[Tensor]) -> nn.ModuleList:
-        """As `module_with`, for each row. They share one copy of the frozen parameters."""
+        """Return a module for each row, as `module_with` does.
+
+        The modules share one copy of the frozen parameters.
+        """
         first, rows = copied(self._module), zip(weights, buffers, strict=True)
         return nn.ModuleList(self._fill(sharing_frozen(first), *row) for row in rows)
 
@@ -180,7 +187,7 @@ class Engine:
         training: bool,
         keys: Sequence[Key],
     ) -> Tensor:
-        """The outputs [total, ...] for ``x`` [total, ...], twice differentiable.
+        """Return the outputs [total, ...] for ``x`` [total, ...]. They are twice differentiable.
 
         ``x`` holds client 0's ``sizes[0]`` samples, then client 1's, and so on. Client i uses
         ``weights[i]`` of [n, d], draws from ``keys[i]``, and reads ``buffers[i]`` of [n, b], which
@@ -196,7 +203,7 @@ class Engine:
         return self._run(clients, x, sizes)
 
     def by_name(self, weights: Tensor | Weights) -> Weights:
-        """Flat ``weights`` [n, d] as views, which need no gradient."""
+        """Return flat ``weights`` [n, d] as detached views, by parameter name."""
         if isinstance(weights, Weights):
             return weights
         return Weights(_split(weights.detach(), self._weights))
@@ -211,7 +218,7 @@ class Engine:
         buffers: Tensor,
         keys: Sequence[Key],
     ) -> tuple[Gradient, Tensor]:
-        """The gradients of the ``loss`` [n] of `forward`'s training outputs, and that loss."""
+        """Return the gradients of the ``loss`` [n] of the training outputs, and that loss."""
         _require_matching(x, sizes, *weights.dense.values(), buffers, keys)
         free = (name for name in weights.dense if name not in self._run.taped)
         leaves = {name: weights.dense[name].detach().requires_grad_() for name in free}
@@ -220,7 +227,7 @@ class Engine:
         clients = Clients(weights.dense | leaves, statistics, keys, True, weights.steps, tape)
         losses = loss(self._run(clients, x, sizes))
         sources = [*leaves.values(), *(tap.y for tap in tape)]
-        # A backward hook may draw.
+        # A backward hook may draw random numbers.
         may_draw = self._run.has_looped if isinstance(self._run, Mapped) else not self.concurrent
         with seeded_globally(keys[0].child("back"), x.device) if may_draw else nullcontext():
             found = iter(torch.autograd.grad(losses.sum(), sources, materialize_grads=True))
@@ -272,7 +279,11 @@ def _layout(tensors: Mapping[str, Tensor]) -> dict[str, slice]:
 
 
 def _split(flat: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Views [n, *shape] of ``flat``. Its gradient is one concatenation; slices would each pad."""
+    """Split ``flat`` into views [n, *shape] by name.
+
+    The gradient of a split is one concatenation, whereas that of each slice would be padded to full
+    size.
+    """
     parts = flat.split_with_sizes([tensor.numel() for tensor in like.values()], dim=1)
     return {
         name: part.view(flat.shape[0], *tensor.shape)

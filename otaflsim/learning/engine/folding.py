@@ -24,7 +24,7 @@ class FoldedNorm(PooledConvolution):
 
     @staticmethod
     def starts(modules: Sequence[Any]) -> bool:
-        """Whether the first three modules fold, and their patches are small enough to gain."""
+        """Return whether the first three modules fold, and have patches small enough to gain."""
         if len(modules) < 3:
             return False
         conv, norm, pool = modules[:3]

@@ -12,12 +12,15 @@ _SMALL_MATRIX = 2**13
 
 
 def suits_onednn(x: Tensor, multiplications: int) -> bool:
-    """On AMD processors its large products take half the time of torch's default, MKL."""
+    """Return whether to use oneDNN for this product.
+
+    On AMD processors its large products take half the time of torch's default, MKL.
+    """
     return _ONEDNN and x.is_cpu and x.dtype == torch.float32 and multiplications >= _LARGE_PRODUCT
 
 
 def times_transposed(x: Tensor, w: Tensor) -> Tensor:
-    """x·wᵀ for ``x`` [..., I] and ``w`` [O, I], without a derivative."""
+    """Return x·wᵀ for ``x`` [..., I] and ``w`` [O, I], without a derivative."""
     if suits_onednn(x, x.numel() * len(w)):
         return torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], "")
     return x.matmul(w.T)
@@ -32,7 +35,7 @@ def affine(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class Affine(torch.autograd.Function):
-    """x·wᵀ + bias. Autograd's own gradient of w is transposed, and slow to flatten."""
+    """Computes x·wᵀ + bias. Autograd's own gradient of w is transposed, and slow to flatten."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

@@ -26,7 +26,7 @@ class Outer(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """Consecutive groups of clients as one. Rows of zeros even out their ranks."""
+        """Join consecutive groups of clients into one. Rows of zeros even out their ranks."""
         if len(parts) == 1:
             return parts[0]
         rank = max(part.x.shape[1] for part in parts)
@@ -40,11 +40,11 @@ class Outer(NamedTuple):
         return rank * (inputs + outputs) < inputs * outputs
 
     def applied(self, rows: Tensor, plus: Tensor) -> Tensor:
-        """``plus`` + ``rows``·(δᵀx)ᵀ, for ``rows`` [n, m, I]."""
+        """Return ``plus`` + ``rows``·(δᵀx)ᵀ, for ``rows`` [n, m, I]."""
         return torch.baddbmm(plus, rows.bmm(self.x.mT), self.delta)
 
     def squared_norms(self) -> Tensor:
-        """‖δᵀx‖² = Σ δδᵀ ⊙ xxᵀ, [n]."""
+        """Return the squared norms ‖δᵀx‖² = Σ δδᵀ ⊙ xxᵀ, [n]."""
         grams = self.delta.bmm(self.delta.mT) * self.x.bmm(self.x.mT)
         return grams.sum((1, 2)).clamp_min(0)
 
@@ -67,7 +67,7 @@ class Gradient:
     """A tensor [n, *shape], or terms to add up, each with the first client that it covers."""
 
     def flat(self) -> Tensor:
-        """[n, d], with each entry written once."""
+        """Return the gradients as one tensor [n, d], in which each entry is written once."""
         some = next(iter(self.like.values()))
         widths = [w.shape[1:].numel() for w in self.like.values()]
         flat = empty(some, len(some), sum(widths))
@@ -76,7 +76,7 @@ class Gradient:
         return flat
 
     def step(self, weights: Weights, alpha: float) -> tuple[Weights, Tensor]:
-        """``weights`` − ``alpha``·g, and ‖g‖ [n]."""
+        """Return ``weights`` − ``alpha``·g, and the norms ‖g‖ [n]."""
         dense, steps, squares = dict(weights.dense), dict(weights.steps), []
         for name, part in self.parts.items():
             if outer := self._low_rank(name):

@@ -13,10 +13,10 @@ from otaflsim.learning.engine.modules import as_real, from_real, sharing_frozen
 
 
 class GradientHooks:
-    """Calls them as torch does: once in a backward pass, on the sum over all uses of a weight."""
+    """Calls gradient hooks as torch does: once per backward pass, on a weight's total gradient."""
 
     def __init__(self, module: nn.Module) -> None:
-        """The hooks belong to a private copy of ``module``, which takes each client's weights."""
+        """Take the hooks from a private copy of ``module``, which gets each client's weights."""
         self._parameters = dict(sharing_frozen(module).named_parameters())
 
     def __call__(

@@ -37,7 +37,7 @@ class Layer:
     draws = False
 
     def __init__(self, module: Any, names: Mapping[int, str], position: int) -> None:
-        """``names`` maps the id of each of the model's tensors to its name."""
+        """Wrap ``module``. ``names`` maps the id of each of the model's tensors to its name."""
         self.module = copy.copy(module)
         if hasattr(self.module, "inplace"):
             self.module.inplace = False
@@ -48,7 +48,7 @@ class Layer:
         return self.module.forward(x)
 
     def tensor(self, attribute: str, clients: Clients) -> Any:
-        """Each client's value of one of the module's tensors, [n, *shape], or None without it."""
+        """Return each client's value [n, *shape] of one of the module's tensors, or None."""
         own = getattr(self.module, attribute)
         if own is None:
             return None
@@ -62,7 +62,7 @@ class Layer:
         return not any(parameter.requires_grad for parameter in self.module.parameters())
 
     def stacked(self, attribute: str, clients: Clients) -> Any:
-        """The same, with the clients merged into its first axis."""
+        """Return the result of `tensor`, with the clients merged into the first axis."""
         value = self.tensor(attribute, clients)
         return None if value is None else value.flatten(0, 1)
 
@@ -100,7 +100,7 @@ class PooledConvolution(Layer):
     """A convolution and the 2×2 max-pooling after it, by the compiled kernel where it can be."""
 
     used_kernel: bool | None = None
-    """Whether the latest pass did; None before the first."""
+    """Whether the latest pass used the compiled kernel. It is None before the first pass."""
 
     def __call__(self, x: Tensor, clients: Clients) -> Tensor:
         weight, bias = self.tensor("weight", clients), self.tensor("bias", clients)
@@ -122,7 +122,7 @@ class PooledConvolution(Layer):
 
     @staticmethod
     def covers(conv: nn.Module, pool: nn.Module) -> bool:
-        """Whether the kernel computes these two modules."""
+        """Return whether the compiled kernel can compute these two modules."""
         return (
             type(conv) is nn.Conv2d
             and (conv.stride, conv.dilation, conv.groups) == ((1, 1), (1, 1), 1)
@@ -214,7 +214,10 @@ class StreamDropout(Layer):
 
 
 def layer_type(module: Any) -> type[Layer] | None:
-    """The batched form of ``module``, if it has one. A subclass may do anything, so it has none."""
+    """Return the batched form of ``module``, or None.
+
+    A subclass may do anything, so it has none.
+    """
     kind = type(module)
     if kind in _PER_SAMPLE or (kind is nn.Flatten and module.start_dim > 0):
         return Layer
@@ -227,7 +230,7 @@ def layer_type(module: Any) -> type[Layer] | None:
 
 
 def _convolve(conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """[n·B, C, ...] to [B, n·O, ...], with each client's ``weight`` and ``bias``."""
+    """Convolve ``x`` [n·B, C, ...] to [B, n·O, ...], with each client's ``weight`` and ``bias``."""
     n = len(weight)
     x, weight = _to_groups(x, n), weight.flatten(0, 1)
     bias = None if bias is None else bias.flatten()
@@ -255,7 +258,7 @@ def _convolve(conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
 
 
 def _is_one_window(conv: Any, x: Tensor) -> bool:
-    """Whether the filter has one position, at which it covers all of ``x``."""
+    """Return whether the filter has only one position, at which it covers all of ``x``."""
     if isinstance(conv.padding, str) or conv.groups > 1 or max(conv.dilation) > 1:
         return False
     axes = zip(x.shape[2:], conv.kernel_size, conv.padding, conv.stride, strict=False)
@@ -265,10 +268,10 @@ def _is_one_window(conv: Any, x: Tensor) -> bool:
 
 
 def _to_groups(x: Tensor, n: int) -> Tensor:
-    """[n·B, C, ...] to [B, n·C, ...]."""
+    """Rearrange [n·B, C, ...] as [B, n·C, ...]."""
     return x if n == 1 else x.unflatten(0, (n, -1)).transpose(0, 1).flatten(1, 2)
 
 
 def _from_groups(x: Tensor, n: int) -> Tensor:
-    """[B, n·C, ...] to [n·B, C, ...]."""
+    """Rearrange [B, n·C, ...] as [n·B, C, ...]."""
     return x if n == 1 else x.unflatten(1, (n, -1)).transpose(0, 1).flatten(0, 1)

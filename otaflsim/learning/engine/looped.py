@@ -1,4 +1,4 @@
-"""Any module, one client at a time."""
+"""Runs any module, one client at a time."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -53,12 +53,19 @@ def training_state(module: nn.Module) -> dict[str, Tensor]:
 
 
 class Looped:
-    """Calls the module itself. It borrows the global generators, so one thread at a time."""
+    """Calls the module itself for each client in turn.
+
+    It uses the global random generators, so only one thread may call it at a time.
+    """
 
     taped: frozenset[str] = frozenset()
 
     def __init__(self, module: nn.Module, cause: str = "", sample: Tensor | None = None) -> None:
-        """``cause`` says why it is not batched. A ``sample`` batch shows what else it keeps."""
+        """Wrap ``module``.
+
+        ``cause`` says why it is not batched. A ``sample`` batch reveals any further state that its
+        passes keep.
+        """
         self.cause = cause
         self._fresh, self._module, self._sample = module, sharing_frozen(module), sample
         self._left: dict[str, Any] = {}
@@ -72,7 +79,7 @@ class Looped:
             with seeded_globally(Key(0), sample.device):
                 kept = find_kept(self._module, sample, named)
         self.state = named | kept.state
-        """The first values of all that each client keeps from pass to pass, by name."""
+        """The initial values of the state that each client keeps from pass to pass, by name."""
         self._scratch = kept.scratch
         layers = list(self._module.modules())
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in layers)
@@ -89,7 +96,7 @@ class Looped:
         return {*self.state, *self._scratch, *self._left, *self._changed()}
 
     def check_leftovers(self) -> None:
-        """Refuse a model that would compute otherwise if it kept what is not held as state."""
+        """Refuse a model whose results depend on attributes that are not held as client state."""
         fresh = self._probed(sharing_frozen(self._fresh), {})
         kept = self._probed(self._module, self._left)
         if fresh and not (kept and all(map(_agree, fresh, kept))):
@@ -123,7 +130,7 @@ class Looped:
 
     @contextmanager
     def _differentiable(self) -> Iterator[None]:
-        """The fused attention and recurrent kernels have no second derivative."""
+        """Switch off the fused attention and recurrent kernels, which have no second derivative."""
         with sdpa_kernel(SDPBackend.MATH), ExitStack() as stack:
             if self._recurrent:
                 stack.enter_context(cudnn_set(enabled=False))
@@ -166,7 +173,8 @@ class Looped:
             if lost := differing(attributes(self._fresh), others):
                 raise keeps_state(lost)
         for name, value in given.items():
-            # Elsewhere the comparison would make the device wait, and the audit stands alone.
+            # On other devices the comparison would make the device wait, so only the audit before
+            # the run checks this.
             if x.is_cpu and not value.equal(after[name]) and value.isfinite().all():
                 raise writes_weights(name)
         if client.training:
@@ -176,13 +184,17 @@ class Looped:
         return by_sample(output, len(x))
 
     def _own_copy(self, tensors: dict[str, Tensor]) -> nn.Module:
-        """A backward hook runs after other clients' passes, and must still find this client's."""
+        """Return a copy of the module that holds one client's ``tensors``.
+
+        A backward hook runs after the other clients' passes, and must still find this client's
+        tensors.
+        """
         held = self._parameters | self._buffers
         return copied(self._module, {id(t): tensors.get(name, t) for name, t in held.items()})
 
 
 def keeps_state(names: Sequence[str]) -> InputError:
-    """The refusal of a model whose results depend on what these attributes keep."""
+    """Return the error for a model whose results depend on the state in these attributes."""
     what = f"the attribute {' or '.join(names)}" if names else "a generator or other state"
     return InputError(
         f"model: keeps {what} from one pass to the next, in a form "
@@ -197,7 +209,7 @@ def _agree(fresh: Tensor, kept: Tensor) -> bool:
 
 
 def writes_weights(name: str) -> InputError:
-    """The refusal of a forward pass that changes the parameter ``name``."""
+    """Return the error for a forward pass that changes the parameter ``name``."""
     return InputError(
         f"model: its forward pass writes to the weight {name}, which only the algorithm may "
         "change; compute with a bounded or masked copy, as torch.nn.utils.parametrize does, or "
@@ -221,7 +233,7 @@ def seeded_globally(key: Key, device: torch.device) -> Iterator[None]:
 
 
 def seed_globally(key: Key, device: torch.device) -> None:
-    """Seed those generators anew, inside `seeded_globally`."""
+    """Seed the global generators from ``key``. Call it inside `seeded_globally`."""
     for generator in _generators(device):
         generator.set_state(key.torch(generator.device).get_state())
     random.seed(key.child("python").integer())

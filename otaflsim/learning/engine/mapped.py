@@ -53,7 +53,7 @@ class Mapped:
     taped: frozenset[str] = frozenset()
 
     def __init__(self, module: nn.Module, looped: Looped) -> None:
-        """``looped`` runs the same ``module`` in the cases that vmap cannot."""
+        """Wrap ``module``. ``looped`` runs the same module in the cases that vmap cannot."""
         for name in looped.state:
             layer, leaf = owner(module, name)
             if not (isinstance(layer, _BatchNorm) and leaf in ("running_mean", "running_var")):
@@ -192,7 +192,7 @@ class _Watch(TorchFunctionMode):
 
 
 class _Versions(Reader):
-    """Tells tensors apart without reading them, which for a pretrained model would take seconds."""
+    """Hashes tensors by identity and version, as reading a pretrained model would take seconds."""
 
     def _parts(self, value: Any) -> list[object]:
         return [id(value), value._version] if isinstance(value, Tensor) else super()._parts(value)
@@ -200,7 +200,7 @@ class _Versions(Reader):
 
 @contextmanager
 def _without_fallback() -> Iterator[None]:
-    """For a function that has no batched form, vmap would warn, and loop over the clients."""
+    """Make vmap raise for a function with no batched form, where it would warn and loop."""
     switches: Any = torch._C._functorch  # its stubs lack these
     before = switches._is_vmap_fallback_enabled()
     switches._set_vmap_fallback_enabled(False)

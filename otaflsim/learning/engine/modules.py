@@ -1,4 +1,4 @@
-"""Modules as people write them: with frozen or complex weights, and wrapped outputs."""
+"""Handles the variety of users' modules: frozen or complex weights, and wrapped outputs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
@@ -48,7 +48,7 @@ def layer_of(name: str) -> str:
 
 
 def outputs_of(result: object) -> Tensor:
-    """The tensor that a module returned, or the ``logits`` among several."""
+    """Return the tensor that a module returned, or the ``logits`` if it returned several."""
     if isinstance(result, Tensor):
         return result
     logits = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", 0)
@@ -61,12 +61,12 @@ def outputs_of(result: object) -> Tensor:
 
 
 def by_sample(outputs: Tensor, count: int) -> Tensor:
-    """The ``outputs`` for ``count`` samples, with the axis that ``squeeze()`` takes from one."""
+    """Restore the sample axis of ``outputs`` if ``squeeze()`` removed it from a single sample."""
     return outputs[None] if count == 1 and outputs.shape[:1] != (1,) else outputs
 
 
 def sharing_frozen(module: nn.Module) -> nn.Module:
-    """A copy whose frozen parameters, which may be most of a pretrained model, are the same."""
+    """Return a copy that shares the frozen parameters, which may be most of a pretrained model."""
     return copied(module, {id(p): p for p in module.parameters() if not p.requires_grad})
 
 
@@ -75,7 +75,7 @@ def is_complex(module: nn.Module) -> bool:
 
 
 def placed(module: nn.Module, device: torch.device | str, dtype: torch.dtype) -> nn.Module:
-    """A copy on ``device`` in the precision of the real ``dtype``."""
+    """Return a copy of ``module`` on ``device``, in the precision of the real ``dtype``."""
     module = copied(module)
     if not is_complex(module):
         return moved(module, device).to(dtype)
@@ -103,12 +103,15 @@ def refresh_derived_weights(module: nn.Module) -> None:
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """A complex tensor as pairs [..., 2], whose gradient is torch's complex one. Others as is."""
+    """View a complex tensor as real pairs [..., 2], and return any other tensor unchanged.
+
+    The gradient of the pairs is torch's complex gradient.
+    """
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def from_real(values: Tensor, like: Tensor) -> Tensor:
-    """The reverse of `as_real`, rounded if ``like`` holds integers."""
+    """Reverse `as_real`, and round the values if ``like`` holds integers."""
     if like.is_complex():
         return torch.complex(*values.unbind(-1))
     return values if like.is_floating_point() else values.round()

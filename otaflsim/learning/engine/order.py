@@ -13,10 +13,10 @@ from otaflsim.learning.engine.modules import as_real, layer_of, outputs_of, shar
 
 
 def run_order(module: nn.Module, layers: Sequence[str], x: Tensor) -> list[str]:
-    """``layers`` by when they first act on the outputs for ``x``, and the idle ones before them.
+    """Sort ``layers`` by when they first act on the outputs for ``x``. Unused ones come first.
 
-    A backward pass reaches them in reverse, however their weights are called. A container's own
-    scalars and vectors, such as a temperature, count as idle, since they are no head.
+    The order is the reverse of that in which a backward pass reaches the weights. A container's own
+    scalars and vectors, such as a temperature, count as unused, because they are not a head.
     """
     module, reached = sharing_frozen(module).eval(), dict[str, None]()
 

@@ -111,7 +111,7 @@ class Graph:
 
 
 def sequence_in(model: nn.Module) -> list[nn.Module] | None:
-    """The layers of a plain ``nn.Sequential``, if each has a batched form."""
+    """Return the layers of a plain ``nn.Sequential`` if each has a batched form, or else None."""
     modules = list(_unnested(model))
     return modules if all(map(layer_type, modules)) else None
 

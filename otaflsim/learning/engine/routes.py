@@ -1,4 +1,4 @@
-"""Which route computes a model: the first of tracing, vmap and a loop to give its results."""
+"""Chooses how a model is computed: the first of tracing, vmap and a loop that is correct."""
 
 import warnings
 from collections.abc import Iterator
@@ -36,7 +36,10 @@ class _Differs(Exception):
 def route_for(
     module: nn.Module, sample: Tensor | None, *, compiled: bool, trusted: bool, traces: bool
 ) -> Batched | Mapped | Looped:
-    """A fast route needs a ``sample`` batch to be checked on, unless tracing is ``trusted``."""
+    """Return the fastest route that gives the module's own results.
+
+    A fast route is checked on the ``sample`` batch, unless tracing is ``trusted``.
+    """
     try:
         refuse_hooks(module)
         if is_complex(module):
@@ -65,13 +68,16 @@ def route_for(
 
 
 def _is_built_in(module: nn.Module) -> bool:
-    """The tests hold these to their modules, and ResNet18's check would take seconds."""
+    """Return whether the model has only known layers and otaflsim's own modules.
+
+    The tests check those against plain torch, and checking ResNet18 here would take seconds.
+    """
     others = {type(part) for part in module.modules() if not layer_type(part)} - {nn.Sequential}
     return all(kind.__module__.startswith(_OUR_MODELS) for kind in others)
 
 
 def _check_traced(module: nn.Module, sample: Tensor) -> None:
-    """Two clients pass together, each with its own weights, statistics, samples and dropout."""
+    """Check the traced form on two clients, with their own weights, statistics and dropout."""
     x = _inputs(sample)
     with _checking("its traced form"):
         for training, program in Batched.traced(module, compiled=False).programs.items():
@@ -81,14 +87,14 @@ def _check_traced(module: nn.Module, sample: Tensor) -> None:
 
 
 def _check_mapped(module: nn.Module, sample: Tensor) -> None:
-    """The same check for vmap, in the run's precision, which a model may take for granted."""
+    """Check vmap as `_check_traced` does, but in the run's precision, which a model may rely on."""
     x, looped = _inputs(sample), Looped(module)
     mapped = Mapped(module, looped)
     with _checking("under vmap it"):
         for training in (True, False):
             ours, theirs = (_clients(module, training) for _ in range(2))
             with torch.set_grad_enabled(training):
-                # A test that has to run client by client is no reason to train so.
+                # A model may still train under vmap if only its tests must run client by client.
                 if training and (obstacle := mapped.trial(ours, x[:_SAMPLES]).obstacle):
                     raise Unbatchable(obstacle)
                 with _MasksByIndex() if training else nullcontext():
@@ -97,7 +103,10 @@ def _check_mapped(module: nn.Module, sample: Tensor) -> None:
 
 
 class _MasksByIndex(TorchFunctionMode):
-    """Dropout draws its mask in the order of memory, which differs between the routes."""
+    """Makes dropout draw its mask in index order.
+
+    It otherwise draws in memory order, which differs between the routes.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.dropout:
@@ -133,14 +142,14 @@ def _clients(module: nn.Module, training: bool) -> Clients:
 
 
 def _varied(values: Tensor, count: int, name: str) -> Tensor:
-    """``count`` versions of ``values``, each moved by a third of their rms."""
+    """Return ``count`` versions of ``values``, each with noise of a third of their rms."""
     noise = _KEY.child(name).numpy().standard_normal((count, *values.shape))
     rms = (float(values.double().square().mean()) or 1) ** 0.5
     return values + torch.from_numpy(noise * rms / 3).to(values.dtype)
 
 
 def _results(outputs: Tensor, clients: Clients) -> Tensor:
-    """The outputs' shape and values, a gradient and the statistics, as one vector."""
+    """Return the outputs' shape and values, a gradient and the statistics as one vector."""
     outputs = as_real(outputs)
     direction = torch.from_numpy(_KEY.numpy().standard_normal(tuple(outputs.shape)))
     leaves = list(clients.weights.values())

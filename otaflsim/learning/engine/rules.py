@@ -48,7 +48,11 @@ class Rules(TorchFunctionMode):
         return tuple(map(self._wrapped, result)) if type(result) is tuple else self._wrapped(result)
 
     def _unwrapped(self, known: dict[int, Tensor], value: Any) -> Any:
-        """Return all clients' ``value``. One tensor stays one, as self-attention is known by it."""
+        """Return ``value`` for all clients.
+
+        The same tensor gives the same result, because self-attention is recognised by that
+        identity.
+        """
         if not isinstance(value, Tensor):
             return value
         if id(value) not in known:
@@ -100,7 +104,7 @@ def _dropout(
     *,
     channel_axes: int = 0,
 ) -> Any:
-    """With ``channel_axes``, it drops whole channels of so many axes."""
+    """Apply dropout. With ``channel_axes``, drop whole channels that have that many axes."""
     if channel_axes and input.ndim != channel_axes + 3:
         return NotImplemented
     if not training or p == 0:
@@ -154,7 +158,7 @@ def _multi_head_attention(
     average_attn_weights: bool,
     **others: Any,
 ) -> Any:
-    """The inputs are [n, length, B, E]. torch's own spends most of its time on copies."""
+    """Compute attention on inputs [n, length, B, E], without the many copies of torch's own."""
     is_unusual = add_zero_attn or any(isinstance(t, Tensor) for t in (bias_k, *others.values()))
     if is_unusual or in_weight is None or query.ndim != 4:
         return NotImplemented

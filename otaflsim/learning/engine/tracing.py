@@ -22,7 +22,7 @@ from otaflsim.learning.engine.modules import Reading, sharing_frozen
 
 
 class Unbatchable(Exception):
-    """The message says why, of the model: "it ..."."""
+    """Raised for a model that cannot be batched. The message is a clause that starts with "it"."""
 
 
 # Smooth functions that draw nothing. `routes` finds a use of them that mixes samples.
@@ -44,7 +44,7 @@ _STRAY_WEIGHTS = "it uses weights outside dense, convolution and norm layers"
 
 
 def trace(module: nn.Module, *, training: bool) -> fx.Graph:
-    """The graph of ``module(x)``. Its ``call_module`` nodes name layers of ``module``."""
+    """Return the graph of ``module(x)``. Its ``call_module`` nodes name layers of ``module``."""
     probe, tracer = sharing_frozen(module).train(training), _Recorder(fx.Graph())
     x = tracer.create_proxy("placeholder", "x", (), {})
     known = {n: m for n, m in probe.named_modules() if layer_type(m) not in (None, Dropout)}
@@ -68,12 +68,15 @@ def trace(module: nn.Module, *, training: bool) -> fx.Graph:
 
 
 def name_of(node: fx.Node) -> str:
-    """The name of the function or method that ``node`` calls."""
+    """Return the name of the function or method that ``node`` calls."""
     return node.target if isinstance(node.target, str) else node.target.__name__
 
 
 def _refusing_weights(module: nn.Module) -> Reading:
-    """The graph would miss a branch on a weight, or a bound that only later weights reach."""
+    """Return a mode that refuses any use of a weight outside the known layers.
+
+    The graph would miss a branch on a weight, or a bound that only later weights reach.
+    """
     trained = (p for p in module.parameters() if p.requires_grad)
     changing = set(map(id, [*trained, *training_state(module).values()]))
 
@@ -129,7 +132,11 @@ _content: Callable[[nn.Module], str] = partial(fingerprint, weights=False)
 
 @contextmanager
 def refusing_draws() -> Iterator[None]:
-    """A draw made while tracing would stay the same for ever, and under vmap for all clients."""
+    """Raise `Unbatchable` if the code within the context draws from a global generator.
+
+    A draw made while tracing would stay the same for ever, and under vmap it would be the same for
+    all clients.
+    """
     python, numpy, own = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield

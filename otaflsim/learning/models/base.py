@@ -15,18 +15,18 @@ Shape = tuple[int, ...]
 
 
 class Model(Component):
-    """An architecture. Its fields are the keys of ``[model]``."""
+    """A network architecture. Its fields are the keys of ``[model]``."""
 
     @abstractmethod
     def build(self, shape: Shape, classes: int | None) -> torch.nn.Module:
-        """A network for samples of ``shape`` that gives ``classes`` logits.
+        """Build a network that maps samples of ``shape`` to ``classes`` logits.
 
-        With ``classes=None`` it has no classifier, and gives an embedding [batch, features].
-        Initialise weights as usual: the caller seeds torch.
+        With ``classes=None`` the network has no classifier, and returns an embedding
+        [batch, features]. Initialise the weights as usual, because the caller seeds torch.
         """
 
     def initialise(self, shape: Shape, classes: int | None, key: Key) -> torch.nn.Module:
-        """`build`, with weights that depend on ``key`` alone."""
+        """Call `build` with torch seeded, so that the initial weights depend only on ``key``."""
         with seeded(key):
             try:
                 return self.build(shape, classes)
@@ -44,7 +44,7 @@ class Model(Component):
         return shape[0]
 
     def _features(self, layers: Sequence[torch.nn.Module], shape: Shape) -> int:
-        """How many values ``layers`` give for one sample."""
+        """Return how many values ``layers`` output for one sample."""
         probe = torch.nn.Sequential(*layers).eval()
         try:
             return probe(torch.zeros(1, *shape)).numel()
@@ -68,7 +68,10 @@ def seeded(key: Key) -> Iterator[None]:
 def with_classifier(
     body: Sequence[torch.nn.Module], features: int, classes: int | None, *, relu: bool = True
 ) -> torch.nn.Sequential:
-    """``body`` alone, or followed by a ReLU and a dense layer from its ``features`` outputs."""
+    """Return ``body`` with a ReLU and a dense classifier on its ``features`` outputs.
+
+    With ``classes=None``, return the body alone.
+    """
     if classes is None:
         return torch.nn.Sequential(*body)
     activation = [torch.nn.ReLU()] if relu else []

@@ -11,16 +11,19 @@ from otaflsim.learning.models.base import Model, Shape, with_classifier
 
 
 class Cnn(Model):
-    """Two blocks of 5×5 convolution, pooling, norm and ReLU, then two dense layers."""
+    """A CNN with two blocks of 5×5 convolution, pooling, norm and ReLU, then two dense layers."""
 
     norm: Literal["group", "batch", "none"] = "group"
-    """``group`` is one group with no affine terms. With ``none``, FOMAML often runs away."""
+    """The normalisation layer. ``group`` is GroupNorm with one group and no affine terms, and
+    ``batch`` is BatchNorm. With ``none``, FOMAML's shared model often falls back to chance accuracy
+    (a runaway)."""
     channels: tuple[PositiveInt, PositiveInt] = (16, 32)
-    """Output channels of the two convolutions."""
+    """The numbers of output channels of the two convolutions."""
     hidden: PositiveInt = 128
-    """Width of the first dense layer."""
+    """The width of the first dense layer."""
     padding: int = Field(0, ge=0, le=4)
-    """Zeros added on each side of a convolution's input; 2 keeps its size."""
+    """The number of zeros added on each side of a convolution's input. With 2, the output has the
+    size of the input."""
 
     def build(self, shape: Shape, classes: int | None) -> torch.nn.Module:
         nn = torch.nn

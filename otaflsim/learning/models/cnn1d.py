@@ -10,12 +10,15 @@ from otaflsim.learning.models.base import Model, Shape, with_classifier
 
 
 class Cnn1d(Model):
-    """Blocks of 1-D convolution, pooling, norm and ReLU, a mean over time, two dense layers."""
+    """A CNN for signals, with 1-D convolution blocks, a mean over time and two dense layers.
+
+    Each block is a convolution, pooling, a norm and a ReLU.
+    """
 
     channels: tuple[PositiveInt, ...] = Field((32, 32, 64, 64), min_length=1)
-    """Output channels of each block. A block halves the length."""
+    """The number of output channels of each block. Each block halves the signal's length."""
     hidden: PositiveInt = 128
-    """Width of the first dense layer."""
+    """The width of the first dense layer."""
 
     def build(self, shape: Shape, classes: int | None) -> torch.nn.Module:
         shortest = 2 ** len(self.channels)

@@ -11,12 +11,13 @@ from otaflsim.learning.models.base import Model, Shape, with_classifier
 
 
 class Conv4(Model):
-    """Four blocks of 3×3 convolution with 64 channels, BatchNorm, pooling and ReLU."""
+    """A CNN with four blocks of 3×3 convolution (64 channels), BatchNorm, pooling and ReLU."""
 
     pools: int = Field(4, ge=0, le=4)
-    """How many blocks pool, from the first. MetaVers uses 2 on CIFAR-100."""
+    """The number of blocks that pool, counted from the first. MetaVers uses 2 on CIFAR-100."""
     init: Literal["torch", "xavier"] = "torch"
-    """``xavier`` also draws BatchNorm scales from U(0, 1), as MetaVers does on miniImageNet."""
+    """The initialisation. ``torch`` keeps torch's default. ``xavier`` uses Xavier's for the
+    convolutions and draws the BatchNorm scales from U(0, 1), as MetaVers does on miniImageNet."""
 
     def build(self, shape: Shape, classes: int | None) -> torch.nn.Module:
         nn = torch.nn

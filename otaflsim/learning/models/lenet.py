@@ -9,10 +9,11 @@ from otaflsim.learning.models.base import Model, Shape, with_classifier
 
 
 class LeNet(Model):
-    """Two 5×5 convolutions with pooling, then dense layers of 120 and 84."""
+    """LeNet has two 5×5 convolutions with pooling, then dense layers of widths 120 and 84."""
 
     projection: PositiveInt | None = None
-    """Add a ReLU and a dense layer of this width, as pFedGP's embedding does with 84."""
+    """The width of a further dense layer, which follows a ReLU. pFedGP's embedding uses 84. By
+    default there is none."""
 
     def build(self, shape: Shape, classes: int | None) -> torch.nn.Module:
         nn = torch.nn

@@ -12,10 +12,10 @@ from otaflsim.learning.models.base import Model, Shape, with_classifier
 
 
 class Mlp(Model):
-    """Dense layers with ReLU, on flattened samples."""
+    """A multilayer perceptron: dense layers with ReLU, applied to flattened samples."""
 
     hidden: tuple[PositiveInt, ...] = (128,)
-    """Widths of the hidden layers; ``[]`` gives a linear classifier."""
+    """The widths of the hidden layers. ``[]`` gives a linear classifier."""
 
     def build(self, shape: Shape, classes: int | None) -> torch.nn.Module:
         widths = [math.prod(shape), *self.hidden]

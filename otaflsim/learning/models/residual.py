@@ -5,7 +5,7 @@ from torch import nn
 
 
 def normed_convolution(inputs: int, outputs: int, size: int, stride: int) -> list[nn.Module]:
-    """A He-initialised convolution without bias, and its BatchNorm."""
+    """Return a He-initialised convolution without bias, and its BatchNorm."""
     convolution = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
     return [convolution, nn.BatchNorm2d(outputs)]
