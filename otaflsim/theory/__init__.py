@@ -1,1 +1,1 @@
-"""Closed forms that the simulation is held to, and convergence bounds."""
+"""Closed-form results that the simulation is checked against, and convergence bounds."""

@@ -14,36 +14,40 @@ from otaflsim.core.lazy import np
 
 @dataclass(frozen=True)
 class Gain:
-    """Moments of the complex gain a, independent across clients, that a symbol meets end to end."""
+    """The moments of the end-to-end complex gain a of a symbol, independent across clients."""
 
     mean: float
-    """E a, which is real."""
+    """The mean E a, which is real."""
     power: float
-    """E|a|²."""
+    """The mean power E|a|²."""
     in_phase: float
-    """E (Re a)²."""
+    """The mean power E (Re a)² of the in-phase part."""
 
     def scaled(self, factor: float) -> Gain:
-        """The moments of ``factor``·a."""
+        """Return the moments of ``factor``·a."""
         return Gain(self.mean * factor, self.power * factor**2, self.in_phase * factor**2)
 
     def with_phase_error(self, deviation: float) -> Gain:
-        """The moments of a·exp(jθ), for θ Gaussian with this standard deviation in radians."""
+        """Return the moments of a·exp(jθ), for Gaussian θ with this deviation in radians."""
         excess = (self.in_phase - self.power / 2) * math.exp(-2 * deviation**2)
         return Gain(self.mean * math.exp(-(deviation**2) / 2), self.power, self.power / 2 + excess)
 
 
 def aligned_gain(mean: float, power: float, csi_error: float = 0.0, antennas: int = 1) -> Gain:
-    """a = hᵀĥ*/‖ĥ‖ over a client's ``antennas``, from E‖h‖ and one antenna's E|H|².
+    """Return the moments of the phase-aligned gain a = hᵀĥ*/‖ĥ‖ over a client's ``antennas``.
 
-    For one antenna that is H·exp(−j∠Ĥ). With a ``csi_error``, H must be Rayleigh.
+    ``mean`` is E‖h‖, and ``power`` is one antenna's E|H|². With one antenna, a = H·exp(−j∠Ĥ). With
+    a ``csi_error``, H must be Rayleigh.
     """
     total = antennas - (antennas - 1) * csi_error
     return Gain(mean * math.sqrt(1 - csi_error), power * total, power * (total - csi_error / 2))
 
 
 def rayleigh_truncation(threshold: float, antennas: int = 1) -> tuple[float, float]:
-    """P(g ≥ t) and E[1/g; g ≥ t], for the mean g of so many exponential |H|² of mean 1."""
+    """Return P(g ≥ t) and E[1/g; g ≥ t] at the ``threshold`` t, under Rayleigh fading.
+
+    Here g is the mean of |H|² over the ``antennas``, each with mean 1.
+    """
     from scipy.special import exp1, gammaincc
 
     if antennas == 1:
@@ -53,21 +57,28 @@ def rayleigh_truncation(threshold: float, antennas: int = 1) -> tuple[float, flo
 
 
 def inverted_gain(threshold: float, csi_error: float = 0.0, antennas: int = 1) -> Gain:
-    """a = hᵀĥ*/‖ĥ‖² where the mean |Ĥ|² ≥ ``threshold``, else 0, under Rayleigh fading."""
+    """Return the moments of the gain of truncated channel inversion under Rayleigh fading.
+
+    The gain is a = hᵀĥ*/‖ĥ‖² where the mean |Ĥ|² is at least ``threshold``, and 0 elsewhere.
+    """
     share, cost = rayleigh_truncation(threshold, antennas)
     wanted, stray = (1 - csi_error) * share, csi_error * cost / antennas
     return Gain(math.sqrt(1 - csi_error) * share, wanted + stray, wanted + stray / 2)
 
 
 def noise_variance(updates: np.ndarray, noise_power: float) -> float:
-    """s²/snr: the noise on a real part, for 1/snr = ``noise_power`` and s² = max ‖x_n‖²/d."""
+    """Return the noise variance s²/snr of one real part.
+
+    Here 1/snr is ``noise_power``, and s² = max ‖x_n‖²/d.
+    """
     return float((updates**2).mean(axis=1).max()) * noise_power
 
 
 def fading_mse(updates: np.ndarray, gain: Gain, noise: float, *, is_real: bool = False) -> float:
-    """Of (1/N) Σ a_n x_n + ξ, where ξ has variance ``noise``: eq. 13 of the OTA-FOMAML paper.
+    """Return the MSE per entry of the estimate (1/N) Σ a_n x_n + ξ of the mean update.
 
-    With ``is_real`` each entry has a symbol of its own, and meets only Re a.
+    This is eq. 13 of the OTA-FOMAML paper, and ξ has the variance ``noise``. With ``is_real``, each
+    entry has a symbol of its own and is multiplied by Re a only.
     """
     clients, d = updates.shape
     spread = np.full(d, (gain.in_phase if is_real else gain.power) - gain.mean**2)
@@ -80,9 +91,10 @@ def fading_mse(updates: np.ndarray, gain: Gain, noise: float, *, is_real: bool =
 def subset_mse(
     updates: np.ndarray, share: float, shared_noise: float = 0.0, own_noise: float = 0.0
 ) -> float:
-    """Of the mean over the K clients heard, each with probability ``share``; zero if K = 0.
+    """Return the MSE per entry of the mean over the K clients whose uploads arrive.
 
-    Their sum carries ``shared_noise`` once, and ``own_noise`` from each client.
+    Each upload arrives with probability ``share``, and the estimate is zero if K = 0. The sum
+    carries noise of variance ``shared_noise`` once, and ``own_noise`` from each client.
     """
     from scipy.stats import binom
 
@@ -95,9 +107,10 @@ def subset_mse(
 
 
 def power_control(gains: np.ndarray, noise_power: float) -> tuple[float, float]:
-    """The best received power η, and the MSE of the complex sum at it.
+    """Return the optimal received power η, and the MSE of the complex sum at that power.
 
-    ``gains`` [N] holds each client's budget times |H|²; symbols are independent, of unit power.
+    ``gains`` [N] holds each client's power budget times |H|². The symbols are independent and have
+    unit power.
     """
     ordered = np.sort(gains)
     level = (((noise_power + ordered.cumsum()) / np.sqrt(ordered).cumsum()) ** 2).min()
@@ -106,7 +119,10 @@ def power_control(gains: np.ndarray, noise_power: float) -> tuple[float, float]:
 
 
 def blind_mse(updates: np.ndarray, antennas: int, noise: float, csi_error: float = 0.0) -> float:
-    """Of ĥᴴy/(antennas·N), for ĥ the summed estimates of independent Rayleigh channels."""
+    """Return the MSE per entry of the blind estimate ĥᴴy/(antennas·N).
+
+    Here ĥ is the sum of the estimates of independent Rayleigh channels.
+    """
     clients, d = updates.shape
     mean_square, kept = updates.mean(axis=0) ** 2, 1 - csi_error
     energy = (updates**2).sum(axis=0)
@@ -117,5 +133,8 @@ def blind_mse(updates: np.ndarray, antennas: int, noise: float, csi_error: float
 
 
 def beamforming_bound(channels: np.ndarray, noise_power: float) -> float:
-    """No beam gives the complex sum a smaller MSE; ``channels`` is [N, antennas]."""
+    """Return a lower bound on the complex sum's MSE under any receive beam.
+
+    ``channels`` is [N, antennas].
+    """
     return float(noise_power / (np.abs(channels) ** 2).sum(axis=1).min())

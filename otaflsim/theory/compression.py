@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 class Transition(NamedTuple):
     sparsity: float
-    """ρ: without noise, fewer than ρ·m entries that are not zero are recovered exactly."""
+    """The sparsity ρ. Without noise, m measurements recover a signal exactly if it has fewer than
+    ρ·m nonzero entries."""
     threshold: float
-    """The λ, in standard deviations of the residual, at which that holds."""
+    """The soft threshold λ that achieves this, in standard deviations of the residual."""
 
 
 @lru_cache
 def amp_transition(undersampling: float) -> Transition:
-    """The phase transition of AMP with soft thresholds, at δ = m/d below 1.
+    """Return the phase transition of AMP with soft thresholds, at ``undersampling`` δ = m/d < 1.
 
     ρ = max_λ (1 − 2g/δ)/(1 + λ² − 2g), where g = (1 + λ²)·Φ(−λ) − λ·φ(λ).
     """

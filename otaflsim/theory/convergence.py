@@ -13,16 +13,20 @@ from otaflsim.core.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Theorem1:
-    """The theorem's constants, in the paper's symbols. They must hold wherever the weights go."""
+    """The convergence bound of the OTA-FOMAML paper, given its constants in the paper's symbols.
+
+    The constants must hold at every point that the weights reach.
+    """
 
     gap: float
-    """F(w⁰) − F*."""
+    """The initial optimality gap F(w⁰) − F*."""
     L: float
-    """Each ∇f_n is L-Lipschitz."""
+    """The smoothness constant: each ∇f_n is L-Lipschitz."""
     G: float
-    """Each ‖∇f_n‖ is at most G."""
+    """The bound on the gradients: each ‖∇f_n‖ is at most G."""
     rho: float
-    """Each Hessian is ρ-Lipschitz. Only the corrected bound needs it; 0 for quadratics."""
+    """The Lipschitz constant ρ of each Hessian, which is 0 for quadratic losses. Only the corrected
+    bound needs it."""
     sigma: float
     """The clients' dissimilarity (Assumption 3). Only the printed bound needs it."""
     d: int
@@ -59,7 +63,7 @@ class Theorem1:
         return 2 * self.gap / (self.beta * self.rounds)
 
     def printed(self) -> float:
-        """Equations 18 to 20, which are not a valid bound.
+        """Return the bound as printed in equations 18 to 20, which is not a valid bound.
 
         They are kept to the letter, dσ_g included, except that the vector ∇F(w⁰) is read as F(w⁰).
         """
@@ -70,7 +74,7 @@ class Theorem1:
         return self._transient + c1 + self.beta * self.L * c2
 
     def corrected(self) -> float:
-        """The bound that the paper's argument supports. It holds for every β > 0."""
+        """Return the bound that the paper's argument supports. It holds for every β > 0."""
         bias = (abs(self.mu_h - 1) + self.alpha * self.L) * self.G
         gain = self.mu_h**2 + self.sigma_h**2 / self.clients
         power = gain * self.G**2 + self.d * self.sigma_g**2

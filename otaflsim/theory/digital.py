@@ -11,12 +11,12 @@ from otaflsim.theory.aggregation import subset_mse
 
 
 def snr_gap(ber: float) -> float:
-    """Γ: the factor of SNR by which uncoded QAM at this error rate falls short of capacity."""
+    """Return the SNR gap Γ to capacity of uncoded QAM at the bit error rate ``ber``."""
     return -math.log(5 * ber) / 1.5
 
 
 def rayleigh_efficiency(snr: float) -> float:
-    """E log₂(1 + snr·|H|²) under Rayleigh fading."""
+    """Return the ergodic capacity E log₂(1 + snr·|H|²) under Rayleigh fading."""
     from scipy.special import hyperu
 
     # U(1, 1, x) is exp(x)·E1(x), without the overflow.
@@ -24,23 +24,30 @@ def rayleigh_efficiency(snr: float) -> float:
 
 
 def rayleigh_outage(rate: float, snr: float, antennas: int = 1) -> float:
-    """P(log₂(1 + snr·Σ|H|²) < rate) under Rayleigh fading, summed over the antennas."""
+    """Return the outage probability P(log₂(1 + snr·Σ|H|²) < rate) under Rayleigh fading.
+
+    The sum is over the antennas.
+    """
     from scipy.special import gammainc
 
     return float(gammainc(antennas, (2**rate - 1) / snr))
 
 
 def retransmissions(error: float, max_tries: int) -> tuple[float, float]:
-    """The chance that a block is lost, and its mean tries, if each try fails independently."""
+    """Return the probability that a block is lost, and its mean number of tries.
+
+    Each try fails independently with probability ``error``.
+    """
     return error**max_tries, sum(error**failures for failures in range(max_tries))
 
 
 def digital_mse(
     updates: np.ndarray, moments: Sequence[tuple[np.ndarray, float]], outage: float = 0.0
 ) -> float:
-    """Per entry, of the mean of the quantised ``updates`` [N, d] that arrive.
+    """Return the MSE per entry of the mean of the quantised ``updates`` [N, d] that arrive.
 
-    ``moments`` has the mean [d] of each as decoded, and its variance per entry.
+    For each update, ``moments`` holds the mean [d] of its decoded value and the variance per entry.
+    Each upload is lost with probability ``outage``.
     """
     decoded, variance = np.stack([m for m, _ in moments]), float(np.mean([v for _, v in moments]))
     mean = decoded.mean(0)
@@ -51,14 +58,17 @@ def digital_mse(
 
 
 def rounding_variance(values: np.ndarray, step: np.ndarray | float) -> float:
-    """Δ²·f·(1 − f), averaged over values that lie a fraction f of a step Δ above its multiple."""
+    """Return the mean variance Δ²·f·(1 − f) of stochastic rounding with ``step`` Δ.
+
+    Each value lies a fraction f of a step above a multiple of Δ.
+    """
     fraction = values / np.where(step > 0, step, 1) % 1
     return float((step**2 * fraction * (1 - fraction)).mean())
 
 
 @cache
 def lloyd_max(bits: int) -> np.ndarray:
-    """The 2^bits levels, in ascending order, that quantise a unit Gaussian with the least MSE.
+    """Return the 2^bits ascending levels that quantise a unit Gaussian with the least MSE.
 
     Each is the mean of the values that are nearest to it.
     """

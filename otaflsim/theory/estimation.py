@@ -8,10 +8,12 @@ from otaflsim.core.lazy import np
 def pilot_error(
     frequencies: np.ndarray, covariance: np.ndarray, noise: float, *, is_lmmse: bool
 ) -> float:
-    """E|Ĥ − H|² on the pilot's bins, each of which has unit power and this noise.
+    """Return the estimation error E|Ĥ − H|² on the pilot's bins.
 
-    ``frequencies`` are fractions of the bandwidth, and ``covariance`` is that of the L taps. LS
-    keeps the noise of every dimension that the taps span. LMMSE errs by λ·σ²/(λ + σ²) in each.
+    Each bin has unit pilot power and the noise power ``noise``, σ². ``frequencies`` are fractions
+    of the bandwidth, and ``covariance`` is that of the L taps. LS keeps the noise of every
+    dimension that the taps span. LMMSE has the error λ·σ²/(λ + σ²) in a dimension with channel
+    power λ.
     """
     dft = np.exp(-2j * np.pi * np.outer(frequencies, np.arange(len(covariance))))
     if not is_lmmse:

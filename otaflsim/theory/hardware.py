@@ -12,17 +12,21 @@ _ENVELOPES = 20_001
 
 
 def rapp(envelope: np.ndarray, backoff_db: float, smoothness: float) -> np.ndarray:
-    """The output's envelope, with both counted in the rms of the power budget."""
+    """Return the output envelope of Rapp's amplifier model for the input ``envelope``.
+
+    Both are in units of the rms amplitude of the power budget.
+    """
     with np.errstate(divide="ignore"):
         drive = 2 * smoothness * np.log(envelope / 10 ** (backoff_db / 20))
     return envelope * np.exp(-np.logaddexp(0, drive) / (2 * smoothness))
 
 
 def rapp_orders(backoff_db: float, smoothness: float) -> np.ndarray:
-    """The output power c_k in products of order 2k + 1, for a Gaussian input at the budget.
+    """Return the amplifier's output power c_k in the products of each order 2k + 1.
 
-    c_0 is the square of the Bussgang gain, and their sum is the output power. An input of
-    autocorrelation r gives Σ c_k·r·|r|^2k.
+    The input is Gaussian and at the power budget. c_0 is the square of the Bussgang gain, and the
+    sum of all c_k is the output power. An input with autocorrelation r gives the output
+    autocorrelation Σ c_k·r·|r|^2k.
     """
     from scipy.special import eval_genlaguerre
 
@@ -34,23 +38,29 @@ def rapp_orders(backoff_db: float, smoothness: float) -> np.ndarray:
 
 
 def amplified(correlation: np.ndarray, orders: np.ndarray) -> np.ndarray:
-    """The output's autocorrelation, given `rapp_orders` and the input's, which is 1 at lag 0."""
+    """Return the autocorrelation of the amplifier's output.
+
+    ``correlation`` is that of its input, which is 1 at lag 0, and ``orders`` is from `rapp_orders`.
+    """
     return correlation * np.polynomial.polynomial.polyval(np.abs(correlation) ** 2, orders)
 
 
 def coherence(linewidth_hz: float, seconds: np.ndarray) -> np.ndarray:
-    """E exp(jΔθ) of Wiener phase noise, so many seconds apart."""
+    """Return E exp(jΔθ) of Wiener phase noise between two instants ``seconds`` apart."""
     return np.exp(-np.pi * linewidth_hz * np.abs(seconds))
 
 
 def iq_gains(gain_db: float, phase_deg: float) -> tuple[complex, complex]:
-    """μ and ν of y = μx + νx*."""
+    """Return the gains μ and ν of the IQ imbalance y = μx + νx*."""
     quadrature = cmath.rect(10 ** (gain_db / 20), math.radians(phase_deg))
     return (1 + quadrature) / 2, (1 - quadrature) / 2
 
 
 def quantiser_error(bits: int, step: float) -> float:
-    """ρ: the MSE of a uniform quantiser on a unit Gaussian. At the best step its gain is 1 − ρ."""
+    """Return the MSE ρ of a uniform quantiser on a unit Gaussian.
+
+    At the best step, the quantiser's gain is 1 − ρ.
+    """
     from scipy.stats import norm
 
     lower = step * np.arange(2 ** (bits - 1))

@@ -1,6 +1,6 @@
-"""The privacy of Gaussian noise, composed over rounds.
+"""The differential privacy of Gaussian noise, composed over rounds.
 
-A cost R is the Rényi divergence per unit of order. Costs add across rounds.
+The privacy cost R is the Rényi divergence divided by its order. Costs add up across rounds.
 """
 
 import math
@@ -8,12 +8,15 @@ from typing import Any
 
 
 def gaussian_cost(sensitivity: Any, deviation: Any) -> Any:
-    """R of one release that a client moves by ``sensitivity``, under noise of ``deviation``."""
+    """Return the privacy cost R of one release with Gaussian noise of this standard ``deviation``.
+
+    One client can change the release by at most ``sensitivity``.
+    """
     return sensitivity**2 / (2 * deviation**2)
 
 
 def gaussian_delta(cost: float, epsilon: float) -> float:
-    """The exact δ at ``epsilon``."""
+    """Return the exact δ at ``epsilon`` of a Gaussian mechanism with this ``cost``."""
     from scipy.special import log_ndtr, ndtr
 
     shift = math.sqrt(2 * cost)
@@ -22,12 +25,12 @@ def gaussian_delta(cost: float, epsilon: float) -> float:
 
 
 def renyi_epsilon(cost: float, delta: float) -> float:
-    """The upper bound on ε that Rényi privacy gives at its best order."""
+    """Return the upper bound on ε that Rényi privacy gives at its best order."""
     return cost + 2 * math.sqrt(cost * math.log(1 / delta))
 
 
 def gaussian_epsilon(cost: float, delta: float) -> float:
-    """The exact ε at ``delta``."""
+    """Return the exact ε at ``delta`` of a Gaussian mechanism with this ``cost``."""
     from scipy.optimize import brentq
 
     if cost == 0 or gaussian_delta(cost, 0) <= delta:

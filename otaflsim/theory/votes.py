@@ -9,7 +9,10 @@ from otaflsim.core.lazy import np
 
 
 def obda_minus(plus: int, minus: int, share: float, received: float, noise_power: float) -> float:
-    """For 4-QAM signs that are sent with probability ``share`` and arrive at power ``received``."""
+    """Return the probability of −1 under one-bit digital aggregation (OBDA) with 4-QAM signs.
+
+    Each sign is sent with probability ``share``, and arrives at the power ``received``.
+    """
     from scipy.stats import binom, norm
 
     ayes, noes = np.arange(plus + 1), np.arange(minus + 1)
@@ -18,5 +21,8 @@ def obda_minus(plus: int, minus: int, share: float, received: float, noise_power
 
 
 def fsk_minus(plus: int, minus: int, noise_power: float) -> float:
-    """For energy detection of votes that each have energy 2. Without noise, a floor remains."""
+    """Return the probability of −1 under energy detection of FSK votes that each have energy 2.
+
+    An error floor remains even without noise.
+    """
     return (2 * minus + noise_power) / (2 * (plus + minus) + 2 * noise_power)

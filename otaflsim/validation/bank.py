@@ -1,4 +1,4 @@
-"""The waveforms: orthonormality (eqs. 10 and 11), spectrum and peak power."""
+"""Checks the waveforms: orthonormality (eqs. 10 and 11), spectrum and peak power."""
 
 import math
 from collections.abc import Iterator
@@ -30,7 +30,10 @@ _PAPR_SYMBOLS = 2**20
 
 
 def check_bank(bench: Bench) -> Iterator[Check]:
-    """Inner products are taken between the sampled waveforms, over one block without its prefix."""
+    """Check the waveforms' orthonormality, peak power, guard bands, numerology and interleaver.
+
+    Inner products are taken between the sampled waveforms, over one block without its prefix.
+    """
     frame = bench.frame
     bare = replace(frame, prefix=0, advance=0, extra=0)
     count = min(_SHOWN, frame.symbols)
@@ -58,7 +61,7 @@ def check_bank(bench: Bench) -> Iterator[Check]:
 
 
 def _check_guards(bench: Bench, waves: np.ndarray) -> Check:
-    """``waves`` [n, samples] are single blocks without a prefix."""
+    """Check that the guard bands are empty in ``waves`` [n, samples], blocks without a prefix."""
     bank, rate = bench.radio.waveform, bench.signals.sample_rate
     if standard := bank.standard_numerology:
         edge_hz = standard.measured_hz / 2
@@ -83,7 +86,7 @@ def _check_numerology(bench: Bench) -> Check:
 
 
 def _check_interleaver(bench: Bench) -> Check:
-    """Ascending entries must come back as they were, and show no order or sign on the air."""
+    """Check that ascending entries come back unchanged, and show no order or sign on the air."""
     if not bench.radio.interleave:
         return skipped("this link does not interleave", INTERLEAVER)[0]
     ramp = np.linspace(1, 2, bench.long_updates.shape[1])[None]
@@ -120,7 +123,10 @@ def _check_papr(bench: Bench) -> Iterator[Check]:
 
 
 def _transmitted_papr(bench: Bench) -> np.ndarray:
-    """Each block's peak over its client's mean power. A padded last block is left out."""
+    """Return each block's peak power over its client's mean power.
+
+    A padded last block is left out.
+    """
     frame = bench.frame
     whole = max(bench.radio.coder.uses(bench.updates.shape[1]) // frame.symbols, 1)
     power = np.abs(bench.signals.tx) ** 2
@@ -139,7 +145,7 @@ def _ccdf(series: str, ratios: np.ndarray) -> pd.DataFrame:
 
 
 def _spectrum(bench: Bench) -> pd.DataFrame:
-    """Welch densities, in dB over the mean in-band density of one client."""
+    """Return Welch's spectral densities, in dB over the mean in-band density of one client."""
     signals = bench.signals
     segment = min(256, signals.tx.shape[-1])
     densities = {}

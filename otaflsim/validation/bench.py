@@ -34,12 +34,15 @@ S = TypeVar("S", bound=Settings)
 
 
 def changed(settings: S, **keys: Any) -> S:
-    """A copy with other values, and of the same class, so that a plug-in's code is kept."""
+    """Return a copy of ``settings`` with other values.
+
+    It has the same class, so a plug-in's code is kept.
+    """
     return settings.model_copy(update=keys)
 
 
 def settled(link: Link, clients: int) -> Link:
-    """The same link with its automatic keys spelt out, so that the checks' variants keep them."""
+    """Return the link with its automatic keys set explicitly, so that its variants keep them."""
     if not isinstance(link, AirLink):
         return link
     bank = link.bank
@@ -53,7 +56,7 @@ def settled(link: Link, clients: int) -> Link:
 
 
 def normalised(link: Link, seed: int, clients: int) -> Link:
-    """The same link, with the mean SNR and the path loss that its link budget comes to."""
+    """Return the link with its link budget replaced by the equivalent mean SNR and path loss."""
     budget = link.link_budget
     if not (budget.is_set and isinstance(link, RadioLink)):
         return link
@@ -78,12 +81,12 @@ class _Covering(Bank):
 
 @dataclass
 class Bench:
-    """Checks read the link from here, and leave the tables of their figures here."""
+    """Holds the link under test for the checks, and collects the tables of their figures."""
 
     link: Link
-    """As `normalised`."""
+    """The link under test, with any link budget replaced as by `normalised`."""
     updates: np.ndarray
-    """Real [N, d], in double precision."""
+    """The real updates [N, d] that the link carries, in double precision."""
     seed: int
     budgeted: Link | None = None
     """The link as configured, if that has a link budget."""
@@ -94,18 +97,18 @@ class Bench:
         return len(self.updates)
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """A generator for a check's own probe signals."""
+        """Return a generator for a check's own probe signals."""
         return Key(self.seed).child("validation", purpose).numpy()
 
     def trial_seed(self, purpose: str, trial: int) -> int:
         return Key(self.seed).child("validation", purpose, trial).integer()
 
     def send(self, link: Link, *, capture: bool = False) -> Reception:
-        """The updates through ``link``, in round 0 of the seed."""
+        """Send the updates through ``link``, in round 0 of the seed."""
         return link.aggregate(self.updates, seed=self.seed, capture=capture)
 
     def capture(self, link: AirLink, updates: np.ndarray | None = None) -> Signals:
-        """The samples of that round, or of the same round with other ``updates``."""
+        """Return the signals of round 0 through ``link``, by default for the bench's updates."""
         updates = self.updates if updates is None else updates
         signals = link.aggregate(updates, seed=self.seed, capture=True).signals
         assert signals is not None
@@ -122,7 +125,10 @@ class Bench:
 
     @cached_property
     def plain(self) -> AirLink:
-        """`radio` with ideal hardware and knowledge, no further stages, and enough prefix."""
+        """The link `radio` without impairments or further stages.
+
+        It has ideal hardware, perfect channel knowledge and a prefix that covers the channel.
+        """
         bank = changed(self.radio.waveform, prefix=None, block=self.frame.symbols)
         if bank.standard_numerology:
             bank = _Covering(standard=self.radio.waveform, oversampling=bank.oversampling)
@@ -134,14 +140,14 @@ class Bench:
 
     @cached_property
     def prober(self) -> AirLink:
-        """`plain`'s bank over a constant channel, under which every client sends all it has."""
+        """A link with the waveform of `plain` over a constant channel, which drops no value."""
         keys = {"channel": "constant", "sigma_g": 1e-3, "interleave": False}
         link = make_link(keys | {"bandwidth_hz": self.link.bandwidth_hz})
         assert isinstance(link, AirLink)
         return changed(link, waveform=self.plain.waveform)
 
     def gaussian_probe(self, purpose: str, clients: int) -> np.ndarray:
-        """Updates that fill whole blocks, and put every client at its power budget."""
+        """Draw updates that fill whole blocks, and put every client at its power budget."""
         draws = self.rng(purpose).normal(size=(clients, self.long_updates.shape[1]))
         return draws / np.sqrt(np.mean(draws**2, axis=1, keepdims=True))
 
@@ -158,7 +164,7 @@ class Bench:
 
     @cached_property
     def signals(self) -> Signals:
-        """The samples of `radio`."""
+        """The signals of round 0 through `radio`."""
         return self.capture(self.radio)
 
     @property
@@ -173,11 +179,11 @@ class Bench:
         return self.updates if self.radio.transceiver.reads_levels else np.ones((self.clients, 1))
 
     def sends(self, link: AirLink, seed: int) -> bool:
-        """Whether any client transmits in round 0 of ``seed``."""
+        """Return whether any client transmits in round 0 of ``seed``."""
         return bool(link.aggregate(self.brief_updates, seed=seed).per_client["sent"].any())
 
     def audible(self) -> "Bench":
-        """This bench, at another seed if its round is silent and so has nothing to compare."""
+        """Return this bench, with another seed if no client transmits in its round 0."""
         if not isinstance(self.link, AirLink):
             return self
         seeds = [self.seed, *(self.trial_seed("audible", t) for t in range(_SEEDS_TRIED))]
@@ -191,22 +197,25 @@ class Bench:
 
     @cached_property
     def taps(self) -> Taps:
-        """The channel's own draw for that round."""
+        """The channel's taps in round 0."""
         return self.link.channel.draw(Key(self.seed), range(self.clients), self.grid)
 
     @cached_property
     def power(self) -> float:
-        """E|H|²."""
+        """The channel's mean power gain E|H|²."""
         return self.link.channel.moments(Key(self.seed), self.grid).power
 
     @cached_property
     def level_channel(self) -> Channel:
-        """The channel with its path loss compensated, so that all clients have one law."""
+        """The channel without path loss, so that all clients have the same fading distribution."""
         return changed(self.link.channel, path_loss=False, path_loss_exponent=None)
 
     @cached_property
     def level(self) -> AirLink:
-        """`plain` over `level_channel`. It forms no samples unless Doppler needs them."""
+        """The link `plain` over `level_channel`.
+
+        It has symbol fidelity, unless Doppler needs samples.
+        """
         fidelity = "waveform" if self.link.channel.varies else "symbol"
         return changed(self.plain, channel=self.level_channel, fidelity=fidelity)
 
@@ -220,7 +229,10 @@ class Bench:
         return grid.rounded(values, span, slot.draws("rounding").for_clients(ids)), float(span)
 
     def noise_deviation(self, link: AirLink, updates: np.ndarray) -> float:
-        """Of each real part of a sample, from the definitions of ``sigma_g`` and ``snr_db``."""
+        """Return the noise's standard deviation on each real part of a sample.
+
+        It follows from the definitions of ``sigma_g`` and ``snr_db``.
+        """
         if (sigma_g := sigma_g_of(link)) is not None:
             return len(updates) * sigma_g
         scale = float(link.coder.scale(link.coder.level(self.on_the_air(updates)[0])))
@@ -228,7 +240,7 @@ class Bench:
 
 
 def sigma_g_of(link: Link) -> float | None:
-    """The σ_g that sets the link's noise, if one does."""
+    """Return the σ_g that sets the link's noise, or None if the noise is set otherwise."""
     return link.transceiver.fixed_noise if isinstance(link, AirLink) else None
 
 
@@ -239,10 +251,10 @@ def response(taps: Taps, frequencies: np.ndarray) -> np.ndarray:
 
 
 def watched(link: AirLink) -> tuple[AirLink, list[tuple[Csi, Plan]]]:
-    """Copy the link, and return a list that it fills with what its scheme is told and decides.
+    """Return a copy of the link, and a list in which it records its scheme's CSI and plans.
 
-    Each entry has a leading batch axis. Planning anew would not do, since an iterative search can
-    magnify a difference in rounding.
+    Each entry has a leading batch axis. The plans are recorded and not computed again, because an
+    iterative search can magnify a difference in rounding.
     """
     scheme, seen = link.transceiver.model_copy(), []
 
@@ -257,7 +269,7 @@ def watched(link: AirLink) -> tuple[AirLink, list[tuple[Csi, Plan]]]:
 
 
 def planning(link: AirLink, seed: int, clients: int) -> tuple[Csi, Plan]:
-    """Return what the scheme is told of equal uploads in round 0, and what it decides."""
+    """Return the CSI that the scheme gets for equal uploads in round 0, and its plan."""
     link, seen = watched(link)
     link.aggregate(np.ones((clients, 1)), seed=seed)
     csi, plan = seen[0]
@@ -265,15 +277,15 @@ def planning(link: AirLink, seed: int, clients: int) -> tuple[Csi, Plan]:
 
 
 def without_noise(link: AirLink) -> AirLink:
-    """The same link with no noise to speak of, by whichever key sets it."""
+    """Return the link with negligible noise, through whichever key sets the noise."""
     return changed(link, sigma_g=0.0) if link.snr_db is None else changed(link, snr_db=300.0)
 
 
 def thinned(points: pd.DataFrame) -> pd.DataFrame:
-    """Evenly spaced rows, few enough for a scatter plot."""
+    """Return evenly spaced rows of ``points``, few enough for a scatter plot."""
     return points.iloc[:: math.ceil(len(points) / _SHOWN_POINTS) | 1]
 
 
 def parts(values: np.ndarray) -> np.ndarray:
-    """The real and imaginary parts of complex values, as one flat array."""
+    """Return the real and imaginary parts of complex ``values`` as one flat array."""
     return np.ascontiguousarray(values, dtype=complex).view(float).ravel()

@@ -1,4 +1,4 @@
-"""The link budget, against the same sum in decibels; and the joules, against the watts."""
+"""Checks the link budget against a sum in decibels, and the energy against the transmit power."""
 
 import math
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def check_budget(bench: Bench) -> Iterator[Check]:
 
 
 def _check_snr(bench: Bench, link: AirLink | Digital) -> Check:
-    """Of each client, on average over fading."""
+    """Check each client's SNR, averaged over the fading."""
     budget, key, taps = link.link_budget, Key(bench.seed), bench.taps
     channel, gains = budget.propagation, taps.mean_power.numpy()
     if isinstance(link, AirLink):
@@ -69,7 +69,7 @@ def _check_snr(bench: Bench, link: AirLink | Digital) -> Check:
 
 
 def _check_power(bench: Bench, power: Power) -> Check:
-    """What a second, equal payload adds to the joules, over what it adds to the time."""
+    """Check the transmit power, from the energy and the time that a second payload adds."""
     link, probe = changed(bench.prober, power=power, sigma_g=None), bench.gaussian_probe("power", 1)
     once, twice = (link.aggregate(np.tile(probe, count), seed=bench.seed) for count in (1, 2))
     watts = (twice.energy - once.energy) / (twice.airtime_seconds - once.airtime_seconds)

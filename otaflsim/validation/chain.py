@@ -1,4 +1,4 @@
-"""From the clients' waveforms to the estimate, against sums written out directly."""
+"""Checks the chain from the clients' waveforms to the estimate, against explicit sums."""
 
 import math
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ _SHOWN_CLIENTS = 3
 
 
 def check_chain(bench: Bench) -> Iterator[Check]:
-    """Equations 9, 12 and 13 on one captured round."""
+    """Check equations 9, 12 and 13 on one captured round."""
     bench.tables["waveforms"] = _excerpt(bench)
     yield _check_superposition(bench)
     if bench.link.channel.varies:
@@ -53,7 +53,8 @@ def _check_shortcut(bench: Bench) -> Check:
     short = "a short prefix" if bench.frame.prefix < covered.frame.prefix else None
     if effect := "Doppler" if bench.link.channel.varies else bench.radio.sample_effect or short:
         return skipped(f"under {effect} every client's waveform is synthesised", SHORTCUT)[0]
-    # Both act after the routes have met, and could only hide a difference between them.
+    # Interference and the median clip act after the fast and the slow path have met, so they could
+    # only hide a difference between the two.
     calm = changed(bench.radio.impairments, interference=None)
     link = changed(bench.radio, impairments=calm, median_clip=None)
     fast, slow = (bench.send(link, capture=flag).estimate for flag in (False, True))
@@ -88,7 +89,7 @@ def _check_superposition(bench: Bench) -> Check:
 
 
 def _check_bins(bench: Bench) -> Iterator[Check]:
-    """Impairments aside, the server hears Σ H·precoder·symbols on every bin, plus its noise."""
+    """Check that, without impairments, each bin receives Σ H·precoder·symbols plus noise."""
     (link, seen), (clients, d) = watched(bench.plain), bench.updates.shape
     updates = torch.from_numpy(bench.updates)
     uplink = link.open(
@@ -146,7 +147,7 @@ def _check_fidelity(bench: Bench) -> Iterator[Check]:
 
 
 def _excerpt(bench: Bench) -> pd.DataFrame:
-    """The in-phase part of a few clients and of the first antenna, after the prefix."""
+    """Return the in-phase samples after the prefix, of a few clients and of the first antenna."""
     signals, frame = bench.signals, bench.frame
     start = frame.prefix * frame.bank.oversampling
     shown = np.arange(signals.rx.shape[-1])[start:][: _SHOWN_SAMPLES * frame.bank.oversampling]

@@ -31,17 +31,17 @@ class Check:
 
 
 def skipped(reason: str, *names: str) -> list[Check]:
-    """Checks that do not apply to this link."""
+    """Return the rows of checks that do not apply to this link."""
     return [Check(name, note=f"does not apply: {reason}") for name in names]
 
 
 def undecided(name: str, reason: str) -> Check:
-    """A check whose samples show neither that it holds nor that it fails."""
+    """Return the row of a check whose samples show neither that it holds nor that it fails."""
     return Check(name, passed=False, note=f"{UNDECIDED}: {reason}")
 
 
 def resolving(check: Check, size: float) -> Check:
-    """The check; but undecided if it passed with a tolerance that hides an error of ``size``."""
+    """Return ``check``, but as undecided if it passed with a tolerance of ``size`` or more."""
     if not check.passed or check.tolerance < size:
         return check
     note = f"{UNDECIDED}: the samples leave too wide a tolerance; {check.note}"
@@ -49,7 +49,7 @@ def resolving(check: Check, size: float) -> Check:
 
 
 def near(name: str, measured: float, predicted: float, tolerance: float, note: str) -> Check:
-    """Passes if the two values differ by no more than the tolerance."""
+    """Check that two values differ by no more than the tolerance."""
     passed = bool(abs(measured - predicted) <= tolerance)
     return Check(name, float(measured), float(predicted), float(tolerance), passed, note)
 
@@ -57,7 +57,7 @@ def near(name: str, measured: float, predicted: float, tolerance: float, note: s
 def same(
     name: str, found: np.ndarray, wanted: np.ndarray, note: str, tolerance: float = ROUNDING
 ) -> Check:
-    """An identity between arrays, measured as the norm of the difference over that of one."""
+    """Check that two arrays are equal, by the norm of their difference over that of ``wanted``."""
     error, size = float(np.linalg.norm(found - wanted)), float(np.linalg.norm(wanted))
     if not error and not size:
         return undecided(name, "both sides are zero, as when no client is heard")
@@ -67,14 +67,17 @@ def same(
 def mean_of(
     name: str, samples: np.ndarray, predicted: float, note: str, allowance: float = 0.0
 ) -> Check:
-    """As `mean_near`, but a pass must rule out both nothing and twice the prediction."""
+    """Check a mean as `mean_near` does.
+
+    A pass must also rule out both zero and twice the prediction.
+    """
     return resolving(mean_near(name, samples, predicted, note, allowance), abs(predicted))
 
 
 def mean_near(
     name: str, samples: np.ndarray, predicted: float, note: str, allowance: float = 0.0
 ) -> Check:
-    """The mean of independent samples, within Student's interval widened for their skew."""
+    """Check the mean of independent samples, within Student's interval widened for their skew."""
     count, deviation = len(samples), samples.std(ddof=1)
     t = stats.t.isf(FALSE_ALARM / 2, count - 1)
     skew = np.mean(((samples - samples.mean()) / deviation) ** 3) if deviation else 0.0
@@ -87,7 +90,7 @@ def mean_near(
 def deviation_of(
     name: str, values: np.ndarray, predicted: float, freedom: float, note: str
 ) -> Check:
-    """The rms of real Gaussian values that have this many degrees of freedom."""
+    """Check the rms of real Gaussian ``values`` that have ``freedom`` degrees of freedom."""
     tails = stats.chi2.ppf([FALSE_ALARM / 2, 1 - FALSE_ALARM / 2], freedom)
     tolerance = predicted * np.abs(np.sqrt(tails / freedom) - 1).max()
     check = near(name, math.sqrt(np.mean(values**2)), predicted, tolerance, note)
@@ -95,14 +98,15 @@ def deviation_of(
 
 
 def law_of(name: str, probabilities: np.ndarray, note: str) -> Check:
-    """Whether independent samples follow a law, given its CDF at each of them."""
+    """Check that independent samples follow a distribution, given its CDF at each sample."""
     distance = stats.kstest(probabilities, "uniform").statistic
     # The Dvoretzky-Kiefer-Wolfowitz bound.
     tolerance = math.sqrt(math.log(2 / FALSE_ALARM) / (2 * len(probabilities)))
-    # Samples that all lie at the median are only 1/2 away.
+    # Samples that all lie at the median have a distance of only 1/2, which the tolerance must
+    # resolve.
     return resolving(near(name, distance, 0.0, tolerance, f"Kolmogorov distance {note}"), 0.5)
 
 
 def sigmas() -> float:
-    """How many standard errors a Gaussian estimate may be off."""
+    """Return the number of standard errors by which a Gaussian estimate may be off."""
     return float(stats.norm.isf(FALSE_ALARM / 2))

@@ -1,4 +1,4 @@
-"""What a whole transmitter puts out: its error vector, and its power outside the channel."""
+"""Checks a whole transmitter's output: its error vector, and its power outside the channel."""
 
 import math
 from collections.abc import Iterator
@@ -34,15 +34,19 @@ class _Model:
     """A Gaussian signal at the power budget, after the transmitter."""
 
     correlation: np.ndarray
-    """Within a block, at lags of 0, 1, ... samples."""
+    """The autocorrelation within a block, at lags of 0, 1, ... samples."""
     coherent: float
     """The power that one gain for each block explains."""
     error: float
-    """How far powers may be off, relatively."""
+    """The relative error by which the predicted powers may be off."""
 
 
 def check_emission(bench: Bench) -> Iterator[Check]:
-    """Predictions are for Gaussian updates at the budget. The notes are for the given updates."""
+    """Check the EVM, the ACLR and the power outside the channel.
+
+    The predictions are for Gaussian updates at the power budget. The notes give the values for the
+    bench's own updates.
+    """
     model, band = _model(bench), _band(bench)
     probe = _sent(bench, bench.prober, bench.gaussian_probe("emission", _PROBES))
     given = _sent(bench, bench.plain, bench.updates)
@@ -83,7 +87,7 @@ def check_emission(bench: Bench) -> Iterator[Check]:
 
 
 def _sent(bench: Bench, link: AirLink, updates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The samples [n, T] of ``link`` with the configured frame: ideal, and as they are radiated."""
+    """Return the ideal and the radiated samples [n, T] of ``link`` with the configured frame."""
     radio, bank = bench.radio, bench.radio.waveform
     if not bank.standard_numerology:
         bank = changed(bank, prefix=bench.frame.prefix, block=bench.frame.symbols)
@@ -151,7 +155,7 @@ def _check_evm(
 
 
 def _errors(bench: Bench, ideal: np.ndarray, radiated: np.ndarray) -> np.ndarray:
-    """EVM² [n], as an analyser finds it once it has corrected each block's gain and phase."""
+    """Return EVM² [n], as an analyser finds it after correcting each block's gain and phase."""
     sent, heard = (bench.frame.demodulate(torch.from_numpy(x)).numpy() for x in (ideal, radiated))
     energy = np.sum(abs(sent) ** 2, axis=2, keepdims=True)
     fitted = sent * np.sum(heard * sent.conj(), axis=2, keepdims=True) / np.where(energy, energy, 1)
@@ -159,14 +163,14 @@ def _errors(bench: Bench, ideal: np.ndarray, radiated: np.ndarray) -> np.ndarray
 
 
 def _spectrum(correlation: np.ndarray, length: int, points: int) -> np.ndarray:
-    """The mean periodogram of independent stretches of ``length`` samples, at so many points."""
+    """Return the mean periodogram of independent blocks of ``length``, at ``points`` bins."""
     tapered = correlation[:length] * (1 - np.arange(length) / length)
     folded = np.pad(tapered, (0, -length % points)).reshape(-1, points).sum(0)
     return np.asarray(2 * np.fft.fft(folded).real - tapered[0].real)
 
 
 def _bins_in_use(bench: Bench) -> np.ndarray:
-    """Their places in an oversampled block's DFT."""
+    """Return the indices of the occupied bins in the DFT of an oversampled block."""
     frame = bench.frame
     return (np.arange(frame.bins) - frame.bins // 2) % (frame.size * frame.bank.oversampling)
 
@@ -178,7 +182,7 @@ def _band(bench: Bench) -> Numerology:
 
 
 def _adjacent(power: np.ndarray, hertz: np.ndarray, band: Numerology) -> np.ndarray:
-    """The mean power of the two neighbouring channels over the channel's own, [n]."""
+    """Return the mean power of the two adjacent channels over that of the own channel, [n]."""
     own = np.abs(hertz) <= band.measured_hz / 2
     neighbours = np.abs(np.abs(hertz) - band.channel_hz) <= band.measured_hz / 2
     return _share(power[:, neighbours].sum(1) / 2, power[:, own].sum(1))
@@ -189,14 +193,14 @@ def _outside(power: np.ndarray, hertz: np.ndarray, band: Numerology) -> np.ndarr
 
 
 def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """NaN for a silent client."""
+    """Return ``part / whole``, or NaN for a client that sends nothing."""
     return np.asarray(part / np.where(whole > 0, whole, np.nan))
 
 
 def _table(
     hertz: np.ndarray, measured: np.ndarray, predicted: np.ndarray, band: Numerology
 ) -> pd.DataFrame:
-    """Densities in dB over their mean in the channel, averaged down to a few hundred points."""
+    """Return densities in dB over their in-channel mean, averaged to a few hundred points."""
     own = np.abs(hertz) <= band.measured_hz / 2
     densities = {"measured_db": measured, "predicted_db": predicted}
     table = pd.DataFrame({name: d / d[own].mean() for name, d in densities.items()})

@@ -1,4 +1,4 @@
-"""The aggregation error of the link as configured, from weak noise to strong."""
+"""Checks the aggregation error of the link as configured, from weak noise to strong."""
 
 import math
 from collections.abc import Iterator
@@ -33,12 +33,16 @@ _PLOTTED_TRIALS = 4
 _MULTIPATH_TRIALS = 24
 _CURVE_POINTS = 40
 _LEAST_TRIALS, _MOST_TRIALS, _CLIENT_TRIALS = 200, 500, 4000
-# How far the rounds are doubled for a verdict: at the configured noise, and at the other levels.
+# How often the number of rounds may be doubled to reach a verdict: at the configured noise level,
+# and at the other levels.
 _DOUBLINGS, _OTHER_DOUBLINGS = 4, 1
 
 
 def check_error(bench: Bench) -> Iterator[Check]:
-    """Where no closed form exists, a few rounds are still measured for the figure."""
+    """Check the MSE against its closed form at several noise levels.
+
+    Where no closed form exists, a few rounds are still measured for the figure.
+    """
     exact = bench.updates.mean(axis=0)
     points = pd.DataFrame({"exact_mean": exact, "estimate": bench.send(bench.link).estimate})
     bench.tables["estimate"] = thinned(points)
@@ -69,7 +73,7 @@ def check_error(bench: Bench) -> Iterator[Check]:
 
 
 def _curve(link: Link, updates: np.ndarray, key: str, values: list[float]) -> list[dict[str, Any]]:
-    """The closed form between the simulated points."""
+    """Return the closed form at noise levels between the simulated points."""
     if key == "sigma_g":
         levels = np.geomspace(min(filter(None, values)), values[-1], _CURVE_POINTS)
     else:
@@ -81,7 +85,7 @@ def _curve(link: Link, updates: np.ndarray, key: str, values: list[float]) -> li
 
 
 def _noise_levels(link: Link, updates: np.ndarray) -> tuple[str | None, list[float]]:
-    """The key that sets the noise, and values on both sides of where noise overtakes fading."""
+    """Return the key that sets the noise, and its values around where noise overtakes fading."""
     if (sigma_g := sigma_g_of(link)) is not None:
         middle = round(math.log10(math.sqrt(np.mean(updates**2) / len(updates))))
         levels = {float(f"{digit}e{middle + power}") for power in (-2, -1, 0) for digit in (1, 3)}
@@ -98,13 +102,14 @@ def _no_formula(link: Link) -> str:
 def _measure(
     bench: Bench, link: Link, updates: np.ndarray, name: str, doublings: int
 ) -> tuple[Check, dict[str, float]]:
-    """The check, and its point in the figure."""
+    """Measure the MSE at one noise level. Return the check, and its point in the figure."""
     predicted = None if isinstance(link.channel, Trace) else link.predicted_mse(updates)
     exact, lost = updates.mean(axis=0), "outage" if _has_outage(link) else "truncated"
 
     def measure(batch: Batch) -> np.ndarray:
         """Find each round's error, and the share of clients lost: NaN if the link drops none."""
-        # Not the batch's ``mse``, which is the link's own word, and for ideal a sum less itself.
+        # The batch's own ``mse`` is not used. The link under test computes it, and for the ideal
+        # link it is a sum minus itself.
         errors = np.mean((batch.result.estimates.numpy() - exact) ** 2, axis=1)
         return np.stack(np.broadcast_arrays(errors, batch.result.columns.get(lost, math.nan)), 1)
 
@@ -142,7 +147,10 @@ def _measure(
 def _dropout_allowance(
     link: Link, updates: np.ndarray, mse: float, heard: float, trials: int
 ) -> float:
-    """Losing a client can be too rare to occur in the trials, yet weigh in the prediction."""
+    """Return the tolerance for lost clients.
+
+    A loss can be too rare to occur in the trials, and still contribute to the prediction.
+    """
     loss = np.mean((np.abs(updates) + np.abs(updates.mean(axis=0))) ** 2, axis=1).max()
     allowance = float(-math.log(FALSE_ALARM) / trials * loss / max(heard - 1, 1) ** 2)
     if not _has_outage(link):
@@ -157,7 +165,7 @@ def _has_outage(link: Link) -> bool:
 
 
 def _calibration_allowance(bench: Bench, link: Link, updates: np.ndarray, mse: float) -> float:
-    """How far the prediction may be off because the channel's moments were themselves sampled."""
+    """Return how far the prediction may be off because the channel's moments were sampled."""
     rounding = np.finfo(float).eps * np.mean(updates**2)
     if not isinstance(link, AirLink):
         return float(rounding)

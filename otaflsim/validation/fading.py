@@ -1,4 +1,4 @@
-"""The channel's statistics, and the power that the scheme spends against it."""
+"""Checks the channel's statistics, and the scheme's transmit power against its budget."""
 
 import math
 from collections.abc import Iterator
@@ -38,13 +38,17 @@ NAMES = (MEAN, POWER, LAW, INDEPENDENCE, BUDGET)
 
 # Truncated inversion sets its power from a finite sample of the channel.
 _BUDGET_SLACK = 0.05
-_RULED_OUT = 2.0  # budgets, which a pass shows the mean power to be below
+# A pass shows that the mean power is below this many budgets.
+_RULED_OUT = 2.0
 _DOUBLINGS = 4
 _POWER_CAPS = (128, 32, 8, 2)
 
 
 def check_fading(bench: Bench) -> Iterator[Check]:
-    """Every client of every trial is one independent sample, taken before path loss."""
+    """Check the fading's moments, distribution and independence, and the power budget.
+
+    Every client of every trial is one independent sample, taken before path loss.
+    """
     channel = bench.level_channel
     moments = channel.moments(Key(bench.seed), bench.grid)
     samples, most_trials = (1024, max(64, 256 // bench.clients)) if moments.error else (2**14, 512)
@@ -81,7 +85,10 @@ def check_fading(bench: Bench) -> Iterator[Check]:
 
 
 def _check_independence(gains: np.ndarray) -> Check:
-    """Of gains [trials, clients]. Clients that share their fading have a correlation of 1."""
+    """Check that the ``gains`` [trials, clients] of neighbouring clients are uncorrelated.
+
+    Clients that share their fading have a correlation of 1.
+    """
     if gains.shape[1] == 1:
         return skipped("there is one client", INDEPENDENCE)[0]
     if gains.std() <= ROUNDING * gains.mean():
@@ -115,9 +122,11 @@ def _check_budget(bench: Bench) -> Iterator[Check]:
 
 
 def _budget_verdict(powers: np.ndarray) -> Check:
-    """A heavy tail widens the interval as fast as it lifts the mean, so capped means are tried too.
+    """Check that the mean of ``powers``, in units of the power budget, is at most 1.
 
-    Capping only lowers a mean: if a capped one is above the budget, so is the true one.
+    A heavy tail widens the confidence interval as fast as it raises the mean, so means of capped
+    powers are tried too. Capping only lowers a mean: if a capped mean is above the budget, so is
+    the true one.
     """
     if not powers.any():
         return undecided(BUDGET, UNHEARD)

@@ -1,4 +1,4 @@
-"""Each front end alone, by comparing what leaves it with what enters it."""
+"""Checks each front end alone, by comparing its output with its input."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +23,10 @@ _SHOWN_POINTS = 40
 
 
 def check_front_ends(bench: Bench) -> Iterator[Check]:
-    """On Gaussian updates. A row is named after the law that is checked, and the stage's key."""
+    """Check each front end on Gaussian updates.
+
+    A row is named after the law that is checked, and after the stage's key.
+    """
     radio = bench.radio.hardware
     if not (radio.transmitter or radio.receiver):
         yield from skipped("there is no transmitter or receiver table", *NAMES)

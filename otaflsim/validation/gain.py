@@ -1,4 +1,4 @@
-"""Whether the scheme estimates the clients' mean at all, which no identity of the chain shows."""
+"""Checks that the scheme estimates the clients' mean, which no identity of the chain shows."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,11 @@ _LEAST_TRIALS, _MOST_TRIALS = 4, 256
 
 
 def check_gain(bench: Bench) -> Iterator[Check]:
-    """Noise, impairments, path loss and scheduling all move a sound scheme's gain, so are off."""
+    """Check that the estimate has about the right gain on the mean update.
+
+    Noise, impairments, path loss and scheduling all change a correct scheme's gain, so they are
+    switched off.
+    """
     channel = bench.level_channel
     if channel.varies or isinstance(channel, Trace):
         yield from skipped("it needs a drawn channel without Doppler", GAIN)
@@ -55,7 +59,10 @@ def check_gain(bench: Bench) -> Iterator[Check]:
 
 
 def _gain_verdict(gains: np.ndarray, share: float, mu_h: float, note: str) -> Check | None:
-    """None if the gain is out of bounds, but by no more than its sampling error."""
+    """Judge the mean gain.
+
+    Return None if it is out of bounds by no more than its sampling error.
+    """
     gain = gains.mean()
     # Clients that correct only their phase arrive at μ_h, so take that if it is nearer in ratio.
     target = mu_h if (gain > math.sqrt(mu_h)) == (mu_h > 1) else 1.0

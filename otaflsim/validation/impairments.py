@@ -1,4 +1,4 @@
-"""Each configured impairment alone, recovered from the waveforms by comparison with clean ones."""
+"""Checks each configured impairment alone, by comparing its waveforms with clean ones."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ _PHASE_PROBES = 2048
 
 
 def check_impairments(bench: Bench) -> Iterator[Check]:
-    """Those that the link does not have are listed as such."""
+    """Check each configured impairment, and list the others as not applying."""
     checks: dict[str, tuple[str, Callable[[Bench], Check]]] = {
         "csi_error": (CSI, _check_csi),
         "phase": (PHASE, _check_phase),
@@ -48,7 +48,7 @@ def _only(bench: Bench, link: AirLink, key: str) -> AirLink:
 
 
 def _probe(bench: Bench, key: str) -> list[tuple[np.ndarray, Frame]]:
-    """One block from many clients, with the impairment and without."""
+    """Return one block from each of many clients, first with the impairment and then without."""
     link = bench.prober
     updates = bench.rng(key).normal(size=(_PROBES, 2 * bench.frame.symbols))
     captures = (bench.capture(probe, updates) for probe in (_only(bench, link, key), link))
@@ -66,7 +66,10 @@ def _check_csi(bench: Bench) -> Check:
 
 
 def _check_phase(bench: Bench) -> Check:
-    """Squared angles are skewed, and need many clients. One short block from each is enough."""
+    """Check the phase error.
+
+    Squared angles are skewed, so this takes one short block from each of many clients.
+    """
     link = make_link({"channel": "constant", "waveform": {"block": 4}})
     assert isinstance(link, AirLink)
     updates = np.ones((_PHASE_PROBES, 8))
@@ -95,7 +98,10 @@ def _check_timing(bench: Bench) -> Check:
 
 
 def _turns_per_step(tones: np.ndarray) -> np.ndarray:
-    """The frequency of each row, a complex tone under a real and positive envelope."""
+    """Return each row's frequency in cycles per step.
+
+    A row is a complex tone under a real and positive envelope.
+    """
     return np.angle(np.sum(tones[:, 1:] * tones[:, :-1].conj(), axis=1)) / (2 * np.pi)
 
 
@@ -120,7 +126,7 @@ def _check_clipping(bench: Bench) -> Check:
 
 
 def _check_interference(bench: Bench) -> Check:
-    """The variance is infinite, so the law is checked by its characteristic function."""
+    """Check the interference by its characteristic function, because its variance is infinite."""
     # Guards would leave only a part of each impulse.
     plain = changed(bench.plain, waveform=Ofdm()) if bench.frame.guard else bench.plain
     link = _only(bench, plain, "interference")

@@ -1,4 +1,4 @@
-"""The noise on the samples (eq. 12), in the estimate (eq. 13) and on the downlink."""
+"""Checks the noise on the samples (eq. 12), in the estimate (eq. 13) and on the downlink."""
 
 import math
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ _BROADCASTS, _LISTENERS, _ENTRIES = 32, 256, 64
 
 
 def check_noise(bench: Bench) -> Iterator[Check]:
-    """On whole blocks, enough of them to measure a power to within a few percent."""
+    """Check the uplink's noise, on enough whole blocks to measure a power within a few percent."""
     link, updates = bench.plain, bench.long_updates
     deviation = bench.noise_deviation(link, updates)
     if deviation == 0:
@@ -77,7 +77,7 @@ def _check_white(bench: Bench, noise: np.ndarray) -> Check:
 
 
 def _check_estimate(bench: Bench, updates: np.ndarray, deviation: float) -> Check:
-    """Two streams of a round share their fading, so they differ by noise alone."""
+    """Check the estimate's noise on two streams, which share their fading but not their noise."""
     assert isinstance(bench.link, AirLink)
     (link, seen), frame = watched(changed(bench.plain, fidelity=bench.link.fidelity)), bench.frame
     clients, d = updates.shape
@@ -106,7 +106,7 @@ def _check_estimate(bench: Bench, updates: np.ndarray, deviation: float) -> Chec
 
 
 def check_downlink(bench: Bench) -> Iterator[Check]:
-    """The broadcast, which every kind of link has."""
+    """Check the noise of the broadcast, which every kind of link has."""
     if bench.link.downlink.scheme:
         yield from _check_real_downlink(bench)
         return
@@ -123,7 +123,7 @@ def check_downlink(bench: Bench) -> Iterator[Check]:
 
 
 def _check_real_downlink(bench: Bench) -> Iterator[Check]:
-    """The MSE of the whole values at the clients who hear them, against its closed form."""
+    """Check the MSE at the clients that receive the broadcast, against its closed form."""
     link = bench.budgeted or bench.link
     keys, channel, law = link.downlink, link.channel, link.channel.distribution()
     link = changed(link, downlink=changed(keys, send=None))

@@ -1,4 +1,4 @@
-"""The digital link's airtime, quantiser and retransmissions, on a known, constant channel."""
+"""Checks the digital link's airtime, quantiser and retransmissions on a constant channel."""
 
 import math
 from collections.abc import Iterator
@@ -65,7 +65,10 @@ def _check_airtime(bench: Bench, link: Digital, is_coded: bool) -> Check:
 
 
 def _check_bias(bench: Bench, link: Digital) -> Check:
-    """Two clients' errors on one upload are uncorrelated if they are unbiased and independent."""
+    """Check the quantiser for bias.
+
+    Two clients' errors on the same upload are uncorrelated if they are unbiased and independent.
+    """
     if link.quantiser.is_biased:
         return skipped(f"{link.quantiser.name} is declared to be biased", BIAS)[0]
     clear = changed(_at(link, _CLEAR_DB, 1), coding="capacity", rate=None)
@@ -81,6 +84,6 @@ def _check_bias(bench: Bench, link: Digital) -> Check:
 
 
 def _at(link: Digital, snr_db: float, clients: int) -> Digital:
-    """The link whose antennas and share of the band together give each client that SNR."""
+    """Return the link in which each client has ``snr_db``, after antenna and bandwidth gains."""
     gain = link.grid().antennas * (clients if link.access == "fdma" else 1)
     return changed(link, snr_db=snr_db - 10 * math.log10(gain))

@@ -1,4 +1,4 @@
-"""The channel estimate that pilots give, and what sounding again does to a carrier offset."""
+"""Checks the pilots' channel estimate, and how repeated pilots correct a carrier offset."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _MOST_PROBE_SYMBOLS = 2**20
 
 
 def check_pilots(bench: Bench) -> Iterator[Check]:
-    """Without offsets, front ends, path loss or speed."""
+    """Check the pilots, with the configured offsets, front ends, path loss and speed left out."""
     if not (pilots := bench.radio.pilots):
         yield from skipped("pilots is not set", *NAMES)
         return
@@ -64,7 +64,7 @@ def _check_error(bench: Bench, pilots: Pilots) -> Check:
 
 
 def _check_again(bench: Bench, pilots: Pilots) -> Check:
-    """A client that is off frequency sends the same blocks after each of two soundings."""
+    """Check that a client with a carrier offset is received alike after each of two soundings."""
     if not pilots.every or pilots.every * bench.frame.symbols > _MOST_PROBE_SYMBOLS:
         return skipped("pilots.every is not set, or is too large to try", AGAIN)[0]
     offset = Impairments(cfo=0.1 / pilots.every)

@@ -57,22 +57,23 @@ _PASS, _FAIL, _NOT_APPLYING = "pass", "FAIL", "does not apply"
 
 @dataclass(frozen=True)
 class Report:
-    """What `validate` found."""
+    """The results of `validate`, with one row for each check."""
 
     table: pd.DataFrame
-    """A row per check: check, measured, predicted, tolerance, passed, note and result.
+    """A table with a row per check, and the columns check, measured, predicted, tolerance, passed,
+    note and result.
 
     ``result`` is ``pass``, ``FAIL``, ``undecided`` or ``does not apply``. ``passed`` is True for
-    the first, NA for the last, and otherwise False. The note gives the reason.
+    ``pass``, NA for ``does not apply``, and otherwise False. The note gives the reason.
     """
 
     @property
     def passed(self) -> bool:
-        """Whether every check that applies has passed. An undecided one has not."""
+        """Whether every check that applies has passed. An undecided check has not passed."""
         return bool(_results(self.table).isin([_PASS, _NOT_APPLYING]).all())
 
     def __str__(self) -> str:
-        """The checks that apply, the reasons of those that do not, and the verdict."""
+        """Return the checks that apply, the reasons why the others do not, and the verdict."""
         table = self.table.assign(result=_results(self.table))
         applies = table["result"] != _NOT_APPLYING
         ran = table[applies]
@@ -104,10 +105,12 @@ def validate(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
 ) -> Report:
-    """Measure ``link`` against theory. ``out`` gets ``report.html``, and its table and figures.
+    """Measure ``link`` against theory, and return the `Report`.
 
-    ``updates`` [N, d] are what the link carries; of a long d, evenly spaced stretches are used.
-    Without them, ``clients`` Gaussian updates are drawn, which share half of their power.
+    ``updates`` [N, d] are the values that the link carries. If d is large, evenly spaced stretches
+    of them are used. Without ``updates``, Gaussian updates are drawn for ``clients`` clients, with
+    half of their power in common. If ``out`` names a folder, ``report.html`` is written there,
+    along with its table and figures.
 
     ```python
     report = otaflsim.validate({"scheme": "digital"}, clients=4)
@@ -141,7 +144,10 @@ def validate(
 
 
 def _radio_alone(link: Link) -> tuple[Link, list[Check]]:
-    """The link in which everyone sends everything, and a row for each key that this leaves out."""
+    """Return the link in which every client sends its whole update.
+
+    Also return a report row for each key that is switched off to get it.
+    """
     on = {
         k: off for k, off in _AROUND_THE_RADIO.items() if getattr(link, k, None) not in (None, off)
     }
@@ -186,7 +192,7 @@ def _checks(bench: Bench) -> Iterator[Check]:
 
 
 def _carried(updates: Any, clients: int, seed: int) -> np.ndarray:
-    """The updates [N, d] that the checks send, in double precision and of bounded size."""
+    """Return the updates [N, d] that the checks send, in double precision and of bounded size."""
     rows = None if updates is None else as_rows(updates).detach()
     count = clients if rows is None else len(rows)
     if not 1 <= count <= MAX_CLIENTS:
@@ -202,6 +208,7 @@ def _carried(updates: Any, clients: int, seed: int) -> np.ndarray:
     values = rows.cpu().double().contiguous().numpy()
     if not (np.isfinite(values).all() and values.any()):
         raise InputError(
-            "updates: they are all zero, or not all finite; give those of a sound round"
+            "updates: they are all zero, or not all finite; give those of a round that has not "
+            "diverged"
         )
     return values

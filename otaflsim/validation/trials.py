@@ -12,35 +12,40 @@ from otaflsim.links import AirLink, Link
 from otaflsim.links.simulation import Simulated
 from otaflsim.validation.bench import Bench, changed, watched
 
-_RUN, _SETTLING = 32, 16  # the rounds in a run of a link with a state, and those that do not count
+# A trial of a link with a state runs for this many rounds, and ignores this many at the start.
+_RUN, _SETTLING = 32, 16
 _FEWEST_RUNS = 8
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive rounds of one seed. The last two arrays exist only over the air."""
+    """Consecutive rounds of one seed.
+
+    The last two arrays are empty unless the link is over the air.
+    """
 
     link: Link
     seed: int
     result: Simulated
     known: np.ndarray
-    """[batch, N, antennas, K or 1]: the channels as the scheme first knew them in each round."""
+    """The channels [batch, N, antennas, K or 1] as the scheme first knew them in each round."""
     precoder: np.ndarray
-    """[batch, N, K or 1]: its answer."""
+    """The precoder [batch, N, K or 1] that the scheme chose for them."""
 
 
 Measure = Callable[[Batch], np.ndarray]
-"""Finds something in each round of a batch: [batch, ...]."""
+"""A function that measures something in each round of a batch, and returns [batch, ...]."""
 
 
 def trials(
     bench: Bench, link: Link, updates: np.ndarray, measure: Measure, count: int, doublings: int = 0
 ) -> Iterator[np.ndarray]:
-    """Measure ``count`` independent trials, [trials, ...]; and then, if asked, twice as many.
+    """Yield the measurements [trials, ...] of ``count`` independent trials.
 
-    They are rounds of one seed, without ``correlation``; but where a seed fixes a geometry, each
-    has its own seed. A state ties all the rounds of a seed together. A trial is then the mean over
-    the later rounds of a run, and there are fewer trials.
+    Each further result, up to ``doublings`` of them, has twice as many trials. The trials are
+    rounds of one seed, with ``correlation`` switched off. If a seed fixes a geometry, each trial
+    has its own seed. If the link has a state, all rounds of a seed depend on each other. A trial is
+    then the mean over the later rounds of a run, and there are fewer trials.
     """
     seeds, found = (bench.trial_seed("trials", n) for n in itertools.count()), list[np.ndarray]()
     runs = max(math.ceil(count / (_RUN - _SETTLING)), _FEWEST_RUNS) if link.has_state else count
