@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 # Repeats in this fraction of the samples cannot move a score much.
-_FEW = 0.02
+_NEGLIGIBLE_SHARE = 0.02
 _MOST_COPIES = 10
 _MOST_DISPUTED = 0.1
 _LEAST_CHANCE = 1e-3  # low, because related features coincide more often than independent ones
@@ -30,7 +30,7 @@ def may_repeat_by_nature(x: np.ndarray, y: np.ndarray, first: np.ndarray) -> boo
     by chance. ``first`` is the result of `first_copies`.
     """
     distinct, counts = np.unique(first, return_counts=True)
-    if counts[counts > 1].sum() <= _FEW * len(x):
+    if counts[counts > 1].sum() <= _NEGLIGIBLE_SHARE * len(x):
         return False
     disputed = np.sum(y != y[first]) / (len(x) - len(distinct))
     second, most = np.sort(np.r_[0, counts])[-2:]

@@ -26,13 +26,13 @@ def load(config: DataConfig, key: Key, *, classes: bool = True) -> Federation:
         split_samples,
         without_copies,
     )
-    from otaflsim.data.strays import refuse_strays
+    from otaflsim.data.strays import refuse_odd_labels
 
     assert not config.has_tasks, "otaflsim.tasks makes these"
     source = read(config, classes=classes)
     class_names = source.class_names if classes else []
     if config.name is None and not config.allow_odd_labels:
-        refuse_strays(source)
+        refuse_odd_labels(source)
     if config.name is None and config.allow_copies is None:
         refuse_unclear_repeats(source)
     stored = split_classes(source) if config.novel_classes else source.rows

@@ -80,7 +80,10 @@ def split_samples(source: Source, stored: Rows, config: DataConfig, key: Key) ->
             raise InputError(f"data.{part}_fraction: the data has its own {part} set; remove it")
         if part not in rows and (fraction := given or default):
             train = rows["train"]
-            strata, units = (strata if owners is None else owners)[train], _units(source, config)
+            strata, units = (
+                (strata if owners is None else owners)[train],
+                _split_units(source, config),
+            )
             draw = partial(_hold_out, strata, fraction, key.child(part), is_stratified)
             held = draw(units[train])
             names = [] if owners is None else source.client_names
@@ -119,7 +122,7 @@ def split_classes(source: Source) -> Rows:
     }
 
 
-def _units(source: Source, config: DataConfig) -> np.ndarray:
+def _split_units(source: Source, config: DataConfig) -> np.ndarray:
     """Give the rows that must stay on one side of a split the same number.
 
     The training rows come first in a source, and only they have groups.
@@ -157,7 +160,7 @@ def _hold_out(
     last = np.full(mixed, -1)
     np.maximum.at(last, strata, units)
     is_free = ~np.isin(np.arange(len(first)), last)
-    held = _fill(pools, np.bincount(units), is_free, fraction)
+    held = _hold_out_units(pools, np.bincount(units), is_free, fraction)
 
     needs = strata if is_stratified else np.zeros_like(strata)
     offered = np.flatnonzero(is_free[units] & ~np.isin(needs, needs[held[units]]))
@@ -166,7 +169,9 @@ def _hold_out(
     return held[units]
 
 
-def _fill(pools: np.ndarray, sizes: np.ndarray, is_free: np.ndarray, fraction: float) -> np.ndarray:
+def _hold_out_units(
+    pools: np.ndarray, sizes: np.ndarray, is_free: np.ndarray, fraction: float
+) -> np.ndarray:
     """Take each free unit in turn if that brings its pool nearer to ``fraction`` of its rows."""
     room = np.rint(fraction * np.bincount(pools, sizes))
     held, left = np.zeros_like(is_free), np.flatnonzero(is_free)

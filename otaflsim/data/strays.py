@@ -16,18 +16,18 @@ _MOST_FRACTIONS = 10
 _RARITY = 10
 _LIKENESS = 0.75
 # Signs and decimal marks tell names apart, as in A+ and A-, or 1.5 and 15.
-_IDLE_MARKS = re.compile(r"""^["'`‘“]+|[.,;:!?"'`’”\s]+$|(?<=[^\W\d])[-_ ]+(?=[^\W\d])""")
+_STRAY_PUNCTUATION = re.compile(r"""^["'`‘“]+|[.,;:!?"'`’”\s]+$|(?<=[^\W\d])[-_ ]+(?=[^\W\d])""")
 _OR_ALLOW = "set data.allow_odd_labels = true"
 
 
-def refuse_strays(source: Source) -> None:
+def refuse_odd_labels(source: Source) -> None:
     """Refuse classes, clients or groups that a typing error may have created."""
     classes = source.class_names if source.values is None else []
     named = {"labels": classes, "client ids": source.client_names, "groups": source.group_names}
     for noun, names in named.items():
         spellings: dict[str, str] = {}
         for name in names:
-            if (other := spellings.setdefault(_bare(name), name)) != name:
+            if (other := spellings.setdefault(_without_stray_punctuation(name), name)) != name:
                 raise InputError(
                     f"data: the {noun} {other!r} and {name!r} differ only in punctuation; spell "
                     f"them the same or, if they are distinct, {_OR_ALLOW}"
@@ -37,9 +37,9 @@ def refuse_strays(source: Source) -> None:
         _refuse_typos(classes, np.bincount(source.y))
 
 
-def _bare(name: str) -> str:
+def _without_stray_punctuation(name: str) -> str:
     visible = "".join(char for char in name if unicodedata.category(char) != "Cf")
-    bare = _IDLE_MARKS.sub("", visible.translate(ASCII_MINUS))
+    bare = _STRAY_PUNCTUATION.sub("", visible.translate(ASCII_MINUS))
     # Single letters, as in EMNIST, are names of their own in each case.
     return bare.casefold() if len(bare) > 1 else bare or name
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from otaflsim.learning.engine.gradients import Gradient, Weights
 
 _FORWARD, _BACKWARD, _HESSIAN = 1, 2, 6  # in thirds, so that the sums are exact
-_WORK = ("local", "train", "descend", "batches", "_meta_gradient_at")
+_LOCAL_WORK_METHODS = ("local", "train", "descend", "batches", "_meta_gradient_at")
 
 
 def declared_samples(algorithm: Algorithm, task: Task, clients: Sequence[int]) -> np.ndarray | None:
@@ -32,7 +32,9 @@ def declared_samples(algorithm: Algorithm, task: Task, clients: Sequence[int]) -
     """
     kind = type(algorithm)
     is_inherited = kind.samples_processed.__module__.startswith("otaflsim.")
-    if not still_holds(kind, "samples_processed", _WORK) or is_inherited > is_built_in(algorithm):
+    if not still_holds(
+        kind, "samples_processed", _LOCAL_WORK_METHODS
+    ) or is_inherited > is_built_in(algorithm):
         return None
     counts = [algorithm.samples_processed(task, client) for client in clients]
     if all(count is None for count in counts):

@@ -141,7 +141,7 @@ OPTIMIZERS: Family[Optimizer] = Family(
 AnyOptimizer = Annotated[Optimizer, BeforeValidator(OPTIMIZERS.build)]
 
 
-def preferring(name: str, **defaults: float) -> Callable[[object], Optimizer]:
+def builder_with_default(name: str, **defaults: float) -> Callable[[object], Optimizer]:
     """Return a builder like ``OPTIMIZERS.build`` with another default optimiser and settings."""
 
     def build(value: object) -> Optimizer:

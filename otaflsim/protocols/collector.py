@@ -143,7 +143,7 @@ class Collector:
         means = self._side | {stream: reception.estimate for stream, reception in heard.items()}
         shares, main = opened.weights(senders) if senders else [], opened.main_uplink
         counts = self._sizes if self._by_size else [1] * len(senders)
-        comes_later = main is not None and main.slot.error_feedback
+        has_error_feedback = main is not None and main.slot.error_feedback
         return Delivery(
             senders,
             means if any(shares) else None,
@@ -152,7 +152,9 @@ class Collector:
             next(iter(heard.values())).snr_db if heard else None,
             exact=main.exact_mean[0] if main else None,
             wanted=sum(counts),
-            arrived=sum(n for n, share in zip(counts, shares, strict=True) if share or comes_later),
+            arrived=sum(
+                n for n, share in zip(counts, shares, strict=True) if share or has_error_feedback
+            ),
             heard=[client for client, share in zip(senders, shares, strict=True) if share],
         )
 

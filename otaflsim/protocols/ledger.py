@@ -29,7 +29,7 @@ def first_totals(parties: Parties) -> Metrics:
     return totals | ({ALIVE: 1.0} if devices and devices.battery_joules else {})
 
 
-def unspent(jobs: Iterable[Job], time: float) -> float:
+def unspent_joules(jobs: Iterable[Job], time: float) -> float:
     """Return the joules that ``jobs`` have yet to spend at ``time``, each at a constant power."""
     return sum(j.joules * (j.finish - time) / (j.finish - j.start) for j in jobs if j.finish > time)
 

@@ -16,7 +16,7 @@ from otaflsim.links.open_round import OpenRound
 from otaflsim.links.round import Setting
 from otaflsim.protocols.collector import Delivery
 from otaflsim.protocols.devices import Batteries
-from otaflsim.protocols.ledger import Ledger, unspent
+from otaflsim.protocols.ledger import Ledger, unspent_joules
 from otaflsim.protocols.parties import Computed, Parties
 from otaflsim.protocols.state import Broadcast, Job, RunState, link_part, with_link_part
 
@@ -53,7 +53,7 @@ class ProtocolRound:
         self._state = replace(state, round=state.round * parties.steps_per_round)
         self._jobs, self._versions = {job.client: job for job in state.jobs}, dict(state.versions)
         self._batteries = Batteries(state.batteries, self.population)
-        self._ledger = Ledger(compute_energy=unspent(state.jobs, state.time))
+        self._ledger = Ledger(compute_energy=unspent_joules(state.jobs, state.time))
         self._opened: dict[int, OpenRound] = {}
         self._taken: set[tuple[str, int]] = set()
         self._deliveries: list[Delivery] = []
@@ -82,7 +82,7 @@ class ProtocolRound:
         It picks from the ids ``among``, by default from all clients. The default ``count`` is
         `places` minus the number of jobs in flight.
         """
-        self._take("choose", cell)
+        self._claim_call("choose", cell)
         alive = self._batteries.alive.tolist()
         offered = range(self.population) if among is None else self._ids(among, "choose")
         idle = [client for client in offered if alive[client] and client not in self._jobs]
@@ -100,7 +100,7 @@ class ProtocolRound:
         The model is that of the argument ``server``, by default the round's own `server`. A client
         starts no job if its downlink is in outage, or if its battery cannot cover the computation.
         """
-        self._take("broadcast", cell)
+        self._claim_call("broadcast", cell)
         parties, state, ids = self._parties, self._state, self._ids(clients, "broadcast")
         for client in self._jobs.keys() & ids:
             raise InputError(
@@ -154,7 +154,7 @@ class ProtocolRound:
 
         The server gets the mean of the uploads, each multiplied by its entry of ``weights``.
         """
-        self._take("send", cell)
+        self._claim_call("send", cell)
         own = self._removed(jobs, "send")
         damping = None if weights is None else _damping(own, weights)
         self._time = max([self._time, *(job.finish for job in own)])
@@ -211,7 +211,7 @@ class ProtocolRound:
             time += self._idle_seconds()
         parties.note_jobs("computing", jobs, until=time)
         parties.note("round", [0], before.time, time)
-        self._ledger.compute_energy -= unspent(jobs, time)
+        self._ledger.compute_energy -= unspent_joules(jobs, time)
         alive = self._batteries.alive
         alive[list(self._jobs)] = True
         after = replace(
@@ -301,7 +301,7 @@ class ProtocolRound:
         self._parties.note(activity, clients, self._time, self._time + seconds)
         self._time += seconds
 
-    def _take(self, method: str, cell: int) -> None:
+    def _claim_call(self, method: str, cell: int) -> None:
         """Refuse a second call of ``method`` for a cell, which would reuse the fading and noise."""
         if not (isinstance(cell, int) and cell >= 0):
             raise InputError(f"protocol: {method} got cell={cell!r}; number the cells from 0")

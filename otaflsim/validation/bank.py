@@ -80,7 +80,7 @@ def _check_numerology(bench: Bench) -> Check:
         return skipped("the waveform follows no standard", NUMEROLOGY)[0]
     blocks = (12 if bank.extended_prefix else 14) * bank.spacing_khz // 15
     updates = np.ones((1, 2 * blocks * bench.frame.symbols))
-    signals = bench.capture(changed(bench.prober, waveform=bank), updates)
+    signals = bench.capture(changed(bench.probe_link, waveform=bank), updates)
     milliseconds = 1e3 * signals.tx.shape[1] / signals.sample_rate
     return near(NUMEROLOGY, milliseconds, 1.0, ROUNDING, f"milliseconds in {blocks} blocks")
 
@@ -90,7 +90,7 @@ def _check_interleaver(bench: Bench) -> Check:
     if not bench.radio.interleave:
         return skipped("this link does not interleave", INTERLEAVER)[0]
     ramp = np.linspace(1, 2, bench.long_updates.shape[1])[None]
-    link = changed(bench.prober, interleave=True, sigma_g=0.0)
+    link = changed(bench.probe_link, interleave=True, sigma_g=0.0)
     reception = link.aggregate(ramp, seed=bench.seed, capture=True)
     restored = same(INTERLEAVER, reception.estimate, ramp[0], "of the entries that come back")
     if not restored.passed:

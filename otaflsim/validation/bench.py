@@ -139,7 +139,7 @@ class Bench:
         )
 
     @cached_property
-    def prober(self) -> AirLink:
+    def probe_link(self) -> AirLink:
         """A link with the waveform of `plain` over a constant channel, which drops no value."""
         keys = {"channel": "constant", "sigma_g": 1e-3, "interleave": False}
         link = make_link(keys | {"bandwidth_hz": self.link.bandwidth_hz})
@@ -206,18 +206,18 @@ class Bench:
         return self.link.channel.moments(Key(self.seed), self.grid).power
 
     @cached_property
-    def level_channel(self) -> Channel:
+    def channel_without_path_loss(self) -> Channel:
         """The channel without path loss, so that all clients have the same fading distribution."""
         return changed(self.link.channel, path_loss=False, path_loss_exponent=None)
 
     @cached_property
     def level(self) -> AirLink:
-        """The link `plain` over `level_channel`.
+        """The link `plain` over `channel_without_path_loss`.
 
         It has symbol fidelity, unless Doppler needs samples.
         """
         fidelity = "waveform" if self.link.channel.varies else "symbol"
-        return changed(self.plain, channel=self.level_channel, fidelity=fidelity)
+        return changed(self.plain, channel=self.channel_without_path_loss, fidelity=fidelity)
 
     def on_the_air(self, updates: np.ndarray) -> tuple[torch.Tensor, float]:
         """Return the values [1, N, d] that the scheme encodes in round 0, and their unit."""
@@ -250,7 +250,7 @@ def response(taps: Taps, frequencies: np.ndarray) -> np.ndarray:
     return taps.gains.numpy() @ np.exp(-2j * np.pi * np.outer(lags, frequencies))
 
 
-def watched(link: AirLink) -> tuple[AirLink, list[tuple[Csi, Plan]]]:
+def recording_plans(link: AirLink) -> tuple[AirLink, list[tuple[Csi, Plan]]]:
     """Return a copy of the link, and a list in which it records its scheme's CSI and plans.
 
     Each entry has a leading batch axis. The plans are recorded and not computed again, because an
@@ -270,7 +270,7 @@ def watched(link: AirLink) -> tuple[AirLink, list[tuple[Csi, Plan]]]:
 
 def planning(link: AirLink, seed: int, clients: int) -> tuple[Csi, Plan]:
     """Return the CSI that the scheme gets for equal uploads in round 0, and its plan."""
-    link, seen = watched(link)
+    link, seen = recording_plans(link)
     link.aggregate(np.ones((clients, 1)), seed=seed)
     csi, plan = seen[0]
     return replace(csi, response=csi.response[0]), Plan(plan.precoder[0], plan.combiner[0])

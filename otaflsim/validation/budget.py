@@ -70,7 +70,10 @@ def _check_snr(bench: Bench, link: AirLink | Digital) -> Check:
 
 def _check_power(bench: Bench, power: Power) -> Check:
     """Check the transmit power, from the energy and the time that a second payload adds."""
-    link, probe = changed(bench.prober, power=power, sigma_g=None), bench.gaussian_probe("power", 1)
+    link, probe = (
+        changed(bench.probe_link, power=power, sigma_g=None),
+        bench.gaussian_probe("power", 1),
+    )
     once, twice = (link.aggregate(np.tile(probe, count), seed=bench.seed) for count in (1, 2))
     watts = (twice.energy - once.energy) / (twice.airtime_seconds - once.airtime_seconds)
     predicted = power.tx_dbm + _db(bench.frame.symbols / bench.frame.bins)

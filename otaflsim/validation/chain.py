@@ -13,9 +13,9 @@ from otaflsim.validation.bench import (
     Bench,
     changed,
     parts,
+    recording_plans,
     response,
     thinned,
-    watched,
     without_noise,
 )
 from otaflsim.validation.checks import ROUNDING, UNHEARD, Check, near, same, skipped, undecided
@@ -90,7 +90,7 @@ def _check_superposition(bench: Bench) -> Check:
 
 def _check_bins(bench: Bench) -> Iterator[Check]:
     """Check that, without impairments, each bin receives Σ H·precoder·symbols plus noise."""
-    (link, seen), (clients, d) = watched(bench.plain), bench.updates.shape
+    (link, seen), (clients, d) = recording_plans(bench.plain), bench.updates.shape
     updates = torch.from_numpy(bench.updates)
     uplink = link.open(
         Key(bench.seed), range(clients), d, round=0, population=clients, capture=True

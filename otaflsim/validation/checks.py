@@ -40,7 +40,7 @@ def undecided(name: str, reason: str) -> Check:
     return Check(name, passed=False, note=f"{UNDECIDED}: {reason}")
 
 
-def resolving(check: Check, size: float) -> Check:
+def undecided_if_too_wide(check: Check, size: float) -> Check:
     """Return ``check``, but as undecided if it passed with a tolerance of ``size`` or more."""
     if not check.passed or check.tolerance < size:
         return check
@@ -71,7 +71,9 @@ def mean_of(
 
     A pass must also rule out both zero and twice the prediction.
     """
-    return resolving(mean_near(name, samples, predicted, note, allowance), abs(predicted))
+    return undecided_if_too_wide(
+        mean_near(name, samples, predicted, note, allowance), abs(predicted)
+    )
 
 
 def mean_near(
@@ -94,7 +96,7 @@ def deviation_of(
     tails = stats.chi2.ppf([FALSE_ALARM / 2, 1 - FALSE_ALARM / 2], freedom)
     tolerance = predicted * np.abs(np.sqrt(tails / freedom) - 1).max()
     check = near(name, math.sqrt(np.mean(values**2)), predicted, tolerance, note)
-    return resolving(check, predicted)
+    return undecided_if_too_wide(check, predicted)
 
 
 def law_of(name: str, probabilities: np.ndarray, note: str) -> Check:
@@ -104,7 +106,9 @@ def law_of(name: str, probabilities: np.ndarray, note: str) -> Check:
     tolerance = math.sqrt(math.log(2 / FALSE_ALARM) / (2 * len(probabilities)))
     # Samples that all lie at the median have a distance of only 1/2, which the tolerance must
     # resolve.
-    return resolving(near(name, distance, 0.0, tolerance, f"Kolmogorov distance {note}"), 0.5)
+    return undecided_if_too_wide(
+        near(name, distance, 0.0, tolerance, f"Kolmogorov distance {note}"), 0.5
+    )
 
 
 def sigmas() -> float:

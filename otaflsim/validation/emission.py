@@ -48,7 +48,7 @@ def check_emission(bench: Bench) -> Iterator[Check]:
     bench's own updates.
     """
     model, band = _model(bench), _band(bench)
-    probe = _sent(bench, bench.prober, bench.gaussian_probe("emission", _PROBES))
+    probe = _sent(bench, bench.probe_link, bench.gaussian_probe("emission", _PROBES))
     given = _sent(bench, bench.plain, bench.updates)
     if not given[1].any():
         given = probe

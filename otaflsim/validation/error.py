@@ -17,16 +17,16 @@ from otaflsim.validation.checks import (
     ROUNDING,
     Check,
     mean_near,
-    resolving,
     sigmas,
     skipped,
     undecided,
+    undecided_if_too_wide,
 )
 from otaflsim.validation.trials import Batch, measured, trials
 
 MSE = "MSE"
 
-_RARE = "at this level, which is not the link's, the error is too erratic to sample"
+_TOO_ERRATIC = "at this level, which is not the link's, the error is too erratic to sample"
 _ENTRIES = 1024
 _SNRS_DB = (-20.0, -10.0, 0.0, 10.0, 20.0, 30.0)
 _PLOTTED_TRIALS = 4
@@ -63,7 +63,7 @@ def check_error(bench: Bench) -> Iterator[Check]:
         rows.append({key: value, **row, "configured": configured})
         # We chose the other levels, so one that cannot be sampled says nothing of the link.
         is_left_out = check.is_undecided and not configured
-        checks += skipped(_RARE, name) if is_left_out else [check]
+        checks += skipped(_TOO_ERRATIC, name) if is_left_out else [check]
     if all(math.isnan(row["predicted"]) for row in rows):
         checks = skipped(_no_formula(link), MSE)
     else:
@@ -135,7 +135,7 @@ def _measure(
             name, errors, predicted, f"per entry, over {len(errors)} rounds", allowance
         )
         # An exact link is held to an identity, and has no error to resolve.
-        check = resolving(check, max(predicted, ROUNDING**2 * np.mean(updates**2)))
+        check = undecided_if_too_wide(check, max(predicted, ROUNDING**2 * np.mean(updates**2)))
         if not check.is_undecided:
             break
     row = {"mean": errors.mean(), "standard_error": errors.std(ddof=1) / math.sqrt(len(errors))}

@@ -22,10 +22,10 @@ from otaflsim.validation.checks import (
     law_of,
     mean_near,
     mean_of,
-    resolving,
     sigmas,
     skipped,
     undecided,
+    undecided_if_too_wide,
 )
 from otaflsim.validation.trials import Batch, trials
 
@@ -49,7 +49,7 @@ def check_fading(bench: Bench) -> Iterator[Check]:
 
     Every client of every trial is one independent sample, taken before path loss.
     """
-    channel = bench.level_channel
+    channel = bench.channel_without_path_loss
     moments = channel.moments(Key(bench.seed), bench.grid)
     samples, most_trials = (1024, max(64, 256 // bench.clients)) if moments.error else (2**14, 512)
     count = max(min(math.ceil(samples / bench.clients), most_trials), 2)
@@ -96,7 +96,7 @@ def _check_independence(gains: np.ndarray) -> Check:
     standard = (gains - gains.mean()) / gains.std()
     products = (standard[:, :-1:2] * standard[:, 1::2]).ravel()
     note = "correlation of |H| between neighbours"
-    return resolving(mean_near(INDEPENDENCE, products, 0.0, note), 1.0)
+    return undecided_if_too_wide(mean_near(INDEPENDENCE, products, 0.0, note), 1.0)
 
 
 def _check_budget(bench: Bench) -> Iterator[Check]:
@@ -140,7 +140,7 @@ def _budget_verdict(powers: np.ndarray) -> Check:
             return check
     # The budget is a ceiling, so any lower mean meets it.
     below = replace(whole, passed=whole.measured <= 1 + whole.tolerance)
-    return resolving(below, _RULED_OUT - whole.measured)
+    return undecided_if_too_wide(below, _RULED_OUT - whole.measured)
 
 
 def _symbol_powers(bench: Bench) -> np.ndarray:

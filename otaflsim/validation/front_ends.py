@@ -37,10 +37,10 @@ def check_front_ends(bench: Bench) -> Iterator[Check]:
 
 def _check(bench: Bench, side: str, label: str, stage: FrontEnd) -> Check:
     key, updates = f"{side}.{label}", bench.gaussian_probe("front ends", _PROBES)
-    link = changed(bench.prober, **{side: Parts({label: stage})})
+    link = changed(bench.probe_link, **{side: Parts({label: stage})})
     if side == "transmitter":
         updates[1::2] /= 2  # quiet clients, whose own rms must not matter
-        before, after = (bench.capture(each, updates).tx for each in (bench.prober, link))
+        before, after = (bench.capture(each, updates).tx for each in (bench.probe_link, link))
     else:
         rounds = [bench.capture(link, row[None]) for row in updates]
         before, after = np.array([(each.rx[0], each.output[0]) for each in rounds]).swapaxes(0, 1)

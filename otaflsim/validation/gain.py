@@ -25,7 +25,7 @@ def check_gain(bench: Bench) -> Iterator[Check]:
     Noise, impairments, path loss and scheduling all change a correct scheme's gain, so they are
     switched off.
     """
-    channel = bench.level_channel
+    channel = bench.channel_without_path_loss
     if channel.varies or isinstance(channel, Trace):
         yield from skipped("it needs a drawn channel without Doppler", GAIN)
         return

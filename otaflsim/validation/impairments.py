@@ -49,14 +49,14 @@ def _only(bench: Bench, link: AirLink, key: str) -> AirLink:
 
 def _probe(bench: Bench, key: str) -> list[tuple[np.ndarray, Frame]]:
     """Return one block from each of many clients, first with the impairment and then without."""
-    link = bench.prober
+    link = bench.probe_link
     updates = bench.rng(key).normal(size=(_PROBES, 2 * bench.frame.symbols))
     captures = (bench.capture(probe, updates) for probe in (_only(bench, link, key), link))
     return [(signals.tx, signals.frame) for signals in captures]
 
 
 def _check_csi(bench: Bench) -> Check:
-    link, share = bench.prober, bench.radio.impairments.csi_error
+    link, share = bench.probe_link, bench.radio.impairments.csi_error
     estimate, truth = (
         planning(each, bench.seed, 8 * _PROBES)[0].response.numpy().ravel()
         for each in (_only(bench, link, "csi_error"), link)

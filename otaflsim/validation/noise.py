@@ -12,7 +12,7 @@ from otaflsim.channels.noise import complex_normal
 from otaflsim.core.keys import Key
 from otaflsim.links import AirLink
 from otaflsim.links.quantisers.uniform import Uniform
-from otaflsim.validation.bench import Bench, changed, parts, watched
+from otaflsim.validation.bench import Bench, changed, parts, recording_plans
 from otaflsim.validation.checks import (
     FALSE_ALARM,
     UNHEARD,
@@ -79,7 +79,10 @@ def _check_white(bench: Bench, noise: np.ndarray) -> Check:
 def _check_estimate(bench: Bench, updates: np.ndarray, deviation: float) -> Check:
     """Check the estimate's noise on two streams, which share their fading but not their noise."""
     assert isinstance(bench.link, AirLink)
-    (link, seen), frame = watched(changed(bench.plain, fidelity=bench.link.fidelity)), bench.frame
+    (link, seen), frame = (
+        recording_plans(changed(bench.plain, fidelity=bench.link.fidelity)),
+        bench.frame,
+    )
     clients, d = updates.shape
     estimates = []
     for stream in ("first", "second"):

@@ -33,7 +33,7 @@ def check_pilots(bench: Bench) -> Iterator[Check]:
 
 def _check_error(bench: Bench, pilots: Pilots) -> Check:
     snr_db, grid = min(bench.radio.snr_db, _HIGHEST_SNR_DB), bench.grid
-    channel = bench.level_channel.standing()
+    channel = bench.channel_without_path_loss.standing()
     if channel.varies:
         return skipped("this channel moves on while the pilots take turns", ERROR)[0]
     link = changed(bench.level, snr_db=snr_db, pilots=pilots, channel=channel)
@@ -68,7 +68,7 @@ def _check_again(bench: Bench, pilots: Pilots) -> Check:
     if not pilots.every or pilots.every * bench.frame.symbols > _MOST_PROBE_SYMBOLS:
         return skipped("pilots.every is not set, or is too large to try", AGAIN)[0]
     offset = Impairments(cfo=0.1 / pilots.every)
-    link = changed(bench.prober, pilots=pilots, impairments=offset, sigma_g=None, snr_db=300.0)
+    link = changed(bench.probe_link, pilots=pilots, impairments=offset, sigma_g=None, snr_db=300.0)
     run = bench.rng("again").normal(size=2 * pilots.every * bench.frame.symbols)
     first, second = link.aggregate(np.tile(run, (1, 2)), seed=bench.seed).estimate.reshape(2, -1)
     return same(AGAIN, second, first, "between the blocks after two soundings")

@@ -41,7 +41,7 @@ MAX_CLIENTS = 1000
 _RUN = 2048  # entries in one block of the default length
 _MOST_RUNS = 8
 _MOST_VALUES = 2**20
-_AROUND_THE_RADIO = {
+_NON_RADIO_KEYS_OFF = {
     "compressor": None,
     "error_feedback": False,
     "scaling": "largest",
@@ -120,7 +120,7 @@ def validate(
     if out is not None and Path(out).exists() and not Path(out).is_dir():
         raise InputError(f"{out} is a file; give a folder for the report")
     radio, left_out = _radio_alone(make_link(link))
-    carried = _carried(updates, clients, seed)
+    carried = _updates_to_send(updates, clients, seed)
     fixed = settled(radio, len(carried))
     budgeted = fixed if fixed.link_budget.is_set else None
     bench = Bench(normalised(fixed, seed, len(carried)), carried, seed, budgeted)
@@ -149,7 +149,9 @@ def _radio_alone(link: Link) -> tuple[Link, list[Check]]:
     Also return a report row for each key that is switched off to get it.
     """
     on = {
-        k: off for k, off in _AROUND_THE_RADIO.items() if getattr(link, k, None) not in (None, off)
+        k: off
+        for k, off in _NON_RADIO_KEYS_OFF.items()
+        if getattr(link, k, None) not in (None, off)
     }
     on |= {} if link.scheduling == "uniform" else {"scheduling": "uniform"}
     scheme = link.table_holders()[-1]  # a plug-in's own ``step`` means something else
@@ -191,7 +193,7 @@ def _checks(bench: Bench) -> Iterator[Check]:
     yield from error.check_error(bench)
 
 
-def _carried(updates: Any, clients: int, seed: int) -> np.ndarray:
+def _updates_to_send(updates: Any, clients: int, seed: int) -> np.ndarray:
     """Return the updates [N, d] that the checks send, in double precision and of bounded size."""
     rows = None if updates is None else as_rows(updates).detach()
     count = clients if rows is None else len(rows)

@@ -10,7 +10,7 @@ import torch
 
 from otaflsim.links import AirLink, Link
 from otaflsim.links.simulation import Simulated
-from otaflsim.validation.bench import Bench, changed, watched
+from otaflsim.validation.bench import Bench, changed, recording_plans
 
 # A trial of a link with a state runs for this many rounds, and ignores this many at the start.
 _RUN, _SETTLING = 32, 16
@@ -66,7 +66,7 @@ def measured(
     link: Link, updates: np.ndarray, measure: Measure, seed: int, rounds: int
 ) -> np.ndarray:
     """Send ``updates`` in the first ``rounds`` of ``seed``, and measure each."""
-    (link, seen), found = watched(link) if isinstance(link, AirLink) else (link, []), []
+    (link, seen), found = recording_plans(link) if isinstance(link, AirLink) else (link, []), []
     for result in link.simulate_batches(torch.from_numpy(updates), rounds, seed):
         size, known, precoder = len(result.rounds), np.empty(0), np.empty(0)
         if seen:

@@ -46,7 +46,7 @@ def join_cells(chosen: dict[Role, Variable], config: DataConfig) -> dict[Role, V
     shapes = [own.shape for own in xs], [own.shape for own in ys]
     found = ", ".join(
         f"{cell.name} is {list(cell.shape)}"
-        for at in sorted({0, _odd_one(*shapes)})
+        for at in sorted({0, _first_misfit(*shapes)})
         for cell in (inputs[at], targets[at])
     )
     axis, own_axis = sample_axes(*shapes, config.sample_axis, found)
@@ -85,7 +85,7 @@ def _arrays(cells: list[Variable]) -> list[np.ndarray]:
     return [array.reshape(array.shape + (1,) * (axes - array.ndim)) for array in arrays]
 
 
-def _odd_one(inputs: list[Shape], targets: list[Shape]) -> int:
+def _first_misfit(inputs: list[Shape], targets: list[Shape]) -> int:
     """Return the index of the first cell whose shape does not fit the earlier ones, or 0."""
     counts = range(1, len(inputs) + 1)
     odd = bisect_left(counts, True, key=lambda n: not fitting_axes(inputs[:n], targets[:n]))

@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, Field, PositiveFloat
 from otaflsim.learning.algorithms.base import Received
 from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import State, Task
-from otaflsim.learning.optimizers import Optimizer, preferring
+from otaflsim.learning.optimizers import Optimizer, builder_with_default
 
-_optimizer = preferring("adam", beta2=0.99, epsilon=1e-3)
+_optimizer = builder_with_default("adam", beta2=0.99, epsilon=1e-3)
 
 
 class FedOpt(FedAvg):

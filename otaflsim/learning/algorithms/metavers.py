@@ -25,11 +25,11 @@ from otaflsim.learning import prototypes
 from otaflsim.learning.algorithms.base import Received, Scores, Upload
 from otaflsim.learning.algorithms.scheduled import Scheduled
 from otaflsim.learning.cohort import Batch, Cohort, State, Task
-from otaflsim.learning.optimizers import Optimizer, preferring
+from otaflsim.learning.optimizers import Optimizer, builder_with_default
 
 # This is the server's default optimiser.
 
-_optimizer = preferring("adam")
+_optimizer = builder_with_default("adam")
 
 
 class MetaVers(Scheduled):

@@ -16,13 +16,13 @@ from otaflsim.learning import parts
 from otaflsim.learning.algorithms.base import Received
 from otaflsim.learning.algorithms.fedavg import FedAvg
 from otaflsim.learning.cohort import State, Task
-from otaflsim.learning.optimizers import Optimizer, clip, preferring
+from otaflsim.learning.optimizers import Optimizer, builder_with_default, clip
 
 MAX_PARAMETERS = 500_000_000
 _HIDDEN_LAYERS = 4
 _SERVER_CLIP = 50.0
 
-_optimizer = preferring("sgd", momentum=0.9)
+_optimizer = builder_with_default("sgd", momentum=0.9)
 
 
 class PFedHn(FedAvg):

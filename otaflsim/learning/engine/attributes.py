@@ -16,7 +16,7 @@ from otaflsim.learning.engine.modules import Reading, from_real, outputs_of, sha
 
 _KEY = Key(0).child("attributes")
 _SAMPLES = 3
-_TORCHS = frozenset(vars(nn.Module()))
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 _NUMBERS = bool, int, float
 _ABSENT = object()
 
@@ -39,7 +39,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
         f"{path}.{leaf}" if path else leaf: value
         for path, layer in _layers(module)
         for leaf, value in (vars(layer) | layer._buffers).items()
-        if leaf not in _TORCHS
+        if leaf not in _TORCH_ATTRIBUTES
         if not (leaf == "num_batches_tracked" and isinstance(layer, _NormBase))
     }
 
@@ -70,7 +70,7 @@ def find_kept(module: nn.Module, sample: Tensor, known: Mapping[str, Tensor]) ->
     ``known`` is the state that the buffers' names already declare. Only the shape and type of
     ``sample`` are read, so a run and its loaded model find the same state.
     """
-    probe, watch = sharing_frozen(module), _Watch()
+    probe, watch = sharing_frozen(module), _AttributeRecorder()
     with torch.no_grad():  # an average of the weights would not move at their first values
         for parameter in filter(lambda p: p.requires_grad, probe.parameters()):
             parameter.mul_(0.9).add_(0.01)
@@ -165,7 +165,7 @@ class _Unreadable:
     __bool__ = __eq__
 
 
-class _Watch:
+class _AttributeRecorder:
     """Records the attributes that passes have reassigned, changed in value, and read first."""
 
     def __init__(self) -> None:

@@ -48,7 +48,10 @@ def audit(module: nn.Module, x: Tensor, *, second_derivatives: bool) -> None:
             if isinstance(layer, nn.Dropout):
                 layer.p = 0.0
         engine = Engine(module, compiled=False)
-    passes = [(_moved(engine, 0), x.flip(0)[: max(2, len(x) - 1)]), (_moved(engine, 1), x)]
+    passes = [
+        (_perturbed_weights(engine, 0), x.flip(0)[: max(2, len(x) - 1)]),
+        (_perturbed_weights(engine, 1), x),
+    ]
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
         for count in (1, 2):  # the second client also finds whatever the first left behind
             _compare(engine, passes[-count:])
@@ -83,7 +86,7 @@ def _compare(engine: Engine, passes: Passes) -> None:
     raise InputError(f"model: {wrong} would differ from plain torch's; {_REMEDY}")
 
 
-def _moved(engine: Engine, number: int) -> Tensor:
+def _perturbed_weights(engine: Engine, number: int) -> Tensor:
     """Return the weights [d], with noise of a tenth of its rms added to each tensor."""
     weights = engine.weights()
     noise = torch.from_numpy(_KEY.child(number).numpy().standard_normal(engine.size, np.float32))

@@ -89,7 +89,9 @@ class Looped:
         self._module.train(clients.training)
         pairs = zip(clients.split([1] * len(clients)), split(x, list(sizes)), strict=True)
         with self._differentiable():
-            return join([self._one(client, samples) for client, samples in pairs if len(samples)])
+            return join(
+                [self._run_one_client(client, samples) for client, samples in pairs if len(samples)]
+            )
 
     def changing(self) -> set[str]:
         """Return the names of all buffers and attributes that passes are known to change."""
@@ -97,8 +99,8 @@ class Looped:
 
     def check_leftovers(self) -> None:
         """Refuse a model whose results depend on attributes that are not held as client state."""
-        fresh = self._probed(sharing_frozen(self._fresh), {})
-        kept = self._probed(self._module, self._left)
+        fresh = self._probe_results(sharing_frozen(self._fresh), {})
+        kept = self._probe_results(self._module, self._left)
         if fresh and not (kept and all(map(_agree, fresh, kept))):
             raise keeps_state(self._changed())
 
@@ -106,7 +108,7 @@ class Looped:
         names = differing(attributes(self._fresh), attributes(self._module) | self._left)
         return [name for name in names if name not in self.state and "_flat_weight" not in name]
 
-    def _probed(self, module: nn.Module, left: dict[str, Any]) -> list[Tensor]:
+    def _probe_results(self, module: nn.Module, left: dict[str, Any]) -> list[Tensor]:
         """Return outputs and gradients at the last pass's weights and state; none if that fails."""
         if self._sample is None or not self._last:
             return []
@@ -148,7 +150,7 @@ class Looped:
             output = outputs_of(functional_call(module, held, (x.clone(),)))
         return output, held | {name: getattr(*owner(module, name)) for name in plain}
 
-    def _one(self, client: Clients, x: Tensor) -> Tensor:
+    def _run_one_client(self, client: Clients, x: Tensor) -> Tensor:
         given = {
             name: from_real(value.squeeze(0), self._parameters[name])
             for name, value in client.weights.items()

@@ -128,7 +128,7 @@ class Mapped:
             {name: rows[:1].clone() for name, rows in table.items()}
             for table in (clients.weights, clients.buffers)
         )
-        one, watch = Clients(weights, buffers, clients.keys[:1], clients.training), _Watch()
+        one, watch = Clients(weights, buffers, clients.keys[:1], clients.training), _VmapChecker()
         self._copy.module.train(clients.training)
         if clients.training not in self._untouched:
             reader = _Versions(weights=False)  # while it lives, no tensor's id is used again
@@ -141,7 +141,7 @@ class Mapped:
             raise Unbatchable("it changes its own attributes or globals as it runs")
         return Trial("", bool(one.generators), max(1, watch.values))
 
-    def _together(self, clients: Clients, x: Tensor, watch: "_Watch | None" = None) -> Tensor:
+    def _together(self, clients: Clients, x: Tensor, watch: "_VmapChecker | None" = None) -> Tensor:
         size = x.shape[0] // len(clients)
 
         def forward(own: Tensor, *rows: Tensor) -> Tensor:
@@ -174,7 +174,7 @@ class Mapped:
                 rows.copy_(statistics[name])
 
 
-class _Watch(TorchFunctionMode):
+class _VmapChecker(TorchFunctionMode):
     """Counts the values of a pass, and refuses what would mean something else under vmap."""
 
     def __init__(self) -> None:

@@ -85,7 +85,10 @@ def _layer_norm(
 
 
 def _embedding(_: Clients, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    """vmap joins the clients' tables, and would honour ``padding_idx`` in the first alone."""
+    """Look up each client's embeddings in its own table.
+
+    vmap joins the clients' tables, and would honour ``padding_idx`` only in the first.
+    """
     if options["max_norm"] is not None:
         raise NotImplementedError("its embedding rescales its own weights")
     return torch.stack(list(map(partial(functional.embedding, **options), input, weight)))
