@@ -1,4 +1,4 @@
-"""The channel estimate that pilots give, and what sounding again does to a carrier offset."""
+"""Checks the pilots' channel estimate, and how repeated pilots correct a carrier offset."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _MOST_PROBE_SYMBOLS = 2**20
 
 
 def check_pilots(bench: Bench) -> Iterator[Check]:
-    """Without offsets, front ends, path loss or speed."""
+    """Check the pilots, with the configured offsets, front ends, path loss and speed left out."""
     if not (pilots := bench.radio.pilots):
         yield from skipped("pilots is not set", *NAMES)
         return
@@ -33,7 +33,7 @@ def check_pilots(bench: Bench) -> Iterator[Check]:
 
 def _check_error(bench: Bench, pilots: Pilots) -> Check:
     snr_db, grid = min(bench.radio.snr_db, _HIGHEST_SNR_DB), bench.grid
-    channel = bench.level_channel.standing()
+    channel = bench.channel_without_path_loss.standing()
     if channel.varies:
         return skipped("this channel moves on while the pilots take turns", ERROR)[0]
     link = changed(bench.level, snr_db=snr_db, pilots=pilots, channel=channel)
@@ -64,11 +64,11 @@ def _check_error(bench: Bench, pilots: Pilots) -> Check:
 
 
 def _check_again(bench: Bench, pilots: Pilots) -> Check:
-    """A client that is off frequency sends the same blocks after each of two soundings."""
+    """Check that a client with a carrier offset is received alike after each of two soundings."""
     if not pilots.every or pilots.every * bench.frame.symbols > _MOST_PROBE_SYMBOLS:
         return skipped("pilots.every is not set, or is too large to try", AGAIN)[0]
     offset = Impairments(cfo=0.1 / pilots.every)
-    link = changed(bench.prober, pilots=pilots, impairments=offset, sigma_g=None, snr_db=300.0)
+    link = changed(bench.probe_link, pilots=pilots, impairments=offset, sigma_g=None, snr_db=300.0)
     run = bench.rng("again").normal(size=2 * pilots.every * bench.frame.symbols)
     first, second = link.aggregate(np.tile(run, (1, 2)), seed=bench.seed).estimate.reshape(2, -1)
     return same(AGAIN, second, first, "between the blocks after two soundings")

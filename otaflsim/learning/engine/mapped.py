@@ -53,7 +53,7 @@ class Mapped:
     taped: frozenset[str] = frozenset()
 
     def __init__(self, module: nn.Module, looped: Looped) -> None:
-        """``looped`` runs the same ``module`` in the cases that vmap cannot."""
+        """Wrap ``module``. ``looped`` runs the same module in the cases that vmap cannot."""
         for name in looped.state:
             layer, leaf = owner(module, name)
             if not (isinstance(layer, _BatchNorm) and leaf in ("running_mean", "running_var")):
@@ -128,7 +128,7 @@ class Mapped:
             {name: rows[:1].clone() for name, rows in table.items()}
             for table in (clients.weights, clients.buffers)
         )
-        one, watch = Clients(weights, buffers, clients.keys[:1], clients.training), _Watch()
+        one, watch = Clients(weights, buffers, clients.keys[:1], clients.training), _VmapChecker()
         self._copy.module.train(clients.training)
         if clients.training not in self._untouched:
             reader = _Versions(weights=False)  # while it lives, no tensor's id is used again
@@ -141,7 +141,7 @@ class Mapped:
             raise Unbatchable("it changes its own attributes or globals as it runs")
         return Trial("", bool(one.generators), max(1, watch.values))
 
-    def _together(self, clients: Clients, x: Tensor, watch: "_Watch | None" = None) -> Tensor:
+    def _together(self, clients: Clients, x: Tensor, watch: "_VmapChecker | None" = None) -> Tensor:
         size = x.shape[0] // len(clients)
 
         def forward(own: Tensor, *rows: Tensor) -> Tensor:
@@ -174,7 +174,7 @@ class Mapped:
                 rows.copy_(statistics[name])
 
 
-class _Watch(TorchFunctionMode):
+class _VmapChecker(TorchFunctionMode):
     """Counts the values of a pass, and refuses what would mean something else under vmap."""
 
     def __init__(self) -> None:
@@ -192,7 +192,7 @@ class _Watch(TorchFunctionMode):
 
 
 class _Versions(Reader):
-    """Tells tensors apart without reading them, which for a pretrained model would take seconds."""
+    """Hashes tensors by identity and version, as reading a pretrained model would take seconds."""
 
     def _parts(self, value: Any) -> list[object]:
         return [id(value), value._version] if isinstance(value, Tensor) else super()._parts(value)
@@ -200,7 +200,7 @@ class _Versions(Reader):
 
 @contextmanager
 def _without_fallback() -> Iterator[None]:
-    """For a function that has no batched form, vmap would warn, and loop over the clients."""
+    """Make vmap raise for a function with no batched form, where it would warn and loop."""
     switches: Any = torch._C._functorch  # its stubs lack these
     before = switches._is_vmap_fallback_enabled()
     switches._set_vmap_fallback_enabled(False)
