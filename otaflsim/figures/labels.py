@@ -73,6 +73,8 @@ _KEYS = {
     "sigma_g": (r"Noise deviation $\sigma_g$", r"$\sigma_g$", ""),
     "algorithm.alpha": (r"Inner step size $\alpha$", r"$\alpha$", ""),
     "algorithm.beta": (r"Outer step size $\beta$", r"$\beta$", ""),
+    "learning_rate": ("Learning rate", "Learning rate", ""),
+    "samples_per_client": ("Training samples of a client", "Samples", ""),
     "gamma": (r"$\gamma$", r"$\gamma$", ""),
     "concentration": ("Dirichlet concentration Dir", "Dir", ""),
     "snr_db": ("SNR", "SNR", "dB"),
