@@ -276,7 +276,7 @@ class Scheme(Settings):
 
 
 class ArrayScheme(Scheme):
-    """A scheme whose server has several antennas."""
+    """A scheme whose server has several antennas, 16 unless ``antennas`` says otherwise."""
 
     antennas: int = Field(16, ge=1, le=1024)
     """The number of antennas at the server."""
