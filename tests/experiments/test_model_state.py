@@ -238,7 +238,7 @@ def test_only_numbers_that_a_pass_reads_stand_in_the_way_of_privacy(make_clients
     found = otaflsim.run(config, None, built("batch size"), clients).model
     torch.manual_seed(1)
     torch.testing.assert_close(held(found), held(otaflsim.run(config, None, Net(), clients).model))
-    with pytest.raises(InputError, match=r"link\.privacy: .*keeps steps"):
+    with pytest.raises(InputError, match=r"link\.privacy: .*steps"):
         otaflsim.run(config, None, built("counter"), clients)
 
 

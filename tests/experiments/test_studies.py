@@ -29,6 +29,7 @@ def test_a_study_runs_and_plots(cli, study, blobs, tmp_path):
     if "[tune]" in text:  # one candidate, which two rounds cannot take to any cost
         study = tmp_path / study.name
         text = re.sub(r"\[([\d.]+)(, [\d.]+){2,}\]", r"[\1]", re.sub(r"stop_at.*", "", text))
+        text = re.sub(r'data = { name = "emnist".*', "", text)  # the blobs stand in for it
         study.write_text(text, encoding="utf-8")
     if study.stem == "custom_algorithm":  # workers import nothing of this process
         sweep += ["--workers", min(2, cores())]
