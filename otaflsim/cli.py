@@ -273,7 +273,7 @@ def decode(
         Path | None,
         Option(
             metavar="FILE",
-            help="Decode only the channel sounding, and write the measured taps to this .npz file.",
+            help="Decode only the channel sounding, and write the taps to this new .npz file.",
         ),
     ] = None,
 ) -> None:
@@ -299,6 +299,11 @@ def decode(
 
     refuse_to_replace(folder, out or trace)
     if trace:
+        if trace.exists():
+            raise InputError(
+                f"--trace {trace}: this file exists already; choose another name, or delete the "
+                "file if you no longer need it"
+            )
         survey = Survey.of(folder, recording, rate)
         print(survey)
         taps, missed = survey.write_trace(trace)

@@ -17,7 +17,7 @@ from otaflsim.waveforms.timing import Timing
 _LAGS = (29, 47, 71, 101)  # the k above
 _CANDIDATES = 8
 _NEARBY = 2  # samples around a candidate that are tried too
-_DETECTION = 40
+DETECTION = 40
 """The detection threshold on the squared correlation times the number of preamble symbols. Other
 signals reach about 15."""
 _MARGIN = 64
@@ -62,11 +62,11 @@ def locate(samples: np.ndarray, template: Template, step: float) -> Timing:
 
     ``step`` is the recording's stated sample rate over the template's.
     """
-    length, least = template.amble_length, _DETECTION / template.symbols
+    length, least = template.amble_length, DETECTION / template.symbols
     head, tail = Timing(0, 1 / step).resample(template.ambles, 0, round(length * step))
     slack = _NEARBY + MAX_CLOCK_OFFSET * template.gap * step
     problem = ""
-    for start in _places(samples, head, least):
+    for start in places(samples, head, least):
         timing, is_steady = Timing(start, step), False
         if start >= -slack and timing.at(template.gap + length) <= samples.shape[1] + slack:
             timing, is_steady = synchronise(samples, template, timing)
@@ -84,7 +84,7 @@ def locate(samples: np.ndarray, template: Template, step: float) -> Timing:
         problem = problem or found
     if problem:
         raise InputError(problem)
-    if any(True for _ in _places(samples, tail, least)):
+    if any(True for _ in places(samples, tail, least)):
         raise InputError("the frame is cut: its beginning is missing; start recording earlier")
     raise NoFrame(
         "no frame found; record this export's frame with a stronger signal, and check the sample "
@@ -92,7 +92,7 @@ def locate(samples: np.ndarray, template: Template, step: float) -> Timing:
     )
 
 
-def _places(samples: np.ndarray, known: np.ndarray, least: float) -> Iterator[int]:
+def places(samples: np.ndarray, known: np.ndarray, least: float) -> Iterator[int]:
     """Yield where ``known`` [antennas or 1, L] begins in ``samples``, clearest place first."""
     from scipy.signal import oaconvolve
 

@@ -24,6 +24,8 @@ _SIZE, _PREFIX = 1024, 256
 _FEWEST_SYMBOLS = 4096
 # The largest phase error between a client's turns, in cycles. At 0.5 a whole cycle is miscounted.
 _LARGEST_TURN_ERROR = 0.1
+_GAIN_STEP = 0.01  # the share by which the gains of a client's turns may differ, beyond noise
+_STANDARD_ERRORS = 6
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,14 @@ class Sounding:
     def sent(self, client: int) -> np.ndarray:
         """Make one client's samples [`length`], with unit power on each bin in its turns."""
         turns = np.zeros((2, len(self.pilots), self._turn), complex)
-        turns[:, client, _PREFIX * self.oversampling :] = self._template(client).ambles[:, 0]
+        turns[:, client, _PREFIX * self.oversampling :] = self.template(client).ambles[:, 0]
         return turns.ravel()
+
+    def template(self, client: int) -> Template:
+        """Describe a client's two turns as the preamble and the postamble of a frame."""
+        symbols = self._symbols(client)
+        first, last = self.frame.modulate(torch.from_numpy(symbols)).numpy()[:, None]
+        return Template(first, self.length // 2 - first.shape[1], last, symbols[0].size)
 
     def measure(self, samples: np.ndarray, step: float) -> list[Sounded]:
         """Measure every client in a recording [antennas, T], whose rate is ``step`` times ours."""
@@ -95,18 +103,13 @@ class Sounding:
     def _symbols(self, client: int) -> np.ndarray:
         return np.exp(0.5j * np.pi * self.pilots[client].astype(float))
 
-    def _template(self, client: int) -> Template:
-        symbols = self._symbols(client)
-        first, last = self.frame.modulate(torch.from_numpy(symbols)).numpy()[:, None]
-        return Template(first, self.length // 2 - first.shape[1], last, symbols[0].size)
-
     def _timing(self, client: int, samples: np.ndarray, skipped: int, step: float) -> Timing:
         """Locate a client in a recording that lacks its first ``skipped`` samples."""
         if client == 0:  # the others' turns must follow, and a fast clock may bring them early
             rest = (len(self.pilots) - 1) * self._turn - _PREFIX * self.oversampling
             samples = samples[:, : max(samples.shape[1] - max(round(rest * step), 0), 0)]
         try:
-            timing = locate(samples, self._template(client), step)
+            timing = locate(samples, self.template(client), step)
         except NoFrame:
             raise NoFrame(
                 f"client {client} is not heard in its turn of the sounding; record the whole of "
@@ -119,7 +122,7 @@ class Sounding:
 
     def _responses(self, client: int, samples: np.ndarray, timing: Timing) -> np.ndarray:
         """Demodulate a client's turns, which gives H in each block, [2, antennas, blocks, K]."""
-        template, pilots = self._template(client), self._symbols(client)[:, None]
+        template, pilots = self.template(client), self._symbols(client)[:, None]
         own = replace(timing, start=timing.at(self._begins(client)))
         each, tone = (
             self.frame.demodulate(torch.from_numpy(x)).numpy() / pilots
@@ -144,6 +147,7 @@ class Sounding:
         """Measure a client, and refer its phase to the recording's sample ``middle``."""
         timing = self._refine_timing(client, samples, timing)
         each = self._responses(client, samples, timing)
+        _refuse_a_change_of_gain(client, each)
         response = each.mean(axis=(0, 2)) * np.exp(2j * np.pi * timing.cycles_per_sample * middle)
         noise, blocks = float(each.var(axis=(0, 2), ddof=1).mean()), each.shape[2]
         powers = np.mean(abs(response) ** 2, axis=0)
@@ -165,3 +169,21 @@ class Sounding:
         return Sounded(
             response, noise / (2 * blocks), snr, timing, 2 * error / self.length / timing.step
         )
+
+
+def _refuse_a_change_of_gain(client: int, responses: np.ndarray) -> None:
+    """Raise `InputError` if a client's turns [2, antennas, blocks, K] differ in gain."""
+    # The noise is measured within each turn, or the change itself would count as noise.
+    noise = responses.var(axis=2, ddof=1) / responses.shape[2]
+    powers = abs(responses.mean(axis=2)) ** 2
+    errors = np.sqrt(np.sum(2 * powers * noise, axis=(0, 2)))
+    for first, last, error in zip(
+        *np.sum(powers - noise, axis=2).clip(1e-300), errors, strict=True
+    ):
+        if abs(last - first) > _GAIN_STEP * (first + last) + _STANDARD_ERRORS * error:
+            raise InputError(
+                f"in the sounding of client {client}, the second turn has "
+                f"{math.sqrt(last) / math.sqrt(first):.3g} times the gain of the first, as when a "
+                "radio's gain or the channel changes; turn automatic gain control off, keep the "
+                "antennas still, and record it again"
+            )

@@ -19,7 +19,7 @@ MAX_CLOCK_OFFSET = 100e-6
 # The passes stop when one changes the timing (in samples) and the phase (in cycles) by less.
 _SETTLED = 0.02
 _PASSES = 4  # a clock offset blurs long ambles until the pass before has removed most of it
-_ECHOES = 16  # symbols on both sides of the strongest path that are compared
+ECHOES = 16  # symbols on both sides of the strongest path that are compared
 _SLIP = 0.25  # samples between the ambles that a clock may leave unexplained, beyond noise
 _STANDARD_ERRORS = 6
 
@@ -93,7 +93,7 @@ def _refined(
     rough = np.fft.fftfreq(4 * length)[tones.sum(axis=(0, 1)).argmax()]
     heard *= np.exp(-2j * np.pi * rough * template.indices)
 
-    half, reach = length // 2, _ECHOES * length / template.symbols + MAX_CLOCK_OFFSET * gap
+    half, reach = length // 2, ECHOES * length / template.symbols + MAX_CLOCK_OFFSET * gap
     early, late = (
         _response(heard[..., part], known[..., part], reach)
         for part in (slice(half), slice(half, 2 * half))

@@ -66,6 +66,14 @@ def summed(sent):
     return sum(map(through, sent, PATHS))
 
 
+def stepped(air, share, gain):
+    return air * np.where(np.arange(len(air)) < share * len(air), 1, gain)
+
+
+def without_the_first_value(air):
+    return air.view(float)[1:-1].view(complex) / 1j  # `recorded` turns the phase back
+
+
 @pytest.fixture(scope="module")
 def sounded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sounded")
@@ -166,13 +174,37 @@ def test_the_simulated_sounding_gives_the_simulated_taps_and_snr(tmp_path):
         (lambda sent: summed(sent)[:-20_000], "sounding of client ., the frame is cut"),
         (lambda sent: np.delete(summed(sent), len(sent[0]) - 70_000), "samples are dropped"),
         (lambda sent: summed([sent[0], np.roll(sent[1], 400), sent[2]]), "20. taps apart"),
+        (lambda sent: stepped(summed(sent), 0.65, 0.5), r"client 0, .* 0\.5 times the gain"),
+        (lambda sent: stepped(summed(sent), 0.65, 1.03), r"client 0, .* 1\.03 times the gain"),
+        (lambda sent: stepped(summed(sent), 0.93, 0.8), "client 2, .* times the gain"),
+        (lambda sent: without_the_first_value(summed(sent)), "air.cfile: it starts in the middle"),
     ],
-    ids=["silent", "cut", "dropped", "late"],
+    ids=["silent", "cut", "dropped", "late", "halved", "raised", "last turn", "mid-sample"],
 )
 def test_a_faulty_sounding_gives_no_trace(change, cause, sounded, cli):
     recorded("air.cfile", change(sounded[1]), noise=1e-3, rate=RATE)
     status, _, error = cli("decode", sounded[0], "air.cfile", "--rate", RATE, "--trace=lab.npz")
     assert status == 2 and re.search(cause, error) and not Path("lab.npz").exists()
+
+
+def test_noise_and_differing_carriers_are_no_change_of_gain_at_any_antenna():
+    rng = np.random.default_rng(0)
+    sounding = Sounding.draw(rng, 2, BANKS.build({"name": "ofdm", "oversampling": 1}).frame())
+    turns = np.exp(2j * np.pi * np.outer([0.003, -0.002], np.arange(sounding.length)))
+    air = np.outer([1, 0.5j, 0], sum(sounding.sent(n) * turns[n] for n in range(2)))
+    for _ in range(5):
+        heard = air + 0.9 * rng.normal(size=(3, 2 * sounding.length)).view(complex)
+        assert all(each.snr < 0.3 for each in sounding.measure(heard, 1))
+    heard[1] = stepped(heard[1], 0.5, 2)
+    with pytest.raises(InputError, match="times the gain of the first"):
+        sounding.measure(heard, 1)
+
+
+def test_a_trace_replaces_no_file(sounded, cli):
+    Path("mine.npz").write_bytes(b"kept")
+    status, _, error = cli("decode", sounded[0], "unread.cfile", "--trace=mine.npz")
+    assert status == 2 and re.search("mine.npz: .* exists already; choose another name", error)
+    assert Path("mine.npz").read_bytes() == b"kept"
 
 
 def test_an_echo_beyond_the_trace_gets_a_warning(sounded, tmp_path):

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from otaflsim import InputError
 from otaflsim.experiments.config import Config
 from otaflsim.experiments.recordings.decode import decode
 from otaflsim.experiments.recordings.export import export
@@ -206,6 +207,7 @@ def test_any_start_offset_and_gain_is_found_below_the_noise(start, cycles, gain_
         (lambda x: np.delete(x, [30_000, 30_001]), {}, "samples are dropped"),
         (lambda x: x * np.where(np.arange(len(x)) < 30_000, 1, 0.7), {}, "gain is changed"),
         (np.conj, {}, "spectrum is mirrored"),
+        (lambda x: x.conj() + 0.3 * x, {}, "spectrum is mirrored"),
         (lambda x: x, {"rate": 30.72e6}, "no frame .* rate"),
         (lambda x: x, {"rate": 10e6}, "rate is 10000000 Hz, .* needs 15360000"),
         (lambda x: x, {"kind": "rf32_le"}, "holds real samples"),
@@ -218,6 +220,24 @@ def test_a_recording_without_a_whole_frame_is_refused(
     status, _, err = cli("decode", folder[0], recording, "--out", "estimate.npy")
     assert status == 2 and re.search(f"bad.sigmf-meta: .*{message}", err)
     assert not (tmp_path / "estimate.npy").exists()
+
+
+@pytest.mark.parametrize("oversampling", [1, 4])
+def test_a_raw_file_may_end_but_not_start_in_the_middle_of_a_sample(oversampling, tmp_path):
+    simulated = exported(
+        path := tmp_path / "round", **LINK, waveform={"oversampling": oversampling}
+    )
+    air = on_the_air(samples(path / "received")).astype("<c8")
+
+    def decoded(data):
+        (tmp_path / "a.cfile").write_bytes(data)
+        return decode(path, tmp_path / "a.cfile", RATE / 4 * oversampling)
+
+    assert decoded(air.tobytes()[:-4]).nmse == pytest.approx(simulated.nmse, rel=0.1)
+    with pytest.raises(InputError, match=r"a\.cfile: it starts in the middle .* remove its first"):
+        decoded(air.tobytes()[4:])
+    with pytest.raises(InputError, match=r"also mirrored; remove its first .* swap I and Q"):
+        decoded(air.conj().tobytes()[4:])
 
 
 def test_damaged_and_foreign_files_are_refused(cli, tmp_path, monkeypatch):

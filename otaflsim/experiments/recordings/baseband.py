@@ -12,6 +12,8 @@ from otaflsim.core.errors import InputError
 from otaflsim.experiments.recordings.receiver import Receiver
 from otaflsim.waveforms import sigmf_files
 from otaflsim.waveforms.acquisition import NoFrame
+from otaflsim.waveforms.iq_order import refuse_a_wrong_order
+from otaflsim.waveforms.synchronisation import Template
 from otaflsim.waveforms.timing import Timing
 
 Found = TypeVar("Found")
@@ -64,17 +66,14 @@ class Baseband:
             return cls(path, samples - mean, rate, rate / receiver.sample_rate, antennas)
         raise InputError(f"{path}: {problem}")
 
-    def search(self, find: Callable[[np.ndarray], Found]) -> Found:
-        """Call ``find`` on the server's samples [antennas, T], and name the file in any error."""
+    def search(self, template: Template, find: Callable[[np.ndarray], Found]) -> Found:
+        """Call ``find`` on the server's samples [antennas, T], and name the file in any error.
+
+        The order of I and Q is checked first, on the preamble of ``template``.
+        """
         try:
-            try:
-                return self._on_any_channel(find, self.samples)
-            except NoFrame as absent:
-                try:
-                    self._on_any_channel(find, self.samples.conj())
-                except NoFrame:
-                    raise absent from None
-            raise InputError("its spectrum is mirrored; swap I and Q, or negate Q")
+            refuse_a_wrong_order(self.samples, template, self.step, self.antennas)
+            return self._on_any_channel(find)
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from None
 
@@ -82,12 +81,12 @@ class Baseband:
         """Return the sender's carrier offset in Hz and clock offset in ppm from the receiver's."""
         return timing.cycles_per_sample * self.rate, (self.step / timing.step - 1) * 1e6
 
-    def _on_any_channel(self, find: Callable[[np.ndarray], Found], samples: np.ndarray) -> Found:
+    def _on_any_channel(self, find: Callable[[np.ndarray], Found]) -> Found:
         """Call ``find`` on the samples.
 
         With one server antenna, try each channel until one works.
         """
-        *others, last = np.split(samples, len(samples) // self.antennas)
+        *others, last = np.split(self.samples, len(self.samples) // self.antennas)
         for channels in others:
             with suppress(NoFrame):
                 return find(channels)

@@ -39,7 +39,7 @@ def decode(folder: Path, path: Path, rate: float | None = None) -> Decoded:
     receiver, approximate = _receiver(record)
     baseband = Baseband.read(path, rate, receiver)
     payload, timing = baseband.search(
-        lambda samples: acquire(samples, receiver.template, baseband.step)
+        receiver.template, lambda samples: acquire(samples, receiver.template, baseband.step)
     )
     estimate = receiver.decode(payload, record.updates.dtype)
     mean = record.updates.double().mean(0)

@@ -44,7 +44,9 @@ class Survey:
         record = Record.read(folder)
         sounding, receiver = record.sounding(), record.receiver()
         baseband = Baseband.read(path, rate, receiver)
-        clients = baseband.search(lambda samples: sounding.measure(samples, baseband.step))
+        clients = baseband.search(
+            sounding.template(0), lambda samples: sounding.measure(samples, baseband.step)
+        )
         carrier_hz, clock_ppm = np.array([baseband.offsets(each.timing) for each in clients]).T
         errors = np.array([each.cycles_error for each in clients]) * baseband.rate
         arrivals = (
