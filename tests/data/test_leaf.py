@@ -22,7 +22,7 @@ ANN, BO = ([[0.5, 1], [2, 3]], [3, 7]), ([[4, 5]], [7])
 def saved(tmp_path):
     def save(files):
         for name, content in files.items():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(
                 content if isinstance(content, str) else json.dumps(content)
             )
@@ -38,6 +38,8 @@ def test_each_user_is_a_client_with_its_stored_sets(federation, saved):
             "train/all_data_1.json": leaf(ann=ANN),
             "test/all_data_0.json": leaf(bo=([[6, 7]], [3]), ann=([[8, 9]], [7])),
             "all_data/all_data_0.json": leaf(cy=ANN),
+            "info.json": {"year": 2020},
+            "train/.ipynb_checkpoints/a.json": leaf(cy=ANN),
         }
     )
     data = federation(folder, partition="natural", scaling="none")
@@ -63,10 +65,20 @@ def test_other_json_beside_images_is_skipped(source, refusal, saved):
     assert "data.shape" in refusal(folder, shape=[25])
 
 
+@pytest.mark.parametrize("first", ["train/a.json", "a.json"])
+@pytest.mark.parametrize(
+    "other", ["test.json", "eval/b.json", "more/b.json", "test/1/b.json", "test/b.json.gz"]
+)
+def test_no_samples_are_passed_over(refusal, saved, first, other):
+    content = "packed" if other.endswith(".gz") else leaf(a=BO)
+    assert f"{other} may" in refusal(saved({first: leaf(a=ANN), other: content}))
+
+
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
         ({"train.json": leaf(a=ANN), "mytest.json": leaf(b=BO)}, "mytest.json may be held-out"),
+        ({"train/a.json": leaf(a=ANN), "train/test.json": leaf(b=BO)}, "test.json may be held-out"),
         ({"train/a.json": leaf(a=ANN), "test/a.json": leaf(b=BO)}, "data.new_clients"),
         ({"a.json": leaf(a=ANN), "b.json": leaf(a=ANN)}, "b.json has user 'a' again"),
         ({"a.json": leaf(a=ANN), "b.json": {"x": [1]}}, "b.json: is not in LEAF's form"),

@@ -133,6 +133,8 @@ def test_other_columns_and_listed_ones_are_read(source, tmp_path, column, x_key)
         ("0,1,2\n1,1,0\n2,2,1\n", {"y_key": 2}, "header"),
         ("a,b\n1,0\n2,1\n3,Summe\n", {"y_key": "b"}, "'Summe' stands alone"),
         ("a,y\n1,am\n2,fm\n3,Total\n", {}, "'Total' stands alone"),
+        ("n,m,a,y\n1,p,1,0\n2,q,2,1\n,Sum,3,1\n", {"x_key": ["a"]}, "line 4: 'Sum' stands alone"),
+        (",a,y\n,1,0\n7,2,1\n", {}, "may be a row index"),
         ("a,y\n1,01\n2,1\n3,2\n", {}, "labels '01' and '1' look alike"),
         ("a,y\n1,a b\n2,a\xa0b\n3,c\n", {}, r"'a b' and 'a\xa0b' look alike"),
         ("a,y\n1,am\n2,\x1b[32mam\x1b[0m\n3,fm\n", {}, "look alike"),

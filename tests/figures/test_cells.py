@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from matplotlib.text import Text
 
 from otaflsim import sweep
+from otaflsim.core.errors import InputError
 from otaflsim.figures import comparison_table, plot
 from otaflsim.figures.cells import numbers, read_cells, write_cells
 
@@ -115,6 +116,22 @@ def test_numbers_keep_their_last_digit_and_their_gaps_in_any_type(tmp_path, dtyp
     table.to_csv(tmp_path / "a.csv", sep=";", decimal="," if dtype == "float64" else ".")
     for source in (table, tmp_path / "a.csv"):
         np.testing.assert_array_equal(numbers(read_cells(source, ["round"])["mse"]), values)
+
+
+def test_a_workbook_gives_its_one_visible_sheet_of_results(tmp_path):
+    def read(state, last):
+        with pd.ExcelWriter(tmp_path / "r.xlsx") as file:
+            pd.DataFrame({"who": ["Ann"], "when": ["May"]}).to_excel(file, sheet_name="Notes")
+            pd.DataFrame({"round": [1], "mse": [9]}).to_excel(file, sheet_name="Old")
+            pd.DataFrame({"round": [1, 2], "mse": [3, last]}).to_excel(file, sheet_name="New")
+            file.book["Old"].sheet_state = state
+        return numbers(read_cells(tmp_path / "r.xlsx", ["round"])["mse"]).tolist()
+
+    assert read("hidden", 2) == [3, 2]
+    with pytest.raises(InputError, match="'Old', 'New'; hide or remove"):
+        read("visible", 2)
+    with pytest.raises(InputError, match="row 3: mse is '#DIV/0!'"):
+        read("hidden", "#DIV/0!")
 
 
 def test_results_in_parquet_or_a_workbook(tmp_path):

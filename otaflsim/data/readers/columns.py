@@ -25,6 +25,13 @@ def find_columns(
         raise InputError(f"data.y_key lists {len(given)} columns; give one or, {FOR_VALUES}")
     sheet = _find_sheet(path, given, config.sheet)
     names = sheet.header
+    keys = *given, *_listed(config.x_key), config.client_key, config.group_key
+    is_counted = any(isinstance(key, int) and key != -1 for key in keys)
+    if is_counted and sheet.dropped and sheet.grid is None:
+        raise InputError(
+            f"column {sheet.dropped[0]} (from 0) is empty, so it is unclear how the columns are "
+            "numbered; remove it, or give the columns by name"
+        )
 
     def from_start(column: object) -> object:
         return len(names) + column if isinstance(column, int) and column < 0 else column
@@ -73,7 +80,7 @@ def _find_sheet(path: Path, given: tuple[object, ...], title: str | None) -> She
     numbered = isinstance(given[0], int)
     wanted = set(USUAL["y"]) if given == (None,) else {plain(str(key)) for key in given}
     sheet = Sheet.find(
-        path, lambda names: numbered or not wanted.isdisjoint(map(plain, names)), title
+        path, lambda names: numbered or not wanted.isdisjoint(map(plain, names)), title, alone=True
     )
     if sheet is None:
         if numbered:
@@ -83,6 +90,7 @@ def _find_sheet(path: Path, given: tuple[object, ...], title: str | None) -> She
             "by commas, semicolons or tabs; set data.y_key to the label column's name or, with no "
             "header, to its number (0 is the first, -1 the last)"
         )
+    sheet = sheet.without_empty_columns()
     if not numbered:
         return sheet
     numbers = [str(column) for column in range(len(sheet.header))]

@@ -15,6 +15,8 @@ from otaflsim.data.readers.images import PART_FOLDERS
 from otaflsim.data.source import Part, Parts, Stored
 
 _HELD_OUT = re.compile(r"(?<!la)test|(?<![a-z])e?val(id|(?![a-z]))", re.IGNORECASE)
+# LEAF's scripts leave these earlier stages of the same samples beside train/ and test/.
+_STAGES = {"raw_data", "intermediate", "all_data", "sampled_data", "rem_user_data"}
 _FORM = '{"users": [NAME, ...], "user_data": {NAME: {"x": [...], "y": [...]}, ...}}'
 
 Users = dict[str, tuple[np.ndarray, np.ndarray]]
@@ -60,12 +62,29 @@ def _files(path: Path) -> dict[Part, list[Path]]:
     # Folders of images often have other JSON files.
     if not any(b'"user_data"' in _content(file) for own in files.values() for file in own):
         return {}
-    for file in (file for file in loose if _HELD_OUT.search(file.stem)):
-        raise InputError(
-            f"{file.name} may be held-out data, but would be trained on; keep the files in the "
-            "folders train/ and test/, and set data.path to the folder above them"
-        )
+    for file in files.get("train", []):
+        if _HELD_OUT.search(file.stem) and (loose or "train" not in file.stem.lower()):
+            raise InputError(
+                f"{file.relative_to(path)} may be held-out data, but would be trained on; keep the "
+                "files in the folders train/ and test/, and set data.path to the folder above them"
+            )
+    _refuse_unread(path, {file for own in files.values() for file in own})
     return files
+
+
+def _refuse_unread(path: Path, read: set[Path]) -> None:
+    """Refuse any other JSON file that has LEAF's form or the name of held-out data."""
+    for entry in sorted(entry for entry in path.glob("[!.]*") if entry.stem not in _STAGES):
+        for file in sorted(entry.rglob("[!.]*")) if entry.is_dir() else [entry]:
+            name = file.relative_to(path)
+            is_hidden = any(part.startswith(".") for part in name.parts)
+            if file in read or is_hidden or ".json" not in file.name.lower() or file.is_dir():
+                continue
+            if _HELD_OUT.search(str(name)) or b'"user_data"' in _content(file):
+                raise InputError(
+                    f"{name} may hold samples, but would not be read; keep each set's .json files "
+                    "directly in train/, test/ or val/, and move any others out of data.path"
+                )
 
 
 def _content(file: Path) -> bytes:
