@@ -55,7 +55,9 @@ class Family(Generic[C]):
             raise InputError(f"unknown {self.noun} {name!r}; {self._remedy(name)}")
         found = load_reference(self.builtin.get(name.lower(), name))
         if {self.base, *self.other_bases}.isdisjoint(getattr(found, "__mro__", ())):
-            raise InputError(f"{name} cannot be the {self.noun}; derive it from {self.base.__name__}")
+            raise InputError(
+                f"{name} cannot be the {self.noun}; derive it from {self.base.__name__}"
+            )
         if found.__init__ is not Settings.__init__:
             raise InputError(
                 f"{name} defines __init__; declare its settings as fields, as in gain: float = 0.5"

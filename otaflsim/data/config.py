@@ -183,8 +183,8 @@ class DataConfig(Settings):
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a table. Default: the mark of the table's first unambiguous number."""
     sheet: str | None = None
-    """The name of the sheet to read from a workbook. Default: the one sheet that has a column of
-    labels."""
+    """The name of the sheet to read from a workbook. Default: the one visible sheet that holds a
+    table."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The side, in pixels, of the square to which image files are scaled and centre-cropped. By
     default they keep their stored size."""
