@@ -93,6 +93,7 @@ _LINKS: list[Table] = [
     {"label": "Ideal", "link.scheme": "ideal"},
 ]
 _RADIOS = [f"label={case['label']}" for case in _LINKS[:-1]]
+_BY_SNR = {"column": "link.snr_db", "where": _RADIOS, "log": "x", "width": "page"}
 _FADING = {"link.channel.name": "nakagami", "link.fidelity": "symbol", "link.sigma_g": 0.1}
 
 RECIPES: list[Recipe] = [
@@ -103,7 +104,7 @@ RECIPES: list[Recipe] = [
         | {"sweep.link.snr_db": [-10, 0, 20], "sweep.cases": _LINKS},
         {"": [{"x": "round", "where": ["link.snr_db=0"], **_PERCENT}]}
         | {
-            f"-{name}": [{"x": cost, "where": _RADIOS, "log": "x", "width": "page", **_PERCENT}]
+            f"-{name}": [{"x": cost, **_BY_SNR, **_PERCENT}]
             for name, cost in (("airtime", "airtime_seconds"), ("energy", "energy"))
         },
         {"rounds": 2, "eval_every": 1, "sweep.link.snr_db": [0]},
