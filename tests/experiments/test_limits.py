@@ -40,7 +40,7 @@ STATED = {
     "Doppler cycles in a round": "channels.multipath.MAX_DOPPLER_CYCLES",
     "Taps that pilots estimate": "links.radio.estimators.pilots.MAX_PILOT_TAPS",
     "Samples of a pilot": "links.radio.estimators.pilots.MAX_PILOT_SAMPLES",
-    "Samples of a recording, summed over its channels": "waveforms.sigmf_files.MAX_RECORDING_SAMPLES",
+    "Samples of a recording, in all its channels": "waveforms.sigmf_files.MAX_RECORDING_SAMPLES",
     "Clients in `validate`": "validation.report.MAX_CLIENTS",
     "A block in `validate`": "validation.bench.MAX_BLOCK_SAMPLES",
 }
