@@ -1,18 +1,18 @@
 """Meta-learn a 16-QAM demodulator over the air, and test it on new devices that send few pilots.
 
-Each method trains once for a seed, with step sizes that [tune] chooses at 16 pilots. Then, for each
-number of pilots, the size and the number of the adaptation steps are chosen on held-out symbols of
-the training devices. The classical receiver sees the same pilots and symbols as the networks. No
-network is meta-trained for fewer than 16 pilots, which leave some symbols unseen.
+Each method trains once for each seed and uplink SNR, with step sizes that [tune] chooses at 16
+pilots. Then, for each number of pilots, the size and the number of the adaptation steps are chosen
+on held-out symbols of the training devices. The classical receivers see the same pilots and symbols
+as the networks. No network is meta-trained for fewer than 16 pilots, which omit some symbols.
 
-    python learning/demodulation.py --out runs/demodulation [--seeds 0 1 2] [--snr-db 10] [--quick]
+    python learning/demodulation.py --out runs/demod [--seeds 0 1 2] [--snr-db -10 10] [--quick]
 """
 
 import argparse
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -25,6 +25,7 @@ from otaflsim.data import DataConfig, Samples
 from otaflsim.tasks.demodulation import classical_error_rate
 
 ALONE = "Training alone"
+PILOTS = 16  # for which the networks are meta-trained
 CHOOSERS = 100  # the training devices on which the adaptation is chosen
 CLASSICAL = {
     "MMSE estimate": "mmse",
@@ -49,14 +50,21 @@ class Size:
 QUICK = Size(2, 25, 10, (4, 16), (0.1,), (0.01,), (0.1,), (1,))
 
 
+class Trained(NamedTuple):
+    label: str
+    snr_db: float | None
+    """The SNR of the uplink over which the model was trained, if it was trained."""
+    model: nn.Module
+
+
 def data_table(size: Size) -> dict[str, Any]:
     clients = {"clients": size.devices + size.new_devices, "new_clients": size.new_devices}
     return {"name": "demodulation", "validation_fraction": 0.2, "scaling": "none"} | clients
 
 
-def config(size: Size, seeds: Sequence[int], snr_db: float) -> dict[str, Any]:
+def config(size: Size, seeds: Sequence[int], snrs_db: Sequence[float]) -> dict[str, Any]:
     schedule = {"name": "cosine", "rounds": size.rounds}
-    shared = {"batch_size": 16, "adapt_samples": 16, "optimizer": "adam"}
+    shared = {"batch_size": PILOTS, "adapt_samples": PILOTS, "optimizer": "adam"}
     # Each method draws 32 symbols of a device in a round, and sends as many entries as the others.
     joint = {"name": "fedsgd", "batch_size": 32, "alpha": 0.1, "adapt_steps": 10}
     cases = [
@@ -72,9 +80,8 @@ def config(size: Size, seeds: Sequence[int], snr_db: float) -> dict[str, Any]:
         "data": data_table(size),
         "model": {"name": "mlp", "hidden": [10, 30, 30]},
         "algorithm": shared | {"schedule": schedule},
-        "link": {"snr_db": snr_db},
         "tune": {"algorithm.alpha": list(size.inner_alphas), "algorithm.beta": list(size.betas)},
-        "sweep": {"seed": list(seeds), "cases": cases},
+        "sweep": {"seed": list(seeds), "link.snr_db": list(snrs_db), "cases": cases},
     }
 
 
@@ -109,30 +116,49 @@ def error_rates(
             yield float((logits(weights, tested[0]).argmax(2) != tested[1]).double().mean())
 
 
-def study(models: dict[str, nn.Module], seed: int, size: Size) -> Iterator[dict[str, Any]]:
-    """A row for each method and number of pilots, with the adaptation that it took."""
+def study(models: Sequence[Trained], seed: int, size: Size) -> Iterator[dict[str, Any]]:
+    """Yield a row for each method and number of pilots, with the adaptation that it took."""
     table, count = data_table(size), CHOOSERS
     data = tasks.load(DataConfig.parse(table), Key(seed))
     assert data.validation
     held_out, tested = stacked(data.validation[:count]), stacked(data.new_test)
     for pilots in size.pilots:
         seen, new = stacked(data.train[:count], pilots), stacked(data.new_train, pilots)
-        for label, model in models.items():
+        for label, snr_db, model in models:
             rates = {a: error_rates(model, seen, held_out, a, size.steps) for a in size.alphas}
             tried = ((r, n, a) for a in rates for r, n in zip(rates[a], size.steps, strict=True))
             _, steps, alpha = min(tried)
             [rate] = error_rates(model, new, tested, alpha, [steps])
-            yield {"label": label, "pilots": pilots, "ser": rate, "alpha": alpha, "steps": steps}
+            chosen = {"snr_db": snr_db, "alpha": alpha, "steps": steps}
+            yield {"label": label, "pilots": pilots, "ser": rate} | chosen
         for label, channel in CLASSICAL.items():
             rate = classical_error_rate(table, seed, pilots, channel)
             yield {"label": label, "pilots": pilots, "ser": rate}
+
+
+def draw(results: pd.DataFrame, out: Path) -> None:
+    """Draw the error rate against the pilots at the best uplink SNR, and against that SNR."""
+    pilots, snr, y = "Pilots", "Uplink SNR (dB)", "Symbol error rate"
+    at_best_snr = results.snr_db.isna() | (results.snr_db == results.snr_db.max())
+    figures = [
+        ("demodulation", pilots, results.pilots, at_best_snr, "xy"),
+        ("demodulation-snr", snr, results.snr_db, results.pilots == PILOTS, "y"),
+    ]
+    for name, x, values, shown, log in figures:
+        rows = results[["seed", "label"]].assign(**{x: values, "status": "done", y: results.ser})
+        for suffix in ("pdf", "png"):
+            otaflsim.plot(
+                rows[shown], x=x, y=y, log=log, width="page", out=out / f"{name}.{suffix}"
+            )
 
 
 def main(arguments: Sequence[str] | None = None) -> pd.DataFrame:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("runs/demodulation"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--snr-db", type=float, default=10.0, help="of the uplink")
+    parser.add_argument(
+        "--snr-db", type=float, nargs="+", default=[-20, -10, 10], help="the uplink's SNRs"
+    )
     parser.add_argument("--quick", action="store_true", help="a tiny size, to see that it runs")
     options = parser.parse_args(arguments)
     size, out = QUICK if options.quick else Size(), options.out
@@ -143,25 +169,18 @@ def main(arguments: Sequence[str] | None = None) -> pd.DataFrame:
         raise RuntimeError(f"{out / 'training'}: some runs did not finish")
     rows = []
     for seed, own in runs.groupby("seed"):
-        folders = zip(own.label, own.point, strict=True)
-        loaded = {label: otaflsim.load(out / "training" / "points" / p) for label, p in folders}
-        models = {label: run.model for label, run in loaded.items()}
+        loaded = [otaflsim.load(out / "training" / "points" / point) for point in own.point]
+        models = list(map(Trained, own.label, own["link.snr_db"], (run.model for run in loaded)))
         # These are the weights from which the others start.
-        models[ALONE] = loaded["OTA-MAML"].config.model.initialise(
-            (2,), 16, Key(seed).child("weights")
-        )
+        initial = loaded[0].config.model.initialise((2,), 16, Key(seed).child("weights"))
+        models.append(Trained(ALONE, None, initial))
         rows += [{"seed": seed} | row for row in study(models, seed, size)]
-    results = pd.DataFrame(rows).assign(snr_db=options.snr_db, version=otaflsim.__version__)
+    results = pd.DataFrame(rows).assign(version=otaflsim.__version__)
     results.to_csv(out / "demodulation-runs.csv", index=False)
-    x, y = "Pilots", "Symbol error rate"
-    shown = results[["seed", "label"]].assign(
-        **{x: results.pilots, "status": "done", y: results.ser}
-    )
-    for suffix in ("pdf", "png"):
-        otaflsim.plot(shown, x=x, y=y, log="xy", width="page", out=out / f"demodulation.{suffix}")
+    draw(results, out)
     return results
 
 
 if __name__ == "__main__":
-    means = main().groupby(["label", "pilots"], sort=False).ser.mean()
+    means = main().groupby(["label", "snr_db", "pilots"], sort=False, dropna=False).ser.mean()
     print(means.unstack().round(3).to_string())

@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    def script(name):
-        monkeypatch.setattr(sys, "argv", [name, "--quick", "--out", str(tmp_path)])
+    def script(name, *options):
+        monkeypatch.setattr(sys, "argv", [name, "--quick", "--out", str(tmp_path), *options])
         runpy.run_path(str(ROOT / name), run_name="__main__")
 
     return script
@@ -85,13 +85,14 @@ def test_the_schemes_are_compared_at_one_budget(run, tmp_path):
 
 
 def test_the_demodulation_study_adapts_as_its_runs_do(run, tmp_path):
-    run("learning/demodulation.py")
+    run("learning/demodulation.py", "--seeds", "0", "1", "--snr-db", "-30", "10")
     table = pd.read_csv(tmp_path / "demodulation-runs.csv")
-    assert table.groupby(["seed", "pilots"]).label.nunique().tolist() == [7] * 6
+    assert table.groupby(["seed", "pilots"]).label.nunique().tolist() == [7] * 4
     runs = pd.read_csv(tmp_path / "training" / "results.csv")
     runs = runs.loc[runs.groupby("point").accuracy_validation.idxmax()]  # the rounds that load
     # The runs take one step of the same size on the first 16 pilots of the same devices.
-    both = table.query("pilots == 16").merge(runs, on=["seed", "label"])
+    runs = runs.assign(snr_db=runs["link.snr_db"].astype(float))
+    both = table.query("pilots == 16").merge(runs, on=["seed", "label", "snr_db"])
     both = both[both.label.str.startswith("OTA")]
-    assert len(both) == 6
+    assert len(both) == 8
     assert both.ser.tolist() == pytest.approx(list(1 - both.accuracy_new), abs=1e-3)
