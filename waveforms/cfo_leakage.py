@@ -7,6 +7,7 @@ spreads the rest of its power, 1 − |c|², over the others. Copy this file and 
 """
 
 import argparse
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,10 @@ def predicted(limit: float) -> float:
 
 
 def main(out: Path, rounds: int) -> pd.DataFrame:
-    samples = pd.DataFrame([simulated(x, rounds, seed) for seed, x in enumerate(OFFSETS)])
+    with warnings.catch_warnings():
+        # The largest offsets would ruin training, as the link warns, but they are the subject here.
+        warnings.filterwarnings("ignore", "link.impairments.cfo", otaflsim.SimulationWarning)
+        samples = pd.DataFrame([simulated(x, rounds, seed) for seed, x in enumerate(OFFSETS)])
     table = pd.DataFrame({"cfo": OFFSETS, "predicted": map(predicted, OFFSETS)})
     table = table.assign(simulated=samples.mean(axis=1), standard_error=samples.sem(axis=1))
     with style.canvas() as (figure, ax):

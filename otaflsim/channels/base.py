@@ -172,7 +172,11 @@ class Channel(Component):
                 "has no distances in metres, which a link budget needs; remove it, as link.cell "
                 "places the clients",
             )
-        if cell and cell.points > 1 and not (self.is_one_law and self._takes_any_array):
+        if (
+            cell
+            and cell.points > 1
+            and not (self.has_common_distribution and self._takes_any_array)
+        ):
             problem = f"{self._label} describes one array at one site"
             raise BadKey("cell.access_points", f"{problem}; use a channel such as rayleigh or tdl")
         if cell and self._has_own_gains:
@@ -208,7 +212,7 @@ class Channel(Component):
         return self.clocked_speed * (grid.time or 0.0) if roams else 0.0
 
     @property
-    def is_one_law(self) -> bool:
+    def has_common_distribution(self) -> bool:
         """Whether all clients' fading comes from `sample`, and differs only by our path loss."""
         return not (self._has_own_gains or self._overrides_draw)
 
@@ -233,7 +237,7 @@ class Channel(Component):
 
     def draw_bytes(self, clients: int, grid: Grid) -> int:
         """Return the bytes of memory that drawing the taps of this many ``clients`` takes."""
-        if grid.pairs == 1 or not self.is_one_law or self.flat:
+        if grid.pairs == 1 or not self.has_common_distribution or self.flat:
             return 0  # little, or already held in a file
         taps = self._checked_sample(Key(0), 1, grid.of_any_client)
         return 2 * max(clients, self._group_size) * grid.client_antennas * taps.nbytes

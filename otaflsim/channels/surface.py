@@ -73,7 +73,7 @@ class Surface(Settings):
         """Raise `BadKey`, naming a key of the link, if the channel or the cell does not fit."""
         if self.position_m and not cell:
             raise BadKey("ris.position_m", "the clients have no positions; add link.cell")
-        if not channel.is_one_law:
+        if not channel.has_common_distribution:
             problem = f"{channel.name} has its own geometry, in which a surface has no place"
             raise BadKey("ris", f"{problem}; use a statistical channel, such as rayleigh or tdl")
         if cell and cell.points > 1:

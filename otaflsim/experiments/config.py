@@ -128,7 +128,7 @@ class Config(Settings):
         return "model" in (self.from_python or ()) or not is_built_in(self.model)
 
     @property
-    def link_as_met(self) -> Link:
+    def effective_link(self) -> Link:
         """The link with the protocol's additions, such as the interference from other cells."""
         return self.chosen_protocol.link_for(self.link)
 

@@ -65,7 +65,7 @@ class Experiment:
         samples, module = federation.to(_CPU, dtype), placed(model, _CPU, dtype)
         task = task_of(config, samples.train, samples.classes, module)
         server = checks.start_algorithm(config, task, module, samples.new_train, count)
-        link = config.link_as_met
+        link = config.effective_link
         checks.check_link(link, population, count, senders, has_clock=config.has_clock)
         return cls(config, federation, model, (samples, task, server))
 

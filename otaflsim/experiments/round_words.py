@@ -72,7 +72,11 @@ def verdict(errors: pd.DataFrame, link: Link) -> str:
     cause, share = _CAUSES.get(largest, largest), parts[largest] / mse
     if largest in ("transmitter", "receiver") and isinstance(link, AirLink):
         is_server = largest == "receiver"
-        keys = [k for k in link.hardware.needing_samples if k.startswith("receiver.") == is_server]
+        keys = [
+            k
+            for k in link.hardware.keys_that_need_samples
+            if k.startswith("receiver.") == is_server
+        ]
         cause += f" ({', '.join(keys)})"
     offset = ", which other parts partly cancel" if share > 1.1 else ""
     return f"{size}. The largest part is {cause}, at {share:.0%} of the error{offset}."

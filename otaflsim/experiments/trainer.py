@@ -37,7 +37,7 @@ class Trainer:
         """
         algorithm, engine, x = config.algorithm, task.engine, data.train[0].x
         self.protocol = protocol = config.chosen_protocol
-        link = config.link_as_met
+        link = config.effective_link
         link = link.for_residuals() if algorithm.uploads_residuals else link
         population, largest = len(data.train), max(map(len, data.train))
         places = participants(config, population)

@@ -110,7 +110,7 @@ class AirKeys(RadioLink):
     def estimator(self) -> Estimator:
         impairments = self.impairments
         if pilots := self.pilots:
-            factor = self.waveform.oversampling if self.hardware.needing_samples else 1
+            factor = self.waveform.oversampling if self.hardware.keys_that_need_samples else 1
             return PilotEstimator(pilots, impairments.timing, factor)
         return GaussianError(impairments.csi_error) if impairments.csi_error else Estimator()
 
@@ -139,7 +139,7 @@ class AirKeys(RadioLink):
 
         Such an effect cannot be written as one gain on each bin.
         """
-        keys = self.hardware.needing_samples
+        keys = self.hardware.keys_that_need_samples
         return keys[0] if keys else "channel" if self.channel.varies else None
 
     @property
@@ -175,7 +175,7 @@ class AirKeys(RadioLink):
         if self.privacy:
             scheduler = self.chosen_scheduler
             # Receiver front ends only post-process the noisy samples, so the bound still holds.
-            effects = self.hardware.needing_samples + ["channel"] * self.channel.varies
+            effects = self.hardware.keys_that_need_samples + ["channel"] * self.channel.varies
             for key in (key for key in effects if not key.startswith("receiver.")):
                 what = "Doppler within a round" if key == "channel" else "it"
                 raise BadKey(key, f"the privacy bound does not hold with {what}; drop one of them")

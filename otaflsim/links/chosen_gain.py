@@ -83,7 +83,9 @@ def expected_taps(estimate: Estimate, fading: Fading) -> torch.Tensor:
     slope, true, power = (each[..., None] for each in (slope, true, estimate.powers))
     variance = (power - slope.square() * true).clamp_min(1e-12 * power)
     channel, grid = fading.channel, fading.grid.of_any_client
-    is_plain = estimate.gains.shape[-1] == 1 and channel.is_one_law and fading.law is None
+    is_plain = (
+        estimate.gains.shape[-1] == 1 and channel.has_common_distribution and fading.law is None
+    )
     if not is_plain or channel.is_gaussian(grid):
         return estimate.gains * estimate.regression(fading.taps.powers)[..., None]
     law = np.abs(channel.sample(Key(0).child("law").numpy(), _DRAWS, replace(grid, antennas=1)))

@@ -53,7 +53,7 @@ def check_channel(channel: Channel, has_clock: bool) -> None:
             "link.channel.correlation: under a clock, fading between rounds follows from "
             "speed_mps; remove one of the two"
         )
-    if not channel.is_one_law and channel.metres_moved(Grid(time=1.0)):
+    if not channel.has_common_distribution and channel.metres_moved(Grid(time=1.0)):
         raise InputError(
             f"link.cell: {channel.name} fixes each client's walls, line of sight and clusters "
             "where it is dropped, so the clients cannot move; give link.cell.distances_m, or use "

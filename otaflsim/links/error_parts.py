@@ -53,7 +53,7 @@ def pilots_meet_hardware(link: AirLink) -> bool:
 
     The plan then depends on the front ends, so their effect cannot be removed by itself.
     """
-    return bool(link.pilots and link.hardware.needing_samples)
+    return bool(link.pilots and link.hardware.keys_that_need_samples)
 
 
 def _stage_steps(sent: SentRound) -> Iterator[_Step]:
@@ -99,7 +99,7 @@ def _over_the_air(sent: SentRound, link: AirLink) -> Iterator[_Step]:
     if link.privacy or link.fixes_scale or link.median_clip:
         yield "clipping", through(partial(probes.ExactMeanOfDelivered, partial(_air, link, ())))
     is_split, effects = link.is_linear and not pilots_meet_hardware(link), {}
-    if is_split and (link.impairments.needing_samples or link.transmitter):
+    if is_split and (link.impairments.keys_that_need_samples or link.transmitter):
         effects["transmitter"] = probes.without_transmitter
     if link.neighbours:
         effects["interference"] = probes.without_neighbours

@@ -68,7 +68,7 @@ class OpenRound:
     def candidates(self) -> list[int]:
         return self._schedule.candidates
 
-    def go_on_with(self, clients: list[int], time: float | None) -> None:
+    def start_uplink(self, clients: list[int], time: float | None) -> None:
         """Continue with the ``clients`` that have computed, and start the uplink at ``time``."""
         self._memory.time = checked_time(time, self._place["time"])
         if self.needs_reports:

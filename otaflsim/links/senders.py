@@ -106,7 +106,12 @@ class Senders:
         if devices.rotation is not None:
             precoder = precoder.times(devices.rotation[..., None])
         motion = self._path.motion(frame.duration(self.blocks))
-        if capture or motion or radio.hardware.needing_samples or not radio.prefix_covers_taps:
+        if (
+            capture
+            or motion
+            or radio.hardware.keys_that_need_samples
+            or not radio.prefix_covers_taps
+        ):
             return SampleMixer(
                 frame, self._path, precoder, devices, motion, self.beams, capture=capture
             )

@@ -34,7 +34,7 @@ RECIPES = {recipe.name: recipe for recipes in _LISTED.values() for recipe in rec
 
 
 def choose(name: str) -> list[Recipe]:
-    """One recipe, or all those of a paper. A recipe's name may leave out its paper."""
+    """Return the named recipe, or all those of a paper. A recipe's name may omit its paper."""
     wanted = name.lower()
     if wanted in PAPERS:
         return list(PAPERS[wanted])

@@ -15,7 +15,7 @@ _MEASUREMENTS = "link.compressor.measurements"
 
 
 def _at_equal_budget(config: Table) -> Table:
-    """A run's config, in which ``measurements`` is the channel uses that every link may spend."""
+    """Give a digital link the channel uses that the analog link's ``measurements`` take."""
     if config["link.scheme"] == "ideal":
         return overrides.override(config, {"link.compressor": False, "link.error_feedback": False})
     if config["link.scheme"] != "digital":
@@ -28,7 +28,7 @@ def _at_equal_budget(config: Table) -> Table:
 
 
 def _entries(config: Config) -> int:
-    """The entries of a gradient."""
+    """Count the entries of a gradient."""
     from otaflsim.experiments.experiment import initial_model, load_data
 
     data = load_data(config)

@@ -1,6 +1,6 @@
 """The settings of the methods that the MetaVers tables compare with.
 
-They were chosen on the validation data of CIFAR-10 with 100 clients, and serve the other columns.
+They were chosen on the validation data of CIFAR-10 with 100 clients, and are used on all data.
 """
 
 from otaflsim.core.settings import Table
@@ -26,7 +26,7 @@ _DIRICHLET: dict[str, Table] = {
 
 
 def tuned(config: Table) -> Table:
-    """The settings for the method and the benchmark of a flat ``config``."""
+    """Return the settings that were chosen for the method and benchmark of a flat ``config``."""
     name = config["algorithm.name"]
     chosen = (_DIRICHLET if "data.concentration" in config else _STANDARD).get(name, {})
     settings = {f"algorithm.{key}": value for key, value in chosen.items()}

@@ -47,12 +47,12 @@ class Point:
             raise InputError(f"mu_h: give a number above 0, not {self.mu_h}")
 
     def kinds(self) -> tuple[np.ndarray, np.ndarray]:
-        """a and c, each [2, 1]."""
+        """Return the amplitude a and the centre c of the two kinds of client, each [2, 1]."""
         h = self.heterogeneity
         return np.array([[1], [1 - 0.8 * h]]), np.array([[h], [-h]])
 
     def theorem(self) -> Theorem1:
-        """The constants of this setting."""
+        """Return Theorem 1 with the constants of this setting."""
         a, c = self.kinds()
         # F is a sum of equal, periodic functions of one entry each.
         offset = np.append(START, np.linspace(-np.pi, np.pi, 20_001)) - c
@@ -84,7 +84,7 @@ AXES: Mapping[str, Sequence[float]] = {
 
 
 def _channel(point: Point, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Equation 13's draws: each kind's mean gain [T, 2, 1], and the noise [T, d].
+    """Draw the channel of the paper's equation 13: mean gains [T, 2, 1] and noise [T, d].
 
     Gains are gamma distributed, since the mean of any number of those is one draw. The theorem
     knows only their mean and variance.
@@ -99,7 +99,7 @@ def _channel(point: Point, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def measure(point: Point, seeds: int) -> np.ndarray:
-    """(1/T) Σ ‖∇F(wᵗ)‖² along OTA-FOMAML's path, for each of seeds 0 to ``seeds`` − 1."""
+    """Return (1/T) Σ ‖∇F(wᵗ)‖² along OTA-FOMAML's path, for each seed below ``seeds``."""
     a, c = point.kinds()
     draws = [_channel(point, seed) for seed in range(seeds)]
     gains, noise = (np.stack(parts, axis=1) for parts in zip(*draws, strict=True))

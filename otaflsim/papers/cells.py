@@ -1,4 +1,4 @@
-"""A paper's table, with an experiment to a cell."""
+"""A recipe for a paper's table, in which each cell is the result of one experiment."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Cells(Recipe):
-    """A table that fills up: cells from earlier calls with the same folder stay in it."""
+    """A table whose cells can be run separately. It keeps those of earlier calls in its folder."""
 
     columns: Mapping[str, Table]
     """The whole config of each column."""
     rows: Mapping[str, Table | Callable[[Table], Table]]
-    """What each row changes in a column's config."""
+    """The changes that each row makes to a column's config."""
     seeds: Sequence[int]
     quick: Table
     published: Mapping[str, Sequence[float]] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class Cells(Recipe):
         return Outcome(files, bool((last["status"] == "done").all()))
 
     def chosen(self, request: Request) -> dict[str, Cell]:
-        """The cells to run, by label. A trial run takes the first column unless told otherwise."""
+        """Return the cells to run, by label. By default, a trial run takes the first column."""
         columns = matching("--column", request.columns, self.columns)
         if request.quick and not request.columns:
             columns = columns[:1]
@@ -103,7 +103,7 @@ class Cells(Recipe):
             )
 
     def _earlier(self, ledger: Path) -> list[Table]:
-        """The seeds that earlier calls measured."""
+        """Read the results of earlier calls from the table's CSV, one for each cell and seed."""
         from otaflsim.figures.cells import numbers, setting
         from otaflsim.figures.tables import comparison_table, read_comparison
 
@@ -124,7 +124,7 @@ class Cells(Recipe):
         return table.to_dict("records")
 
     def _merged(self, measured: list[Table], earlier: list[Table]) -> pd.DataFrame:
-        """Every cell in the paper's order: just measured, or measured earlier, or empty."""
+        """List every cell in the paper's order, with its new results, earlier ones, or none."""
         import pandas as pd
 
         entries = []
@@ -144,7 +144,7 @@ class Cells(Recipe):
 
 
 def _entry(cell: Cell, run: Table, request: Request, score: str) -> Table:
-    """One seed of a cell, with a note of how it departs from the recipe."""
+    """Return one seed's result for a cell, with a note of how it departs from the recipe."""
     departures = _without(request.changes, {_SEEDS, *INCIDENTAL} - {"rounds"})
     if "data.name" not in cell.config:
         departures["data"] = Path(cell.config["data.path"]).name

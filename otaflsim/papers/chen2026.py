@@ -16,7 +16,7 @@ _CASES: list[Table] = [
 
 
 def _at_equal_energy(config: Table) -> Table:
-    """The paper's budget is the energy of an entry, which its 2M symbols share."""
+    """Lower the SNR by 10·log₁₀(2M), since an entry's 2M symbols share its energy budget."""
     if "link.chips" not in config:
         return config
     return config | {_SNR: config[_SNR] - 10 * math.log10(2 * config["link.chips"])}

@@ -1,4 +1,4 @@
-"""The commonest recipe: figures of one sweep, whose methods `[tune]` gives their best settings."""
+"""A recipe that compares methods in one sweep, with each method's settings chosen by `[tune]`."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _SEEDS = "sweep.seed"
 
 @dataclass(frozen=True)
 class Setting:
-    """One case at one place on the axes."""
+    """One case of a sweep, at one value of each of its axes."""
 
     label: str
     place: Table
     config: Table
-    """The whole flat config but for the seed, with its grids under ``tune``."""
+    """The whole flat config except for the seed. Its tuning grids are under ``tune``."""
 
     def __str__(self) -> str:
         values = (f"{key}={value}" for key, value in self.place.items())
@@ -43,7 +43,7 @@ class Comparison(Recipe):
     config: Table
     quick: Table
     figures: Mapping[str, Sequence[Mapping[str, Any]]]
-    """By the ending of each figure's name, its panels' options of `otaflsim.figures.plot`."""
+    """Maps the suffix of each figure's name to the `otaflsim.plot` options of its panels."""
     completed: Callable[[Table], Table] = lambda config: config
     """Adds to a run's flat config the keys that follow from its others, as for an equal budget."""
     derived: Callable[[pd.DataFrame, Table], pd.DataFrame] = lambda results, config: results

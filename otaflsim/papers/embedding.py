@@ -44,7 +44,7 @@ class Embedding(Recipe):
 
 
 def _project(job: Job) -> pd.DataFrame:
-    """Test samples of the first classes, on the plane that best holds those classes' centroids.
+    """Project test samples of the first classes onto the plane that best fits their centroids.
 
     The unit is the root-mean-square distance of a test sample from its own centroid, and
     ``separation`` is the mean distance between centroids in that unit; both use every class and

@@ -1,4 +1,4 @@
-"""What a recipe is."""
+"""The base class of recipes. A recipe runs one of a paper's experiments, and draws its result."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Recipe(ABC):
 
     @abstractmethod
     def make(self, request: Request) -> Outcome:
-        """Run what is not yet finished, and write the figure or table."""
+        """Train the runs that are not yet finished, and write the figure or table."""
 
     def refuse_cells(self, request: Request) -> None:
         if request.rows or request.columns:

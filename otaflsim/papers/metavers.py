@@ -95,7 +95,7 @@ _PROTOTYPE_ONLY = {"algorithm.gamma": 1.0, "algorithm.warmup_rounds": 0}
 
 
 def _baselines(table: str) -> dict[str, Table]:
-    """The rows of a table that are other methods."""
+    """Return the rows of a table that hold methods other than MetaVers."""
     names = {heading: heading.lower() for heading in _PUBLISHED[table] if heading != "MetaVers"}
     return {h: {"algorithm.name": name} for h, name in names.items() if name in ALGORITHMS.builtin}
 

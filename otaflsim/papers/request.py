@@ -1,4 +1,4 @@
-"""What the user asks of a recipe: its size, its data, its cells, and where it runs."""
+"""The options of ``otaflsim reproduce``, and how they change a recipe's config."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Request:
     progress: bool = False
 
     def adapt(self, flat: Table, quick: Table) -> Table:
-        """A recipe's flat config as requested. ``quick`` shrinks it for a trial run."""
+        """Apply the request to a recipe's flat config. ``quick`` has a trial run's changes."""
         if "data.name" not in flat:
             if self.data:
                 raise InputError("--data: this recipe makes its own numbers; leave it out")
@@ -62,7 +62,7 @@ class Request:
 
     @property
     def stand_in(self) -> Path | None:
-        """The data that was given without the name of a data set."""
+        """The path that was given without a data set's name, to be read in place of any."""
         paths = [entry for entry in self.data if not _named(entry)]
         paths += [self.changes["data.path"]] if "data.path" in self.changes else []
         if len(paths) > 1:
@@ -70,7 +70,7 @@ class Request:
         return Path(paths[0]).expanduser().absolute() if paths else None
 
     def sweep(self, name: str, flat: Table) -> Sweep:
-        """Run ``flat``. Recipes in one folder share their runs, so that none is trained twice."""
+        """Run the sweep ``flat``. Recipes in one folder share runs, so none is trained twice."""
         from otaflsim.experiments.sweeps.sweeping import Sweep
 
         sweep = Sweep(flat, self.out / "sweeps" / f"{name}-{digest(flat)}", self.out / "points")
@@ -78,7 +78,7 @@ class Request:
         return sweep
 
     def stem(self, name: str) -> str:
-        """The name of an output. A trial run never replaces a real result."""
+        """Return an output's file name, which is marked in a trial run so as to replace nothing."""
         return f"{name}-quick" if self.quick else name
 
     def _copy_of(self, name: str) -> Path | None:
@@ -94,13 +94,13 @@ def with_versions(rows: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
 
 
 def _named(entry: str) -> str | None:
-    """The data set of ``NAME=PATH``; None for a bare path."""
+    """Return the data set that ``NAME=PATH`` names, or None for a bare path."""
     name, equals, _ = entry.partition("=")
     return canonical(name) if equals and canonical(name) in DATASETS else None
 
 
 def matching(option: str, patterns: Sequence[str], headings: Iterable[str]) -> list[str]:
-    """The headings that ``patterns`` choose, letter case, spaces and hyphens aside."""
+    """Return the headings that match ``patterns``, ignoring letter case, spaces and hyphens."""
 
     def fits(heading: str, pattern: str) -> bool:
         loose = str.maketrans("", "", " -")

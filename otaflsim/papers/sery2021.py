@@ -11,7 +11,7 @@ from otaflsim.papers.kinds import Recipe
 
 
 def least_squares() -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Noisy training samples of a linear map, and test samples labelled by their best fit.
+    """Draw noisy training samples of a linear map, and label test samples by the best fit.
 
     So ``test_nmse`` is the distance to the optimum of the training loss, and has no floor.
     """

@@ -25,7 +25,7 @@ _CASES: list[Table] = [
 
 
 def _at_equal_work(config: Table) -> Table:
-    """FedSGD's one batch is as large as MAML's two, and the ideal link sends every entry."""
+    """Make FedSGD's batch as large as MAML's two, and let the ideal link send every entry."""
     if config["algorithm.name"] == "fedsgd" and config["algorithm.batch_size"] != "full":
         config = config | {"algorithm.batch_size": 2 * config["algorithm.batch_size"]}
     if config["link.scheme"] != "ideal":
@@ -34,7 +34,7 @@ def _at_equal_work(config: Table) -> Table:
 
 
 def _with_gap(results: pd.DataFrame, config: Table) -> pd.DataFrame:
-    """New clients' test loss less the training loss. MAML's are both after adaptation."""
+    """Add the gap from the training loss to new clients' test loss. MAML adapts for both."""
     return results.assign(**{_GAP: results["test_loss_new"] - results["loss"]})
 
 

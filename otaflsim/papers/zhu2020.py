@@ -33,7 +33,7 @@ _INTERIOR = {"link.scheduling.name": "cell-interior"}
 
 
 def _with_latency_ratio(results: pd.DataFrame, config: Table) -> pd.DataFrame:
-    """Each run's channel uses over those of the first case, on the same seed and axes."""
+    """Add the ratio of each run's channel uses to the first case's, at equal seed and axes."""
     place = list(results.loc[:, "seed":"status"].columns.drop("status"))
     runs = results.groupby(place, dropna=False)["channel_uses"]
     first = runs.transform(lambda uses: uses.iloc[0])
@@ -41,7 +41,7 @@ def _with_latency_ratio(results: pd.DataFrame, config: Table) -> pd.DataFrame:
 
 
 def _with_receive_snr(results: pd.DataFrame, config: Table) -> pd.DataFrame:
-    """The power at which one client arrives over that of the noise, which is all of ``mse``."""
+    """Add one client's SNR at the server. In these runs, ``mse`` consists of noise alone."""
     share = results.get("participation", 1.0)
     clients = results[_CLIENTS].astype(float) if _CLIENTS in results else config[_CLIENTS]
     heard = clients * share * (1 - results["truncated"])

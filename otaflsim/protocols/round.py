@@ -270,7 +270,7 @@ class ProtocolRound:
                 "link.scheduling: picks by the reports of this round's candidates, and the "
                 "protocol sends other jobs; choose a scheduler that reads no reports"
             )
-        opened.go_on_with(clients, self._now)
+        opened.start_uplink(clients, self._now)
         uplink = parties.collector(opened, self._state, cell, damping)
         for chunk, upload in self._computed(clients * opened.needs_reports, jobs, keep=False):
             uplink.report(chunk, upload)

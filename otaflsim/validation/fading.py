@@ -54,7 +54,7 @@ def check_fading(bench: Bench) -> Iterator[Check]:
     samples, most_trials = (1024, max(64, 256 // bench.clients)) if moments.error else (2**14, 512)
     count = max(min(math.ceil(samples / bench.clients), most_trials), 2)
     # Correlation must leave the law as it is, so it stays on, and each trial then needs a seed.
-    rounds = count if channel.is_one_law and not channel.correlation else 1
+    rounds = count if channel.has_common_distribution and not channel.correlation else 1
     ids, grid, draws = range(bench.clients), bench.grid, []
     for first in range(0, count, rounds):
         key = Key(bench.trial_seed("fading", first))

@@ -13,8 +13,8 @@ def validate_config(config: Config, out: Path, *, gradients: bool) -> Report:
     """Validate the link. With ``gradients``, the updates are also saved as ``updates.npy``."""
     if not gradients:
         clients = participants(config, stated_population(config))
-        return validate(config.link_as_met, clients=clients, seed=config.seed, out=out)
+        return validate(config.effective_link, clients=clients, seed=config.seed, out=out)
     updates, _, _ = first_round(config)
-    report = validate(config.link_as_met, updates=updates, seed=config.seed, out=out)
+    report = validate(config.effective_link, updates=updates, seed=config.seed, out=out)
     write_array(out / "updates.npy", updates.numpy())
     return report

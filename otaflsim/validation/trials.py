@@ -54,7 +54,7 @@ def trials(
         if link.has_state:
             each = (measured(link, updates, measure, next(seeds), _RUN) for _ in more)
             found += [run[_SETTLING:].mean(axis=0) for run in each]
-        elif link.channel.is_one_law:
+        elif link.channel.has_common_distribution:
             fresh = changed(link, channel=changed(link.channel, correlation=0.0))
             found += list(measured(fresh, updates, measure, next(seeds), len(more)))
         else:

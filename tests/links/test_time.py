@@ -36,7 +36,7 @@ def after_computing(link, round, seconds, population, count):
     """A round whose senders are chosen at a whole second, and send so much later."""
     setting = Setting(time=float(round))
     current = link.open_round(Key(0), round, population, count, 2, link.start(), None, setting)
-    current.go_on_with(current.senders, round + seconds)
+    current.start_uplink(current.senders, round + seconds)
     current.add(current.senders, torch.ones(count, 2, dtype=torch.float64))
     return current.close()["update"]
 

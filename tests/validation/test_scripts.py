@@ -36,8 +36,7 @@ def test_single_carrier_signs_have_lower_peaks_than_ofdm(run, tmp_path):
 
 
 def test_leakage_meets_its_closed_form(run, tmp_path):
-    with pytest.warns(otaflsim.SimulationWarning, match="impairments.cfo"):  # its largest offsets
-        run("waveforms/cfo_leakage.py")
+    run("waveforms/cfo_leakage.py")
     table = pd.read_csv(tmp_path / "cfo_leakage.csv")
     assert ((table["simulated"] - table["predicted"]).abs() < 4 * table["standard_error"]).all()
 

@@ -42,7 +42,7 @@ def export(config: Config, out: Path, *, gradients: bool, sounding: bool = False
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder; choose another, so that nothing is lost")
     uploads = first_round(config) if gradients else gaussian_round(config)
-    framed = FramedRound(config.link_as_met, config.seed, *uploads)
+    framed = FramedRound(config.effective_link, config.seed, *uploads)
     signals, received = framed.signals, framed.received()
 
     silence = (signals.gains.shape[-1] + _SILENCE) * signals.frame.bank.oversampling
@@ -72,7 +72,7 @@ def export(config: Config, out: Path, *, gradients: bool, sounding: bool = False
     write_array(out / UPDATES, framed.updates.numpy())
     write_array(out / TAPS, signals.gains.numpy() * received_gain / sent_gain)
     framed.receiver.save(out / RECEIVER)
-    link = tables.as_text(tables.read(config.link_as_met))
+    link = tables.as_text(tables.read(config.effective_link))
     checked = [UPDATES, SOUNDING] if turns else [UPDATES]
     record = {
         "format": EXPORT_FORMAT,

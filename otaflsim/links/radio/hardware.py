@@ -36,9 +36,9 @@ class Hardware:
     receiver: Mapping[str, FrontEnd]
 
     @property
-    def needing_samples(self) -> list[str]:
+    def keys_that_need_samples(self) -> list[str]:
         """The keys of the effects that need samples, as they are not one gain on each bin."""
-        own = [f"impairments.{key}" for key in self.impairments.needing_samples]
+        own = [f"impairments.{key}" for key in self.impairments.keys_that_need_samples]
         return own + [key for key, _ in self._front_ends()]
 
     @property

@@ -47,7 +47,7 @@ class Impairments(Settings):
     switches it off."""
 
     @property
-    def needing_samples(self) -> list[str]:
+    def keys_that_need_samples(self) -> list[str]:
         """The keys of the effects that need samples, as they are not one gain on each bin."""
         effects = {"cfo": self.cfo > 0, "clip_db": self.clip_db is not None}
         return [key for key, is_present in effects.items() if is_present]

@@ -36,7 +36,7 @@ class Neighbours(Settings):
                 "need the clients' positions in metres for the channels between cells; add "
                 "link.cell",
             )
-        if not budget.channel.is_one_law:
+        if not budget.channel.has_common_distribution:
             problem = f"{budget.channel.name} has no channel from another cell"
             raise BadKey(
                 "neighbours", f"{problem}; use a statistical channel, such as rayleigh or tdl"

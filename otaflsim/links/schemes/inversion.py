@@ -46,7 +46,7 @@ class Inversion(Scheme):
         Senders undo their own path loss, so a choice by distance alone leaves no bias. The
         exception is a channel whose near clients fade differently, as those in line of sight do.
         """
-        return link.chosen_scheduler.reads_channels or not link.channel.is_one_law
+        return link.chosen_scheduler.reads_channels or not link.channel.has_common_distribution
 
     def plan(self, csi: Csi) -> Plan:
         response = csi.response[..., 0, :]
