@@ -42,8 +42,8 @@ class Size:
     pilots: tuple[int, ...] = (2, 4, 8, 16, 32)
     inner_alphas: tuple[float, ...] = (0.03, 0.1, 0.3)
     betas: tuple[float, ...] = (0.005, 0.015, 0.05)
-    alphas: tuple[float, ...] = (0.01, 0.03, 0.1, 0.3)
-    steps: tuple[int, ...] = (1, 3, 10, 30, 100, 300)
+    alphas: tuple[float, ...] = (0.01, 0.03, 0.1, 0.3, 1.0)
+    steps: tuple[int, ...] = (1, 3, 10, 30, 100, 300, 1000)
     """With `alphas`, the adaptations among which each number of pilots chooses."""
 
 
@@ -70,7 +70,7 @@ def config(size: Size, seeds: Sequence[int], snrs_db: Sequence[float]) -> dict[s
     cases = [
         {"label": "OTA-MAML", "algorithm": {"name": "maml"}},
         {"label": "OTA-FOMAML", "algorithm": {"name": "fomaml"}},
-        {"label": "Joint training, then adapted", "algorithm": joint},
+        {"label": "FedSGD, then adapted", "algorithm": joint},
     ]
     return {
         "rounds": size.rounds,
@@ -122,9 +122,12 @@ def study(models: Sequence[Trained], seed: int, size: Size) -> Iterator[dict[str
     data = tasks.load(DataConfig.parse(table), Key(seed))
     assert data.validation
     held_out, tested = stacked(data.validation[:count]), stacked(data.new_test)
+    best_snr_db = max(own.snr_db for own in models if own.snr_db is not None)
     for pilots in size.pilots:
         seen, new = stacked(data.train[:count], pilots), stacked(data.new_train, pilots)
         for label, snr_db, model in models:
+            if pilots != PILOTS and snr_db not in (None, best_snr_db):
+                continue  # neither figure shows this point
             rates = {a: error_rates(model, seen, held_out, a, size.steps) for a in size.alphas}
             tried = ((r, n, a) for a in rates for r, n in zip(rates[a], size.steps, strict=True))
             _, steps, alpha = min(tried)
@@ -147,9 +150,7 @@ def draw(results: pd.DataFrame, out: Path) -> None:
     for name, x, values, shown, log in figures:
         rows = results[["seed", "label"]].assign(**{x: values, "status": "done", y: results.ser})
         for suffix in ("pdf", "png"):
-            otaflsim.plot(
-                rows[shown], x=x, y=y, log=log, width="page", out=out / f"{name}.{suffix}"
-            )
+            otaflsim.plot(rows[shown], x=x, y=y, log=log, band="se", out=out / f"{name}.{suffix}")
 
 
 def main(arguments: Sequence[str] | None = None) -> pd.DataFrame:
@@ -157,7 +158,7 @@ def main(arguments: Sequence[str] | None = None) -> pd.DataFrame:
     parser.add_argument("--out", type=Path, default=Path("runs/demodulation"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument(
-        "--snr-db", type=float, nargs="+", default=[-20, -10, 10], help="the uplink's SNRs"
+        "--snr-db", type=float, nargs="+", default=[-30, -20, -10, 10], help="the uplink's SNRs"
     )
     parser.add_argument("--quick", action="store_true", help="a tiny size, to see that it runs")
     options = parser.parse_args(arguments)

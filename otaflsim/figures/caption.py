@@ -17,6 +17,10 @@ _BANDS = {
 
 def caption(views: Sequence[View], *, is_offset: bool) -> str:
     """Return the caption of an image. ``is_offset`` says whether series were moved sideways."""
+    methods = {(view.chart.x, *_band_notes(view), *method_notes(view)) for view in views}
+    if len(methods) > 1:  # one panel's notes would be false of another
+        each = [caption([view], is_offset=is_offset and view is views[-1]) for view in views]
+        return " ".join(text.strip() for text in each) + "\n"
     rows = pd.concat([view.means for view in views])
     headings = dict.fromkeys(view.heading for view in views)
     notes = [_subject(views[0]) if len(views) == 1 else "; ".join(headings) + "."]

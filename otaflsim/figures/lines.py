@@ -150,6 +150,7 @@ def _set_scales(ax: Axes, view: View, at: pd.Series) -> None:
             scales.thin_labels(ax, "x")
         else:
             scales.set_log(ax, "x", every)
+            scales.label_swept_values(ax, every)
     elif (every == every.round()).all():
         ax.xaxis.set_major_locator(scales.whole_numbers())
     if view.is_log:

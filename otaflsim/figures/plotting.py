@@ -68,7 +68,7 @@ def plot(
     Args:
         sources: The results to show: a result of `run` or `load`, a sweep or run folder, a CSV file
             or a DataFrame. Several can be given as a list, or as a dict whose keys name them. The
-            CSV of an earlier figure redraws that figure.
+            CSV of an earlier figure redraws that figure, and several are drawn side by side.
         x: The horizontal axis: ``round``, a cumulative cost such as ``airtime_seconds``, or a swept
             key. Against a swept key, each run's last row is drawn. A key may be given by its
             ending, such as ``mu_h``.
@@ -149,12 +149,15 @@ def plot(
     keys, conditions, baseline = map(options.listed, (by, where, versus))
     if any(map(_is_figure, listed)):
         choices = [names, x, y, value, keys, conditions, kind, baseline, target is not None, at]
-        if len(listed) > 1 or any(choices):
+        if not all(map(_is_figure, listed)) or any(choices):
             raise InputError(
-                "a figure's CSV is redrawn alone, without --x, --y, --value, --by, --where, "
-                "--kind, --target, --at and --versus; for those, plot the results that it came from"
+                "a figure's CSV is redrawn alone or beside other figures' CSVs, without --x, --y, "
+                "--value, --by, --where, --kind, --target, --at and --versus; for those, plot the "
+                "results that it came from"
             )
-        charts, stored_width = from_table(listed[0])
+        stored = [from_table(source) for source in listed]
+        charts = [chart for own, _ in stored for chart in own]
+        stored_width = stored[0][1] if len(stored) == 1 else "page"
         charts = [options.with_display(chart, display, charts) for chart in charts]
         width = width or stored_width
         warn_of_fixed_noise(charts)

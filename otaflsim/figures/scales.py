@@ -72,6 +72,19 @@ def thin_labels(ax: Axes, axis: str) -> None:
         ax.xaxis.set_minor_formatter(LogFormatterSciNotation(minor_thresholds=(0, 0.4)))
 
 
+def label_swept_values(ax: Axes, values: ArrayLike) -> None:
+    """Label a logarithmic x axis at its values, if it passes too few powers of ten to be read."""
+    swept = np.unique(finite(values))
+    if len(swept) < 2 or swept[0] <= 0:
+        return
+    decades = np.log10(swept)
+    if np.floor(decades[-1]) <= np.ceil(decades[0]):
+        is_roomy = np.diff(decades).min() > np.ptp(decades) / 8
+        ticks = swept if is_roomy else swept[[0, -1]]
+        ax.set_xticks(ticks, [f"{tick:.4g}" for tick in ticks])
+        ax.set_xticks([], minor=True)
+
+
 def whole_numbers() -> MaxNLocator:
     """Return a tick locator that uses only whole numbers."""
     return MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)

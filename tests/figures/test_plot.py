@@ -122,6 +122,28 @@ def test_results_are_never_overwritten(tmp_path, grid):
     assert [path.name for path in tmp_path.iterdir()] == ["results.csv"]
 
 
+def test_saved_figures_stand_side_by_side_and_keep_their_own_bands(tmp_path, grid):
+    plot(grid, x="mu_h", band="se", out=tmp_path / "a.svg")
+    plot(grid, where="mu_h=2", out=tmp_path / "b.svg")
+    plot(grid, x="mu_h", y="sigma_g", out=tmp_path / "c.svg")
+    plot([tmp_path / f"{name}.csv" for name in "abc"], out=tmp_path / "all.svg")
+    captions = [(tmp_path / f"{name}.caption.txt").read_text("utf-8") for name in ("b", "all")]
+    assert captions[0].strip() in captions[1] and "one standard error" in captions[1]
+    left = plot(tmp_path / "all.csv").axes[0]
+    assert any(list(line.get_ydata()) == pytest.approx([0.26, 0.51]) for line in left.lines)
+    with pytest.raises(InputError, match="beside other figures"):
+        plot([tmp_path / "a.csv", grid])
+
+
+@pytest.mark.parametrize(
+    ("swept", "labels"), [([2, 4, 8, 32], ["2", "4", "8", "32"]), ([2, 30, 31], ["2", "31"])]
+)
+def test_a_short_logarithmic_axis_is_labelled_at_its_values(make_run, swept, labels):
+    runs = pd.concat(make_run(0, [0.1, 0.5], {"data.clients": count}) for count in swept)
+    ax = plot(runs, x="clients", log="x").axes[0]
+    assert [label.get_text() for label in ax.get_xticklabels()] == labels
+
+
 def test_a_figures_csv_takes_no_other_choices_and_outlives_a_table(tmp_path, grid):
     plot(grid, x="mu_h", out=tmp_path / "a.svg")
     plot(grid, out=tmp_path / "a.tex")
