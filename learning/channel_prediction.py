@@ -3,7 +3,7 @@
 Each client moves at its own speed through TDL-A. A sample is a burst of pilots, 1 ms apart, with
 z = h + noise: from `WINDOW` of them, predict the next h. Clients learn and adapt on the noisy next
 z, and are tested against the true h. Each burst is an independent draw of the fading, so no two
-windows overlap. It takes about 6 minutes of one core.
+windows overlap. It takes about 2 minutes of one core.
 
     python learning/channel_prediction.py --out runs/prediction [--seeds 0 1 2] [--quick]
 """
@@ -239,7 +239,8 @@ def draw(results: pd.DataFrame, out: Path) -> None:
     table = results[["seed", "label"]].assign(**columns)
     for suffix in ("pdf", "png"):
         file = out / f"channel-prediction.{suffix}"
-        otaflsim.plot(table, x=x, y=y, log="xy", width="page", out=file)
+        # Three fixed steps can diverge on a client's few samples, far above the other points.
+        otaflsim.plot(table, x=x, y=y, log="xy", ylim=(0.9, 12), width="page", out=file)
 
 
 if __name__ == "__main__":

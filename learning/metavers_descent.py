@@ -71,5 +71,7 @@ if __name__ == "__main__":
             | {"mean_rises": float((each.mean(1).diff() > 0).double().mean())}
         )
     options.out.mkdir(parents=True, exist_ok=True)
-    pd.DataFrame(rows).to_csv(options.out / "metavers-descent.csv", index=False)
-    print(pd.DataFrame(rows).drop(columns="seed").groupby("rate").agg(["mean", "sem"]).round(3))
+    table = pd.DataFrame(rows)
+    stamped = table.assign(version=otaflsim.__version__)
+    stamped.to_csv(options.out / "metavers-descent.csv", index=False)
+    print(table.drop(columns="seed").groupby("rate").agg(["mean", "sem"]).round(3))

@@ -14,6 +14,8 @@ import pandas as pd
 from otaflsim.core.errors import InputError
 from otaflsim.core.keys import Key
 from otaflsim.core.settings import suggest
+from otaflsim.core.version import __version__
+from otaflsim.figures.cells import write_cells
 from otaflsim.figures.plotting import publish
 from otaflsim.figures.request import make_chart
 from otaflsim.figures.results import gather
@@ -125,7 +127,7 @@ def run_study(
 
     There are five seeds; ``quick`` takes two, and a hundredth of the rounds. Returns a row to a
     point: ``key``, ``value``, and the ``measured`` mean beside the ``printed`` and ``corrected``
-    bounds.
+    bounds. theorem1-runs.csv has those rows, with the version of otaflsim.
     """
     base, seeds = base or Point(), 2 if quick else 5
     for name in set(axes) - set(vars(base)):
@@ -155,4 +157,6 @@ def run_study(
         charts.append(replace(chart, log="xy" if is_geometric else "y"))
     for suffix in (".pdf", ".png"):
         publish(charts, "page" if len(charts) > 1 else "column", Path(out) / f"theorem1{suffix}")
-    return pd.DataFrame(summary, columns=["key", "value", "measured", "printed", "corrected"])
+    table = pd.DataFrame(summary, columns=["key", "value", "measured", "printed", "corrected"])
+    write_cells(table.assign(version=__version__), Path(out) / "theorem1-runs.csv")
+    return table

@@ -80,5 +80,6 @@ def _project(job: Job) -> pd.DataFrame:
             "class": test.y[rows].numpy(),
             "first": points[:, 0].numpy(),
             "second": points[:, 1].numpy(),
+            "version": job.folder.manifest().get("versions", {}).get("otaflsim"),
         }
     )
