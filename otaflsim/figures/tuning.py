@@ -101,7 +101,9 @@ def _distinguishing_keys(unions: dict[tuple[str, ...], tuple[str, ...]]) -> list
     for dropped in kept[::-1]:
         rest = [at for at in kept if at != dropped]
         pairs = {(tuple(place[at] for at in rest), values) for place, values in unions.items()}
-        if len(pairs) == len(dict(pairs)):
+        # A control such as the ideal link sets no SNR, so it needs its label to be named.
+        is_name = bool(rest) and any(p[dropped] and not any(p[at] for at in rest) for p in unions)
+        if len(pairs) == len(dict(pairs)) and not is_name:
             kept = rest
     return kept
 

@@ -13,7 +13,8 @@ from otaflsim.papers.kinds import Recipe
 def least_squares() -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Draw noisy training samples of a linear map, and label test samples by the best fit.
 
-    So ``test_nmse`` is the distance to the optimum of the training loss, and has no floor.
+    So ``test_nmse`` is the distance to the optimum of the loss over all these samples. Holding out
+    a twentieth for validation moves the optimum, which puts a floor of about 10⁻⁵ under it.
     """
     rng, samples, features = Key(0).child("least squares").numpy(), 4000, 90
     x, x_test = rng.standard_normal((samples, features)), rng.standard_normal((1000, features))
@@ -24,10 +25,15 @@ def least_squares() -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
 
 _AIR = {"link.scheme": "cotaf", "link.threshold": 1}
 _Y = "NMSE from the least-squares fit"
+# Only the rival is tuned. The other two end so near the optimum that noisy validation labels cannot
+# rank their steps. They have the decay of the paper's analysis, which would harm the rival: under a
+# fixed scale, a smaller step corrects less of the same noise.
+_DECAY = {"algorithm.schedule.name": "inverse-time", "algorithm.schedule.rounds": 5}
+_STEPS = {"algorithm.learning_rate": [0.003, 0.01, 0.03]}
 _CASES: list[Table] = [
-    {"label": "Time-varying scale", **_AIR, "link.scaling": "largest"},
-    {"label": "Fixed scale", **_AIR, "link.scaling": "first-round"},
-    {"label": "Ideal", "link.scheme": "ideal"},
+    {"label": "Time-varying scale", **_AIR, **_DECAY, "link.scaling": "largest"},
+    {"label": "Fixed scale", **_AIR, "link.scaling": "first-round", "tune": _STEPS},
+    {"label": "Ideal", **_DECAY, "link.scheme": "ideal"},
 ]
 
 RECIPES: list[Recipe] = [
@@ -43,18 +49,17 @@ RECIPES: list[Recipe] = [
             "data.loader": f"{__name__}:{least_squares.__name__}",
             "data.partition": "iid",
             "data.clients": 20,
+            "data.validation_fraction": 0.05,
             "model.name": "mlp",
             "model.hidden": [],
             "algorithm.name": "fedavg",
             "algorithm.weighting": "uniform",
             "algorithm.local_steps": 4,
             "algorithm.batch_size": 32,
+            "algorithm.learning_rate": 0.1,
             "algorithm.momentum": 0,
-            "algorithm.schedule.name": "inverse-time",
-            "algorithm.schedule.rounds": 5,
             "link.fidelity": "symbol",
             "link.channel.name": "constant",
-            "tune.algorithm.learning_rate": [0.01, 0.03, 0.1],
             "sweep.seed": [0, 1, 2],
             "sweep.link.snr_db": [-6, 6],
             "sweep.cases": _CASES,

@@ -77,6 +77,14 @@ def test_the_caption_has_the_union_of_the_grids_after_a_redraw(case, tmp_path):
     ) in (tmp_path / "f.caption.txt").read_text("utf-8")
 
 
+def test_a_control_that_lacks_the_key_is_named_by_its_label(case):
+    wide = [[*GRID, 0.3]] * 3
+    low = case("Analog", THEIRS, grids=[GRID] * 3, **{"link.snr_db": -40})
+    high = case("Analog", OURS, grids=wide, **{"link.snr_db": 10})
+    text = plot(pd.concat([low, high, case("Ideal", OURS, grids=wide)]), out="t.md")
+    assert "For Analog, SNR = 10 dB and Ideal, outer step size" in text
+
+
 def test_any_values_may_be_tuned_and_stay_text(make_run):
     grids = {
         "model.hidden": [[8], [8, 8]],

@@ -162,7 +162,7 @@ def test_sery_the_test_targets_are_the_optimum_of_the_training_loss():
 
 
 def test_sery_the_fixed_scale_keeps_the_noise_of_the_first_round(quick):
-    fixed = {"algorithm.learning_rate": 0.1, "algorithm.schedule.rounds": 5, "eval_every": 1}
+    fixed = {"algorithm.learning_rate": 0.1, "eval_every": 1}
     _, runs = quick("sery2021", fixed)
     varying, constant = (
         runs.loc[runs["label"].str.startswith(label), "mse"].dropna().to_numpy()
