@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from otaflsim.core.lazy import torch
 from otaflsim.core.settings import Table
 from otaflsim.papers.kinds import Outcome, Recipe
-from otaflsim.papers.request import Request
+from otaflsim.papers.request import Request, version_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -80,6 +80,6 @@ def _project(job: Job) -> pd.DataFrame:
             "class": test.y[rows].numpy(),
             "first": points[:, 0].numpy(),
             "second": points[:, 1].numpy(),
-            "version": job.folder.manifest().get("versions", {}).get("otaflsim"),
+            "version": version_of(job),
         }
     )

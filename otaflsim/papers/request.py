@@ -20,6 +20,7 @@ from otaflsim.experiments.sweeps.axes import apply_assignments
 if TYPE_CHECKING:
     import pandas as pd
 
+    from otaflsim.experiments.sweeps.jobs import Job
     from otaflsim.experiments.sweeps.sweeping import Sweep
 
 _NAMING = ("data.name", "data.split")
@@ -86,10 +87,14 @@ class Request:
         return Path(paths[-1]).expanduser().absolute() if paths else None
 
 
+def version_of(job: Job) -> str | None:
+    """Return the version of otaflsim that made a run."""
+    return job.folder.manifest().get("versions", {}).get("otaflsim")
+
+
 def with_versions(rows: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
     """Add to a sweep's rows the version of otaflsim that made each run."""
-    manifests = {job.folder.path.name: job.folder.manifest() for job in sweep.jobs}
-    versions = {name: own.get("versions", {}).get("otaflsim") for name, own in manifests.items()}
+    versions = {job.folder.path.name: version_of(job) for job in sweep.jobs}
     return rows.assign(version=rows["point"].map(versions))
 
 
