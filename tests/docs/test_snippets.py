@@ -174,8 +174,9 @@ def reader(cli, few_digits, monkeypatch, rough):
     return Reader(cli)
 
 
-# One round reaches none of the costs that the pages name.
+# One round reaches none of the costs that the pages name, and moves no schedule.
 @pytest.mark.filterwarnings("ignore:.*stop_at.* ran out", "ignore:--at .*no run gets")
+@pytest.mark.filterwarnings("ignore:.*algorithm.schedule.* it never changes")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_can_be_followed(reader, page, tiny):
     if "runs/sweep" in page.read_text(encoding="utf-8"):
