@@ -26,9 +26,10 @@ def least_squares() -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
 _AIR = {"link.scheme": "cotaf", "link.threshold": 1}
 _Y = "NMSE from the least-squares fit"
 # Only the rival is tuned. The other two end so near the optimum that noisy validation labels cannot
-# rank their steps. They have the decay of the paper's analysis, which would harm the rival: under a
-# fixed scale, a smaller step corrects less of the same noise.
-_DECAY = {"algorithm.schedule.name": "inverse-time", "algorithm.schedule.rounds": 5}
+# rank their steps. They take the step of the analysis of local SGD, 4/(16L + μt) after t steps,
+# where the loss's curvature lies between μ = 1.45 and L = 2.67. That decay would harm the rival:
+# under a fixed scale, a smaller step corrects less of the same noise.
+_DECAY = {"algorithm.schedule.name": "inverse-time", "algorithm.schedule.rounds": 7.4}
 _STEPS = {"algorithm.learning_rate": [0.003, 0.01, 0.03]}
 _CASES: list[Table] = [
     {"label": "Time-varying scale", **_AIR, **_DECAY, "link.scaling": "largest"},
@@ -56,7 +57,7 @@ RECIPES: list[Recipe] = [
             "algorithm.weighting": "uniform",
             "algorithm.local_steps": 4,
             "algorithm.batch_size": 32,
-            "algorithm.learning_rate": 0.1,
+            "algorithm.learning_rate": 0.094,
             "algorithm.momentum": 0,
             "link.fidelity": "symbol",
             "link.channel.name": "constant",

@@ -13,6 +13,7 @@ from otaflsim.core.errors import InputError
 from otaflsim.experiments.sweeps.grids import without_tune
 from otaflsim.experiments.sweeps.points import expand
 from otaflsim.figures import plot
+from otaflsim.learning.schedules import InverseTime
 from otaflsim.papers import RECIPES, choose
 from otaflsim.papers.comparison import Comparison
 from otaflsim.papers.request import Request
@@ -159,6 +160,19 @@ def test_sery_the_test_targets_are_the_optimum_of_the_training_loss():
     design = np.c_[x, np.ones(len(x))]
     residual = design @ fit - y
     assert np.abs(design.T @ residual).max() < 1e-6 < residual.std()
+
+
+def test_sery_the_untuned_step_follows_from_the_curvature_of_the_training_loss():
+    x = least_squares()[0]
+    design = np.c_[x, np.ones(len(x))]
+    mu, *_, smoothness = np.linalg.eigvalsh(2 * design.T @ design / len(x))
+    for label in ("Time-varying scale", "Ideal"):
+        config = configs("sery2021")[label]
+        decay = InverseTime(rounds=config["algorithm.schedule.rounds"])
+        for index in (0, 10, 99):
+            steps = index * config["algorithm.local_steps"]
+            step = config["algorithm.learning_rate"] * decay.factor(index)
+            assert step == pytest.approx(4 / (16 * smoothness + mu * steps), rel=0.01)
 
 
 def test_sery_the_fixed_scale_keeps_the_noise_of_the_first_round(quick):
