@@ -68,8 +68,8 @@ def config(size: Size, seeds: Sequence[int], snrs_db: Sequence[float]) -> dict[s
     # Each method draws 32 symbols of a device in a round, and sends as many entries as the others.
     joint = {"name": "fedsgd", "batch_size": 32, "alpha": 0.1, "adapt_steps": 10}
     cases = [
-        {"label": "OTA-MAML", "algorithm": {"name": "maml"}},
         {"label": "OTA-FOMAML", "algorithm": {"name": "fomaml"}},
+        {"label": "OTA-MAML", "algorithm": {"name": "maml"}},
         {"label": "FedSGD, then adapted", "algorithm": joint},
     ]
     return {
