@@ -49,7 +49,6 @@ _CONFIG = {
     "data.new_clients": 30,
     "model.name": "mlp",
     "model.hidden": [16],
-    "algorithm.alpha": 0.03,
     "algorithm.batch_size": 16,
     "algorithm.adapt_samples": 16,
     "link.fidelity": "symbol",
@@ -63,16 +62,17 @@ _CONFIG = {
     "sweep.cases": _CASES,
 }
 _QUICK = {"rounds": 2, "data.new_clients": 15, "sweep.seed": [0], "sweep.link.snr_db": [10]}
-# One step size serves all, so that only the link moves the gap.
+# All links share the steps with which the ideal link had the best mean validation accuracy in the
+# first recipe, so that only the link moves the gap.
 # The training loss is a mean since the last score, so scores are close together.
-_SAME_STEPS = {"algorithm.beta": 0.3, "eval_every": 5}
+_SAME_STEPS = {"algorithm.alpha": 0.1, "algorithm.beta": 0.3, "eval_every": 5}
 _LOSSES = ("loss", "test_loss_new", _GAP)
 
 RECIPES: list[Recipe] = [
     Comparison(
         "wen2024-accuracy",
         "Over-the-air meta-learning with sparsification, judged on new clients",
-        _CONFIG | {"tune.algorithm.beta": [0.1, 0.3, 1]},
+        _CONFIG | {"tune.algorithm.alpha": [0.01, 0.03, 0.1], "tune.algorithm.beta": [0.1, 0.3, 1]},
         _QUICK,
         {"": [{"x": "link.snr_db", "value": "accuracy_new", "unit": "percent"}]},
         completed=_at_equal_work,
