@@ -1,7 +1,7 @@
 """From the textbook link to an NR radio, a step at a time: NMSE, FOMAML's accuracy and airtime.
 
 Each step keeps all those before it. A step that loses something is followed by the setting that
-wins it back. It downloads NIST's archive (562 MB), and takes about two hours of one core.
+wins it back. It downloads NIST's archive (562 MB), and takes about an hour of one core.
 
     python waveforms/textbook_to_nr.py --out runs/nr [--workers 2] [--data my.npz] [--quick]
 """

@@ -176,7 +176,8 @@ def test_sery_the_untuned_step_follows_from_the_curvature_of_the_training_loss()
 
 
 def test_sery_the_fixed_scale_keeps_the_noise_of_the_first_round(quick):
-    fixed = {"algorithm.learning_rate": 0.1, "eval_every": 1}
+    step = configs("sery2021")["Ideal"]["algorithm.learning_rate"]
+    fixed = {"algorithm.learning_rate": step, "eval_every": 1}
     _, runs = quick("sery2021", fixed)
     varying, constant = (
         runs.loc[runs["label"].str.startswith(label), "mse"].dropna().to_numpy()
