@@ -157,7 +157,9 @@ RECIPES: list[Recipe] = [
         "table4",
         "Fixed and adaptive margins, with the triplet loss alone",
         {f"margin = {m:g}": _triplet_only(m) for m in (0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 3.0)}
-        | {"adaptive margin": _triplet_only("adaptive"), "MetaVers": {}},
+        | {"adaptive margin": _triplet_only("adaptive")}
+        # This row is ours. Without the warm-up, the embedding can collapse.
+        | {"adaptive margin after a warm-up": {"algorithm.gamma": 0.0}, "MetaVers": {}},
     ),
     _table(
         "table5",
