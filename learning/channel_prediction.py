@@ -40,8 +40,8 @@ SHARED = {"adapt_steps": ADAPT_STEPS, "optimizer": "adam"}
 META = SHARED | {"alpha": 0.1, "beta": 0.1, "inner_steps": ADAPT_STEPS, "batch_size": 8}
 FEDSGD, BOUND = "OTA-FedSGD, then adapted", "Wiener, own correlation"
 ALGORITHMS: dict[str, dict[str, Any]] = {
-    "OTA-MAML": META | {"name": "maml"},
     "OTA-FOMAML": META | {"name": "fomaml"},
+    "OTA-MAML": META | {"name": "maml"},
     FEDSGD: SHARED | {"name": "fedsgd", "beta": 0.03, "batch_size": 32},
 }
 LINK = {"scheme": "analog", "channel": "rayleigh", "snr_db": 10}
