@@ -1,7 +1,7 @@
 """Formats tables of means and their errors, in LaTeX and Markdown."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -248,7 +248,8 @@ def comparison_table(cells: Source, out: str | Path | None = None, *, decimals: 
     if measured:
         rows = pd.DataFrame(list(measured.values())).rename(columns={"sem": "error"})
         notes = [f"Ours: {_method(rows, markup)}.", *notes, *flag_notes(rows)]
-    text = markup.render(grid, notes + [markup.escape(note) for note in _cell_notes(table)])
+    notes += map(markup.escape, _cell_notes(table, set(measured)))
+    text = markup.render(grid, notes)
     if out is not None:
         write_text(Path(out), text)
         write_cells(table, Path(out).with_suffix(".csv"))
@@ -269,13 +270,14 @@ def read_comparison(cells: Source) -> pd.DataFrame:
     return table
 
 
-def _cell_notes(table: pd.DataFrame) -> list[str]:
-    """Return each distinct ``note``, with the cells that it concerns."""
+def _cell_notes(table: pd.DataFrame, measured: set[tuple[str, str]]) -> Iterator[str]:
+    """Yield each distinct ``note`` with its cells. A row's name stands for all of its results."""
     noted = table[table["note"] != ""] if "note" in table else table.assign(note="")[:0]
-    return [
-        f"{'; '.join(dict.fromkeys(cells['row'] + ', ' + cells['column']))}: {note}."
-        for note, cells in noted.groupby("note", sort=False)
-    ]
+    for note, cells in noted.groupby("note", sort=False):
+        places = list(zip(cells["row"], cells["column"], strict=True))
+        split = {row for row, _ in measured.symmetric_difference(places)}
+        names = dict.fromkeys(f"{row}, {column}" if row in split else row for row, column in places)
+        yield f"{'; '.join(names) if split else 'All our results'}: {note}."
 
 
 def _summarise(seeds: pd.DataFrame) -> pd.Series | None:

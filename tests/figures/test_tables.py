@@ -87,3 +87,17 @@ def test_ambiguous_cells_are_refused(cells):
         comparison_table(pd.concat([cells, pd.DataFrame({"row": ["Total"], "value": [272]})]))
     with pytest.raises(InputError, match="no 'value'"):
         comparison_table(cells.drop(columns="value"))
+
+
+@pytest.mark.parametrize(
+    ("notes", "expected"),
+    [
+        (["short"] * 4, "All our results: short."),
+        (["short", "short", "short", ""], "A; B, x: short."),
+        (["short", "long", "", ""], "A, x: short. A, y: long."),
+    ],
+)
+def test_a_note_names_its_cells_as_briefly_as_it_can(notes, expected):
+    cells = {"row": list("AABBA"), "column": list("xyxyz"), "published": 1, "note": [*notes, ""]}
+    text = comparison_table(pd.DataFrame(cells | {"value": [1, 2, 3, 4, None]}))
+    assert text.strip().endswith(f"left out. {expected}")
