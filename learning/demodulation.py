@@ -43,8 +43,10 @@ class Size:
     inner_alphas: tuple[float, ...] = (0.03, 0.1, 0.3)
     betas: tuple[float, ...] = (0.005, 0.015, 0.05)
     alphas: tuple[float, ...] = (0.01, 0.03, 0.1, 0.3, 1.0)
-    steps: tuple[int, ...] = (1, 3, 10, 30, 100, 300, 1000)
+    steps: tuple[int, ...] = (1, 3, 10, 30, 100, 300, 1000, 3000, 10_000)
     """With `alphas`, the adaptations among which each number of pilots chooses."""
+    patience: int = 1000
+    """The search goes beyond so many steps only while its longest adaptation is its best."""
 
 
 QUICK = Size(2, 25, 10, (4, 16), (0.1,), (0.01,), (0.1,), (1,))
@@ -116,6 +118,17 @@ def error_rates(
             yield float((logits(weights, tested[0]).argmax(2) != tested[1]).double().mean())
 
 
+def best_adaptation(rates: dict[float, Iterator[float]], size: Size) -> tuple[float, int]:
+    """The best α and number of steps, given each α's error rates after ``size.steps``."""
+    tried: list[tuple[float, int, float]] = []
+    for steps in size.steps:
+        tried += [(next(own), steps, alpha) for alpha, own in rates.items()]
+        _, best_steps, best_alpha = min(tried)
+        if steps >= size.patience and best_steps < steps:
+            break
+    return best_alpha, best_steps
+
+
 def study(models: Sequence[Trained], seed: int, size: Size) -> Iterator[dict[str, Any]]:
     """Yield a row for each method and number of pilots, with the adaptation that it took."""
     table, count = data_table(size), CHOOSERS
@@ -129,8 +142,7 @@ def study(models: Sequence[Trained], seed: int, size: Size) -> Iterator[dict[str
             if pilots != PILOTS and snr_db not in (None, best_snr_db):
                 continue  # neither figure shows this point
             rates = {a: error_rates(model, seen, held_out, a, size.steps) for a in size.alphas}
-            tried = ((r, n, a) for a in rates for r, n in zip(rates[a], size.steps, strict=True))
-            _, steps, alpha = min(tried)
+            alpha, steps = best_adaptation(rates, size)
             [rate] = error_rates(model, new, tested, alpha, [steps])
             chosen = {"snr_db": snr_db, "alpha": alpha, "steps": steps}
             yield {"label": label, "pilots": pilots, "ser": rate} | chosen

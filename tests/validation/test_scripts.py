@@ -95,3 +95,17 @@ def test_the_demodulation_study_adapts_as_its_runs_do(run, tmp_path):
     both = both[both.label.str.startswith("OTA")]
     assert len(both) == 8
     assert both.ser.tolist() == pytest.approx(list(1 - both.accuracy_new), abs=1e-3)
+
+
+@pytest.mark.parametrize(("lowest_at", "tried"), [(30, 1000), (1000, 3000), (10_000, 10_000)])
+def test_the_demodulation_study_adapts_for_longer_only_while_that_helps(lowest_at, tried):
+    script = runpy.run_path(str(ROOT / "learning/demodulation.py"))
+    size, asked = script["Size"](), []
+
+    def rates(alpha):
+        for steps in size.steps:
+            asked.append(steps)
+            yield abs(steps - lowest_at) + abs(alpha - 0.1)
+
+    best = script["best_adaptation"]({alpha: rates(alpha) for alpha in size.alphas}, size)
+    assert (best, max(asked)) == ((0.1, lowest_at), tried)
